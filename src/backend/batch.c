@@ -1,0 +1,18 @@
+#include "backend/backend.h"
+
+void batch_check(const struct batch *batch, const struct program *p, const struct limits *limits) {
+    int rows = 0, out_rows = 0;
+    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
+        assert(s->slot >= 0 && s->slot < limits->slots);
+        assert(s->pos >= 0 && s->n_rows > 0 && s->pos + s->n_rows <= limits->context);
+        assert(s->n_draft <= limits->draft && (s->n_draft == 0 || s->n_draft == s->n_rows - 1));
+        assert(s->n_out >= 0 && s->n_out <= s->n_rows && (s->tokens || s->n_rows == 1));
+        assert(!s->n_out || (s->sampled && s->sampling->n_biases <= SAMPLING_MAX_BIASES));
+        for (int i = 0; s->tokens && i < s->n_rows; i++)
+            assert(s->tokens[i] >= 0 && s->tokens[i] < p->ops[0].embed.table->rows);
+        for (const struct span *other = batch->spans; other < s; other++) assert(other->slot != s->slot);
+        rows += s->n_rows;
+        out_rows += s->n_out;
+    }
+    assert(rows > 0 && rows <= limits->rows && out_rows <= limits->out_rows);
+}

@@ -1,0 +1,47 @@
+#include "base/buf.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Returns where the n new bytes go, or NULL past the cap. */
+static char *extend(struct buf *b, size_t n) {
+    b->overflow |= n > b->cap - b->n;
+    if (b->overflow) return NULL;
+    RESERVE(b->p, b->room, b->n + n + 1);
+    b->n += n;
+    b->p[b->n] = 0;
+    return b->p + b->n - n;
+}
+
+void buf_add(struct buf *b, struct str text) {
+    char *to = extend(b, text.n);
+    if (to && text.n) memcpy(to, text.p, text.n);
+}
+
+void buf_add_byte(struct buf *b, char byte) {
+    buf_add(b, (struct str){&byte, 1});
+}
+
+void buf_printf(struct buf *b, const char *pattern, ...) {
+    va_list args, again;
+    va_start(args, pattern);
+    va_copy(again, args);
+    size_t n = (size_t)vsnprintf(NULL, 0, pattern, args);
+    char *to = extend(b, n);
+    if (to) vsnprintf(to, n + 1, pattern, again);
+    va_end(again);
+    va_end(args);
+}
+
+void buf_cut(struct buf *b, size_t n) {
+    assert(n <= b->n);
+    b->n = n;
+    b->overflow = false;
+    if (b->p) b->p[n] = 0;
+}
+
+void buf_free(struct buf *b) {
+    free(b->p);
+    *b = (struct buf){.cap = b->cap};
+}

@@ -1,0 +1,27 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+static struct error one_line(const char *pattern, va_list args) {
+    struct error line;
+    vsnprintf(line.text, sizeof line.text, pattern, args);
+    for (char *c = line.text; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = ' ';
+    return line;
+}
+
+void error_set(struct error *err, const char *pattern, ...) {
+    va_list args;
+    va_start(args, pattern);
+    *err = one_line(pattern, args);
+    va_end(args);
+}
+
+void error_prefix(struct error *err, const char *pattern, ...) {
+    va_list args;
+    va_start(args, pattern);
+    struct error context = one_line(pattern, args);
+    va_end(args);
+    error_set(err, "%s: %s", context.text, err->text);
+}

@@ -1,0 +1,64 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool file_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool file_is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool file_read(const char *path, struct buf *out, struct error *err) {
+    bool piped = strcmp(path, "-") == 0;
+    FILE *file = piped ? stdin : fopen(path, "rbe");
+    if (piped) path = "standard input";
+    if (!file) return fail(err, "%s: %s", path, strerror(errno));
+    char block[1 << 16];
+    for (size_t n; !out->overflow && (n = fread(block, 1, sizeof block, file));) buf_add(out, (struct str){block, n});
+    int cause = ferror(file) ? errno : 0;
+    if (!piped) fclose(file);
+    if (cause) return fail(err, "%s: %s", path, strerror(cause));
+    return !out->overflow || fail(err, "%s is larger than the limit of %zu bytes", path, out->cap);
+}
+
+static bool map_open_file(int fd, struct str *out, struct error *err) {
+    struct stat info;
+    if (fstat(fd, &info) != 0) return fail(err, "%s", strerror(errno));
+    if (!S_ISREG(info.st_mode)) return fail(err, "not a regular file");
+    if (info.st_size == 0) return true;
+    void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_SHARED, fd, 0);
+    if (data == MAP_FAILED) return fail(err, "%s", strerror(errno));
+    *out = (struct str){data, (size_t)info.st_size};
+    return true;
+}
+
+bool file_map(const char *path, struct str *out, struct error *err) {
+    *out = (struct str){0};
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hang the open */
+    if (fd < 0) return fail(err, "%s: %s", path, strerror(errno));
+    bool ok = map_open_file(fd, out, err);
+    close(fd);
+    return ok || fail_in(err, "%s", path);
+}
+
+void file_unmap(struct str mapping) {
+    if (mapping.n) munmap((void *)mapping.p, mapping.n);
+}
+
+void file_evict(struct str part) {
+    size_t into_page = (uintptr_t)part.p % (size_t)sysconf(_SC_PAGESIZE);
+    if (part.n) madvise((void *)(part.p - into_page), into_page + part.n, MADV_DONTNEED);
+}
+
+bool file_check_not_pointer(const char *path, struct str start, struct error *err) {
+    return !str_starts(start, STR("version https://git-lfs")) ||
+           fail(err, "%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path);
+}

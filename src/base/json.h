@@ -1,0 +1,33 @@
+/* A thin face on json-c: strict parsing, and look-ups that check types. Build, walk and release (json_object_put)
+ * values with json-c's own calls. JSON null is the NULL pointer. */
+#pragma once
+
+#include <json-c/json.h>
+
+#include "base/error.h"
+#include "base/str.h"
+
+typedef struct json_object json;
+
+enum { JSON_MAX_DEPTH = 128, JSON_MAX_FILE = 128 << 20 };
+
+/* Parses exactly one value of valid UTF-8. The error gives the line. */
+bool json_parse(struct str text, json **out, struct error *err);
+
+/* Reads a file that must hold an object. The error names the file. */
+json *json_load(const char *path, struct error *err);
+
+/* The member, or NULL if it is missing or null, or if `object` is not an object. */
+json *json_get(const json *object, const char *key);
+
+struct str json_str(const json *value);                /* empty unless it is a string */
+bool json_equals(const json *value, const char *text); /* whether it is this string */
+int json_count(const json *value);                     /* 0 unless it is an array */
+json *json_at(const json *array, int index);
+const char *json_text(const json *value); /* compact JSON, valid until the value changes */
+
+/* A missing or null member leaves *out as it is. Another type, or a number outside [low, high], names the key. */
+bool json_read_bool(const json *object, const char *key, bool *out, struct error *err);
+bool json_read_int(const json *object, const char *key, int low, int high, int *out, struct error *err);
+bool json_read_float(const json *object, const char *key, float low, float high, float *out, struct error *err);
+bool json_read_string(const json *object, const char *key, const char **out, struct error *err);

@@ -1,0 +1,22 @@
+/* Everything that differs between operating systems. */
+#pragma once
+
+#include "base/error.h"
+
+double clock_seconds(void); /* monotonic */
+
+/* Physical cores that this process may really use: affinity and a cgroup's CPU quota count. */
+int platform_cores(void);
+
+/* Bytes that can still be taken without swapping or passing a cgroup's limit. */
+size_t platform_free_memory(void);
+
+size_t platform_peak_memory(void); /* the most that this process has had resident, in bytes */
+void platform_cpu_name(char *out, size_t size);
+bool platform_has_nvidia_driver(void);
+uint64_t platform_entropy(void);
+
+/* Zeroed, page-aligned address space that takes memory only where it is touched. `what` names it in the error. */
+void *memory_map(size_t bytes, const char *what, struct error *err);
+void memory_unmap(void *memory, size_t bytes); /* accepts NULL */
+void memory_prefer_huge_pages(void *memory, size_t bytes);

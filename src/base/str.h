@@ -1,0 +1,34 @@
+/* Text is a pointer and a length: it may hold NUL and need not end with one. A str owns nothing. */
+#pragma once
+
+#include <string.h>
+
+#include "base/common.h"
+
+struct str {
+    const char *p;
+    size_t n;
+};
+
+#define STR(literal) ((struct str){"" literal, sizeof(literal) - 1})
+
+static inline struct str str_of(const char *text) {
+    return (struct str){text, strlen(text)};
+}
+
+static inline struct str str_slice(struct str s, size_t begin, size_t end) {
+    assert(begin <= end && end <= s.n);
+    return (struct str){s.n ? s.p + begin : s.p, end - begin};
+}
+
+static inline bool str_starts(struct str s, struct str prefix) {
+    return s.n >= prefix.n && (!prefix.n || !memcmp(s.p, prefix.p, prefix.n));
+}
+
+static inline bool str_ends(struct str s, struct str suffix) {
+    return s.n >= suffix.n && str_starts(str_slice(s, s.n - suffix.n, s.n), suffix);
+}
+
+static inline bool str_equal(struct str a, struct str b) {
+    return a.n == b.n && str_starts(a, b);
+}

@@ -1,0 +1,85 @@
+/* Runs many requests at once on one back end: tokens in, tokens out. It knows no text and no tensors.
+ *
+ * Call order: engine_open; engine_add and engine_cancel at any time, from a sink too; engine_step until engine_idle;
+ * engine_close. One thread does all of it. Requests join and leave at every step, and a request's tokens never depend
+ * on its neighbours. When KV pages run short a request waits, or is saved to the host and resumed, and never fails. */
+#pragma once
+
+#include "backend/backend.h"
+
+enum { ENGINE_MAX_STOP_TOKENS = 16, ENGINE_MAX_LOGPROBS = 20 };
+
+struct engine_options {
+    int slots;      /* requests that run at once; more wait their turn */
+    int context;    /* positions in a request, prompt and reply together */
+    int chunk_rows; /* prompts are cut at multiples of this, whatever the load; 0 for the back end's choice */
+    size_t memory;  /* device bytes for weights, state, scratch and KV; 0 for nearly all that is free */
+};
+
+enum finish {
+    FINISH_NOT_YET,
+    FINISH_STOP,   /* a stop token */
+    FINISH_LENGTH, /* max_tokens, or the context is full */
+    FINISH_CANCELLED,
+};
+
+struct timings {
+    int cache_n;                    /* prompt tokens that were not computed again */
+    int prompt_n, predicted_n;      /* prompt tokens computed; tokens generated */
+    double prompt_ms, predicted_ms; /* from the first chunk to the first token; from there to the last */
+    int draft_n, draft_n_accepted;
+};
+
+/* Under the model's own distribution, before temperature, penalties and masks. */
+struct logprob {
+    int token;
+    float logprob;
+};
+
+/* Each token is one event. A request's last event has `finish` set, and a token unless it was cancelled. */
+struct token_event {
+    int token; /* or -1 */
+    enum finish finish;
+    struct timings timings; /* so far */
+    float logprob;          /* this and `best` only if asked for */
+    struct logprob best[ENGINE_MAX_LOGPROBS];
+    int n_best;
+};
+
+/* engine_add() copies all of it. */
+struct request {
+    const int *prompt;
+    int n_prompt;
+    int max_tokens;           /* at least 1; cut to what the context leaves */
+    struct sampling sampling; /* the engine sets reply_start */
+    int stop_tokens[ENGINE_MAX_STOP_TOKENS], n_stop_tokens;
+    bool logprobs;
+    int n_best; /* alternatives wanted with each log-probability */
+
+    /* A slot remembers its last request, so a prompt that extends it costs only its new tokens. Chat templates rewrite
+     * the last reply and recurrent state cannot rewind, so the state after this many prompt tokens is kept too. */
+    int checkpoint;
+    bool cold; /* reuse nothing */
+
+    void (*sink)(void *context, const struct token_event *event);
+    void *context;
+};
+
+struct engine;
+
+/* Checks that the program fits before allocating anything, then compiles it. Both arguments outlive the engine. */
+struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
+                           struct error *err);
+void engine_close(struct engine *e); /* accepts NULL; unfinished requests get no more events */
+
+int engine_context(const struct engine *e); /* as asked for, or less if no more KV than that fits in memory */
+
+/* Returns an id above 0. Refuses, with 0, a prompt that is empty, leaves no room for a reply or has unknown ids. */
+int64_t engine_add(struct engine *e, const struct request *request, struct error *err);
+
+/* The request's last event follows within a step. An id that has already finished is ignored. */
+void engine_cancel(struct engine *e, int64_t id);
+
+/* Advances by one batch and calls the sinks. After a failure, which is the device's, only engine_close is allowed. */
+bool engine_step(struct engine *e, struct error *err);
+bool engine_idle(const struct engine *e);

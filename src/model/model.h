@@ -1,0 +1,37 @@
+/* A checkpoint, checked against its config and turned into a program. Loading maps the files and reads only the small
+ * vectors, so it is quick and takes little memory whatever the model's size. */
+#pragma once
+
+#include "backend/program.h"
+#include "backend/sampling.h"
+#include "base/error.h"
+
+enum { MODEL_MAX_STOP_TOKENS = 8 };
+
+struct model_options {
+    int quant_bits;      /* 4 or 8 quantizes float matrices whose width allows it; 0 runs them as stored */
+    bool random_weights; /* only the config is read; quant_bits is then 4, 8 or 16, and 0 means 4 */
+    int n_tokens;        /* ids that the tokenizer knows, so that padding is never sampled; 0 for all */
+};
+
+struct model {
+    struct program program;
+    const char *architecture; /* the config's model_type, without _text */
+    char weights[48];         /* for people and records: "bf16", "4-bit affine, group 64", "mixed 4/8-bit affine" */
+    int vocabulary;           /* rows of the embedding */
+    int context;              /* the most positions that it was trained for */
+    int64_t parameters;
+    bool recurrent; /* it has deltanet layers, whose state cannot rewind */
+
+    /* From generation_config.json and config.json. The tokenizer's own end token may be a further one. */
+    int stop_tokens[MODEL_MAX_STOP_TOKENS], n_stop_tokens;
+
+    /* Defaults, by whether the model thinks: generation_config.json, else its makers' advice, else neutral. */
+    struct sampling sampling[2];
+
+    struct checkpoint *checkpoint; /* the mapped files; NULL with random weights */
+};
+
+/* `path` is a model's folder or, with random weights, also a config file. */
+struct model *model_load(const char *path, const struct model_options *options, struct error *err);
+void model_free(struct model *model); /* accepts NULL */

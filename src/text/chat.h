@@ -1,0 +1,26 @@
+/* A conversation rendered by the model's own Jinja template, byte for byte as transformers renders it. */
+#pragma once
+
+#include "base/buf.h"
+#include "base/json.h"
+
+/* In the shapes that templates expect. Nothing is owned or changed. */
+struct chat {
+    json *messages;  /* [{role, content, reasoning_content?, tool_calls?}] */
+    json *tools;     /* or NULL */
+    json *variables; /* NULL, or further template variables such as {enable_thinking: false} */
+    bool add_generation_prompt;
+};
+
+struct chat_template;
+
+/* Reads the special tokens of tokenizer_config.json in `folder` (which may be NULL or have none), and the template
+ * from `file` if given, else from chat_template.jinja, chat_template.json or tokenizer_config.json. A model without
+ * a template loads, and fails to render. */
+struct chat_template *chat_template_load(const char *folder, const char *file, struct error *err);
+void chat_template_free(struct chat_template *t); /* accepts NULL */
+
+struct str chat_template_eos(const struct chat_template *t); /* the eos_token, or empty */
+
+/* Appends the prompt to `out`. Time, depth and memory are bounded whatever the template does. */
+bool chat_render(const struct chat_template *t, const struct chat *chat, struct buf *out, struct error *err);

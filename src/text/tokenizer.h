@@ -1,0 +1,34 @@
+/* Byte-level BPE, as described by a tokenizer.json. A loaded tokenizer is read-only, so threads may share it. */
+#pragma once
+
+#include "base/error.h"
+#include "base/str.h"
+
+/* A growing list of token ids. Start from {0}, and release `ids` with free(). */
+struct tokens {
+    int *ids;
+    int n, room;
+};
+
+static inline void tokens_add(struct tokens *list, int id) {
+    RESERVE(list->ids, list->room, list->n + 1);
+    list->ids[list->n++] = id;
+}
+
+struct tokenizer;
+
+struct tokenizer *tokenizer_load(const char *path, struct error *err);
+struct tokenizer *tokenizer_of_bytes(void); /* 256 tokens, one for each byte: for random weights */
+void tokenizer_free(struct tokenizer *t);   /* accepts NULL */
+
+int tokenizer_size(const struct tokenizer *t); /* the highest id, plus one */
+
+/* Appends the ids of UTF-8 text; added tokens written in it are recognized. `framed` also adds what the tokenizer's
+ * post-processor puts around a text (Llama's BOS), which a chat template writes itself. */
+bool tokenizer_encode(const struct tokenizer *t, struct str text, bool framed, struct tokens *out, struct error *err);
+
+/* A token's bytes, which may be part of a character. Empty for an id that the tokenizer does not know. */
+struct str tokenizer_piece(const struct tokenizer *t, int id);
+
+bool tokenizer_is_special(const struct tokenizer *t, int id);    /* a control token, left out of a reply's text */
+int tokenizer_find(const struct tokenizer *t, struct str piece); /* the token with these bytes, or -1 */

@@ -1,0 +1,16 @@
+# Each unit/NAME_test.c is one cmocka program. They are built by the target `tests`, and run in this folder.
+pkg_check_modules(cmocka IMPORTED_TARGET cmocka)
+if(NOT cmocka_FOUND)
+  return()
+endif()
+
+add_custom_target(tests)
+file(GLOB test_sources CONFIGURE_DEPENDS unit/*_test.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} ridge_core PkgConfig::cmocka)
+  add_dependencies(tests ${name})
+  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
