@@ -39,5 +39,9 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(ridge_core STATIC ${core_sources})
 target_link_libraries(ridge_core PUBLIC PkgConfig::core_libraries Threads::Threads m ${CMAKE_DL_LIBS})
 
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(ridge ${cli_sources})
+target_link_libraries(ridge ridge_core)
+
 enable_testing()
 add_subdirectory(tests)

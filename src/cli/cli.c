@@ -1,0 +1,30 @@
+#include "cli/cli.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool output_flush(struct error *err) {
+    if (fflush(stdout) != 0) return fail(err, "cannot write to standard output: %s", strerror(errno));
+    return !ferror(stdout) || fail(err, "cannot write to standard output");
+}
+
+void cli_exit(bool ok, struct error *err) {
+    if (ok && output_flush(err)) exit(STATUS_OK);
+    fprintf(stderr, "ridge: %s\n", err->text);
+    exit(STATUS_FAILURE);
+}
+
+void wrong_call(const struct call *call, const char *pattern, ...) {
+    struct error line;
+    char text[sizeof line.text];
+    va_list args;
+    va_start(args, pattern);
+    vsnprintf(text, sizeof text, pattern, args);
+    va_end(args);
+    error_set(&line, "%s", text);
+    fprintf(stderr, "ridge: %s; see `ridge %s%s--help`\n", line.text, call ? call->command->name : "", call ? " " : "");
+    exit(STATUS_WRONG_CALL);
+}

@@ -1,0 +1,33 @@
+/* What the commands share. A command parses its options (options.h), writes results to standard output and all else to
+ * standard error, and returns false to have `err` printed and the program end with STATUS_FAILURE. */
+#pragma once
+
+#include "base/error.h"
+
+enum status { STATUS_OK, STATUS_FAILURE, STATUS_WRONG_CALL };
+
+/* One use of a command. */
+struct call {
+    const struct command *command;
+    char **args; /* what follows the command's name; after options_parse(), only the operands */
+    int n_args;
+};
+
+typedef bool command_main(struct call *call, struct error *err);
+
+struct command {
+    const char *name;
+    const char *operands; /* for the help: "MODEL [PROMPT]" */
+    int min_operands, max_operands;
+    const char *summary;
+    command_main *main;
+};
+
+/* Flushes standard output, and fails if any write to it has: a closed pipe, a full disk. */
+bool output_flush(struct error *err);
+
+/* Ends the program, after checking standard output or printing `err`. */
+_Noreturn void cli_exit(bool ok, struct error *err);
+
+/* Ends the program with STATUS_WRONG_CALL and one line. `call` is NULL before a command is known. */
+_Noreturn void wrong_call(const struct call *call, const char *pattern, ...) PRINTF_LIKE(2, 3);

@@ -1,0 +1,42 @@
+/* Picks the command. Each has a file of its own in this folder. */
+#include <locale.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/options.h"
+
+static command_main command_help;
+
+static const struct command commands[] = {
+    {"help", "[COMMAND]", 0, 1, "List the commands, or the options of one", command_help},
+};
+
+static bool run_command(const char *name, char **args, int n_args, struct error *err) {
+    for (int i = 0; i < COUNT(commands); i++)
+        if (!strcmp(name, commands[i].name)) return commands[i].main(&(struct call){&commands[i], args, n_args}, err);
+    wrong_call(NULL, "unknown command \"%.80s\"", name);
+}
+
+static bool command_help(struct call *call, struct error *err) {
+    options_parse(call, NULL, 0);
+    if (call->n_args) return run_command(call->args[0], (char *[]){"--help"}, 1, err);
+    puts("Ridge runs language models on this machine.\n\nUsage: ridge COMMAND [OPTION...]\n       ridge --version\n");
+    for (int i = 0; i < COUNT(commands); i++)
+        printf("  %-10s %-14s  %s\n", commands[i].name, commands[i].operands, commands[i].summary);
+    puts("\nMODEL is a Hugging Face id, such as Qwen/Qwen3.5-4B, or a folder.");
+    return true;
+}
+
+int main(int argc, char **argv) {
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe is a failed write, like a full disk */
+    setlocale(LC_CTYPE, "");  /* and no other category: numbers keep their point */
+    if (argc < 2) wrong_call(NULL, "no command given");
+    struct error err;
+    if (!strcmp(argv[1], "--version")) {
+        puts("ridge " RIDGE_VERSION);
+        cli_exit(true, &err);
+    }
+    bool help = !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h");
+    cli_exit(run_command(help ? "help" : argv[1], argv + 2, argc - 2, &err), &err);
+}
