@@ -16,8 +16,24 @@ struct hub_options {
     bool refresh;           /* ask the hub for a newer revision even if a whole one is cached */
     hub_progress *progress; /* may be NULL */
     void *context;
+
+    /* Judges a folder that has the settings, before its weights are downloaded. May be NULL. */
+    bool (*accept)(const char *folder, struct error *err);
+
+    /* Receives the reason when the hub could not be asked and the cached revision has to do. May be NULL. */
+    struct error *warning;
 };
 
 /* Returns the local path of MODEL, which the caller frees. An existing path is itself. A hub id is its snapshot folder,
  * after downloading what is missing; a cached one needs no network. */
 char *hub_resolve(const char *model, const struct hub_options *options, struct error *err);
+
+struct hub_model {
+    const char *id;
+    const char *folder; /* the snapshot of the main branch; NULL if there is none yet */
+    int64_t bytes;      /* on disk, over all revisions, unfinished files included */
+    bool complete;      /* it has its config, tokenizer and weights */
+};
+
+/* Visits every model in the cache, in order of name. The strings last for one visit. */
+bool hub_list(void (*visit)(void *context, const struct hub_model *model), void *context, struct error *err);

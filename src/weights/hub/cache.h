@@ -1,0 +1,58 @@
+/* The Hugging Face cache on disk, laid out and configured as huggingface_hub has it. Under its root:
+ *
+ *     models--OWNER--NAME/blobs/DIGEST                 a file's content; DIGEST.incomplete until it is checked
+ *                         snapshots/COMMIT/FILE        a relative link to a blob
+ *                         refs/main                    the commit in use
+ *                         .no_exist/COMMIT/FILE        empty: that commit has no such file
+ *                         trees/COMMIT.json            that commit's listing, if Python saved it
+ *     .locks/models--OWNER--NAME/DIGEST.lock           held while the blob is written
+ *
+ * Ids, commits, digests and file names all become paths, so each must pass its check here first. */
+#pragma once
+
+#include <limits.h>
+
+#include "base/error.h"
+#include "base/str.h"
+
+enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
+
+bool cache_is_id(const char *text); /* OWNER/NAME, by the hub's rules */
+bool cache_is_digest(struct str text, size_t digits);
+bool cache_is_file_name(struct str text); /* relative, and never climbing */
+
+/* A path by value. One that is too long comes out empty, which every system call refuses. */
+struct path {
+    char text[PATH_MAX];
+};
+
+struct path path_of(const char *pattern, ...) PRINTF_LIKE(1, 2);
+int64_t path_size(const char *path); /* follows links; -1 if there is nothing */
+bool path_make_parents(const char *path, struct error *err);
+
+/* An environment variable, or NULL if it is unset or empty. */
+const char *cache_variable(const char *name);
+
+struct path cache_root(void);
+struct path cache_token_file(void);
+
+/* One model's part of the cache, at one commit. */
+struct repo {
+    const char *id;
+    char commit[SHA1_DIGITS + 1]; /* empty if none is known */
+    struct path folder, locks;
+};
+
+/* Starts at the commit in refs/main. Nothing is created, and `id` is borrowed. */
+void repo_open(struct repo *repo, const char *id);
+
+struct path repo_snapshot(const struct repo *repo);
+struct path repo_file(const struct repo *repo, const char *name);
+struct path repo_blob(const struct repo *repo, const char *digest);
+
+bool repo_lacks(const struct repo *repo, const char *name); /* whether the commit is known to have no such file */
+
+/* Each of these changes is atomic, so other processes may read or make it meanwhile. */
+bool repo_note_lack(const struct repo *repo, const char *name, struct error *err);
+bool repo_link(const struct repo *repo, const char *name, const char *digest, struct error *err);
+bool repo_set_main(const struct repo *repo, struct error *err);

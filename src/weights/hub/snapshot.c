@@ -1,0 +1,82 @@
+#include "weights/hub/snapshot.h"
+
+#include <dirent.h>
+#include <fnmatch.h>
+
+#include "base/file.h"
+
+const struct snapshot_file snapshot_files[] = {
+    {"config.json", HUB_SETTINGS, true},
+    {"generation_config.json", HUB_SETTINGS, false},
+    {"tokenizer_config.json", HUB_SETTINGS, false},
+    {"special_tokens_map.json", HUB_SETTINGS, false},
+    {"chat_template.jinja", HUB_SETTINGS, false},
+    {"chat_template.json", HUB_SETTINGS, false},
+    {"tokenizer.json", HUB_WEIGHTS, true},
+    {0},
+};
+
+static bool collect_shards(json *weight_map, json *shards, struct error *err) {
+    if (!json_object_is_type(weight_map, json_type_object) || !json_object_object_length(weight_map))
+        return fail(err, SNAPSHOT_INDEX ": \"weight_map\" must map tensors to files");
+    json_object_object_foreach(weight_map, tensor, file) {
+        if (!cache_is_file_name(json_str(file)))
+            return fail(err, SNAPSHOT_INDEX ": refusing the unsafe file name %s for %s", json_text(file), tensor);
+        json_object_object_add(shards, json_str(file).p, NULL);
+    }
+    return true;
+}
+
+json *snapshot_indexed_shards(const struct repo *repo, struct error *err) {
+    json *index = json_load(repo_file(repo, SNAPSHOT_INDEX).text, err), *shards = json_object_new_object();
+    bool ok = index && collect_shards(json_get(index, "weight_map"), shards, err);
+    json_object_put(index);
+    if (ok) return shards;
+    json_object_put(shards);
+    return NULL;
+}
+
+static bool has(const struct repo *repo, const char *name) {
+    return file_exists(repo_file(repo, name).text);
+}
+
+static bool has_indexed_shards(const struct repo *repo) {
+    struct error ignored;
+    json *shards = snapshot_indexed_shards(repo, &ignored);
+    if (!shards) return false;
+    bool all = true;
+    struct json_object_iter shard;
+    json_object_object_foreachC(shards, shard) all = all && has(repo, shard.key);
+    json_object_put(shards);
+    return all;
+}
+
+static bool has_plain_shards(const struct repo *repo) {
+    DIR *folder = opendir(repo_snapshot(repo).text);
+    if (!folder) return false;
+    int found = 0, dangling = 0;
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (fnmatch(SNAPSHOT_SHARDS, entry->d_name, 0) != 0) continue;
+        found++;
+        dangling += !has(repo, entry->d_name);
+    }
+    closedir(folder);
+    return found && !dangling;
+}
+
+static bool has_weights(const struct repo *repo) {
+    if (has(repo, SNAPSHOT_INDEX)) return has_indexed_shards(repo);
+    /* A pull notes that there is no index only after the last shard has come. */
+    return has(repo, "model.safetensors") || (repo_lacks(repo, SNAPSHOT_INDEX) && has_plain_shards(repo));
+}
+
+enum snapshot_state snapshot_state(const struct repo *repo, enum hub_need need) {
+    if (!*repo->commit || (need == HUB_WEIGHTS && !has_weights(repo))) return SNAPSHOT_PARTIAL;
+    enum snapshot_state state = SNAPSHOT_WHOLE;
+    for (const struct snapshot_file *file = snapshot_files; file->name; file++) {
+        if (file->need > need || has(repo, file->name)) continue;
+        if (file->required) return SNAPSHOT_PARTIAL;
+        if (!repo_lacks(repo, file->name)) state = SNAPSHOT_USABLE;
+    }
+    return state;
+}

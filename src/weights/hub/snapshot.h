@@ -1,0 +1,27 @@
+/* Which of a repository's files Ridge reads, and whether the cache has them. */
+#pragma once
+
+#include "base/json.h"
+#include "weights/hub.h"
+#include "weights/hub/cache.h"
+
+#define SNAPSHOT_INDEX "model.safetensors.index.json"
+#define SNAPSHOT_SHARDS "model*.safetensors" /* the weights, where no index names them */
+
+/* Every file but the weights and their index. A NULL name ends the list. */
+extern const struct snapshot_file {
+    const char *name;
+    enum hub_need need;
+    bool required;
+} snapshot_files[];
+
+/* An object whose keys are the files that the cached index names, each safe as a path. The caller releases it. */
+json *snapshot_indexed_shards(const struct repo *repo, struct error *err);
+
+enum snapshot_state {
+    SNAPSHOT_PARTIAL,
+    SNAPSHOT_USABLE, /* it has the required files, but only the hub can say if an optional one is missing */
+    SNAPSHOT_WHOLE,
+};
+
+enum snapshot_state snapshot_state(const struct repo *repo, enum hub_need need);
