@@ -1,0 +1,45 @@
+#include "engine/plan.h"
+
+#include <limits.h>
+
+/* Leaves a margin for the driver, the rest of this process and the other programs of the machine. */
+static size_t nearly_all(size_t bytes) {
+    return bytes - MIN(bytes / 16, (size_t)2 << 30);
+}
+
+static struct limits with_pages(struct limits limits, int pages) {
+    limits.pages = pages;
+    limits.context = MIN(limits.context, pages * PAGE_TOKENS);
+    return limits;
+}
+
+static size_t bytes_needed(struct backend *backend, const struct program *program, struct limits limits) {
+    struct footprint size = backend->calls->footprint(backend, program, &limits);
+    return size.weights + size.scratch + size.state * limits.slots + size.page * limits.pages;
+}
+
+static int pages_for(int slots, int context) {
+    return (int)MIN(slots * DIV_UP((int64_t)context, PAGE_TOKENS), INT_MAX / PAGE_TOKENS);
+}
+
+bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
+                 struct limits *limits, struct error *err) {
+    size_t free_bytes = backend->calls->free_memory(backend);
+    size_t budget = memory ? MIN(memory, free_bytes) : nearly_all(free_bytes);
+    int low = pages_for(1, min_context), high = pages_for(limits->slots, limits->context);
+    size_t least = bytes_needed(backend, program, with_pages(*limits, low));
+    if (least > budget)
+        return fail(err,
+                    "the model needs %.2f GB of memory on %s and %.2f GB is %s; use --quant q4%s%s or a smaller model",
+                    (double)least / 1e9, backend->name, (double)budget / 1e9, budget == memory ? "allowed" : "free",
+                    limits->slots > 1 ? ", fewer slots" : "", low > 1 ? ", a shorter --context" : "");
+
+    /* Scratch may grow with the context and the pages too, so search instead of dividing. */
+    while (low < high) {
+        int middle = high - (high - low) / 2;
+        if (bytes_needed(backend, program, with_pages(*limits, middle)) <= budget) low = middle;
+        else high = middle - 1;
+    }
+    *limits = with_pages(*limits, low);
+    return true;
+}

@@ -1,0 +1,10 @@
+/* The memory plan: how much context and KV fit beside a program's weights, state and scratch. It allocates nothing. */
+#pragma once
+
+#include "backend/backend.h"
+
+/* `limits` comes with all but its pages set. This gives it pages for every slot's whole context, or as many as fit, and
+ * lowers its context until one sequence can fill it. It refuses if not even `min_context` positions fit.
+ * `memory` is a budget in bytes, or 0 for nearly all that is free. */
+bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
+                 struct limits *limits, struct error *err);

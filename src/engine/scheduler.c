@@ -1,0 +1,132 @@
+#include "engine/scheduler.h"
+
+#include <stdlib.h>
+
+#include "engine/swap.h"
+
+void scheduler_add(struct scheduler *s, struct sequence *q) {
+    RESERVE(s->sequences, s->room, s->n + 1);
+    s->sequences[s->n++] = q;
+    s->may_admit = true;
+}
+
+static void discard(struct sequence *q) {
+    swap_free(q->swap);
+    sequence_free(q);
+}
+
+void scheduler_sweep(struct scheduler *s) {
+    int kept = 0;
+    for (int i = 0; i < s->n; i++) {
+        struct sequence *q = s->sequences[i];
+        if (!q->finish || q->in_flight) {
+            s->sequences[kept++] = q;
+            continue;
+        }
+        if (q->slot) {
+            slots_release(s->slots, q);
+            s->n_running--;
+        }
+        discard(q);
+        s->may_admit = true;
+    }
+    s->n = kept;
+}
+
+void scheduler_free(struct scheduler *s) {
+    for (int i = 0; i < s->n; i++) discard(s->sequences[i]);
+    free(s->sequences);
+}
+
+/* A running sequence holds pages for its whole prompt and its next row, so only decoding can run out of them. */
+static int positions_needed(const struct sequence *q) {
+    return MAX(q->request.n_prompt, q->pos + 1);
+}
+
+/* The plan found room for a whole context, so this takes another program using the device. */
+static bool fail_alone(const struct scheduler *s, const struct sequence *q, struct error *err) {
+    return fail(err, "%s has no memory left for the KV of %d tokens; stop other programs that use it",
+                s->slots->backend->name, positions_needed(q));
+}
+
+static bool extend_or_preempt(struct scheduler *s, struct error *err) {
+    for (int i = 0; i < s->n_running;) {
+        struct sequence *q = s->sequences[i];
+        if (slots_extend(s->slots, q->slot, positions_needed(q))) i++;
+        else if (s->n_running == 1) return fail_alone(s, q, err);
+        else if (!swap_out(s->slots, s->sequences[--s->n_running], err)) return false;
+    }
+    return true;
+}
+
+static bool could_admit(const struct scheduler *s) {
+    return s->may_admit && s->n_running < MIN(s->n, s->slots->n);
+}
+
+static bool admit(struct scheduler *s, struct error *err) {
+    for (; could_admit(s); s->n_running++) {
+        struct sequence *q = s->sequences[s->n_running];
+        int positions = positions_needed(q);
+        /* A spare page for each that runs keeps the newcomer from being preempted at once. */
+        if (!slots_have_pages(s->slots, DIV_UP(positions, PAGE_TOKENS) + s->n_running)) {
+            if (!s->n_running) return fail_alone(s, q, err);
+            break;
+        }
+        if (!(q->swap ? swap_in(s->slots, q, positions, err) : slots_start(s->slots, q, err))) return false;
+    }
+    s->may_admit = false;
+    return true;
+}
+
+static void add_span(struct step *step, struct sequence *q, int n_rows) {
+    struct span span = sequence_advance(q, n_rows);
+    span.slot = q->slot->index;
+    span.pages = q->slot->table.pages;
+    step->spans[step->n] = span;
+    step->sequences[step->n++] = q;
+}
+
+static void start_with_decode_rows(struct scheduler *s, struct step *step) {
+    step->n = 0;
+    step->has_prompt = false;
+    for (int i = 0; i < s->n_running; i++) {
+        struct sequence *q = s->sequences[i];
+        if (sequence_wants_rows(q) && !sequence_in_prompt(q)) add_span(step, q, 1);
+    }
+}
+
+/* The cuts depend on the request alone, so that a back end which rounds by chunk gives the same text under any load. */
+static int chunk_end(const struct scheduler *s, const struct sequence *q) {
+    int end = q->pos + MIN(s->chunk_rows - q->pos % s->chunk_rows, q->request.n_prompt - q->pos);
+    return s->slots->size.state && q->request.checkpoint > q->pos ? MIN(end, q->request.checkpoint) : end;
+}
+
+static void add_prompt_chunks(struct scheduler *s, struct step *step) {
+    int rows_left = s->chunk_rows;
+    for (int i = 0; i < s->n_running; i++) {
+        struct sequence *q = s->sequences[i];
+        if (!sequence_in_prompt(q)) continue;
+        int n_rows = chunk_end(s, q) - q->pos;
+        if (n_rows > rows_left) continue;
+        add_span(step, q, n_rows);
+        step->has_prompt = true;
+        rows_left -= n_rows;
+    }
+}
+
+bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err) {
+    if (!extend_or_preempt(s, err) || !admit(s, err)) return false;
+    start_with_decode_rows(s, step);
+    add_prompt_chunks(s, step);
+    return true;
+}
+
+bool scheduler_plan_ahead(struct scheduler *s, struct step *step) {
+    if (could_admit(s)) return false;
+    for (int i = 0; i < s->n_running; i++) {
+        struct sequence *q = s->sequences[i];
+        if (sequence_wants_rows(q) && !slots_extend(s->slots, q->slot, positions_needed(q))) return false;
+    }
+    start_with_decode_rows(s, step);
+    return step->n > 0;
+}

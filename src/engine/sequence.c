@@ -1,0 +1,96 @@
+#include "engine/sequence.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/logprobs.h"
+#include "engine/validate.h"
+
+static bool validate_request(struct request *r, const struct program *program, int context, struct error *err) {
+    if (r->n_prompt < 1) return fail(err, "the prompt is empty; give at least one token");
+    if (r->n_prompt >= context)
+        return fail(err,
+                    "the prompt has %d tokens, and a context of %d leaves no room for a reply; shorten it or raise "
+                    "--context",
+                    r->n_prompt, context);
+    if (r->max_tokens < 1) return fail(err, "max_tokens must be at least 1, not %d", r->max_tokens);
+    if (r->n_stop_tokens < 0 || r->n_stop_tokens > ENGINE_MAX_STOP_TOKENS)
+        return fail(err, "there must be at most %d stop tokens, not %d", ENGINE_MAX_STOP_TOKENS, r->n_stop_tokens);
+    if (r->n_best < 0 || r->n_best > ENGINE_MAX_LOGPROBS)
+        return fail(err, "top_logprobs must be from 0 to %d, not %d", ENGINE_MAX_LOGPROBS, r->n_best);
+    return validate_tokens(program, r->prompt, r->n_prompt, err) &&
+           validate_sampling(&r->sampling, program_sampler(program)->n_tokens, err);
+}
+
+struct sequence *sequence_create(const struct request *request, const struct program *program, int context,
+                                 struct error *err) {
+    struct request r = *request;
+    if (!validate_request(&r, program, context, err)) return NULL;
+    struct sequence *q = allocate(1, sizeof *q);
+    q->end = r.n_prompt + MIN(r.max_tokens, context - r.n_prompt);
+    q->tokens = allocate(q->end, sizeof *q->tokens);
+    memcpy(q->tokens, r.prompt, sizeof *q->tokens * r.n_prompt);
+    q->biases = allocate(r.sampling.n_biases, sizeof *q->biases);
+    for (int i = 0; i < r.sampling.n_biases; i++) q->biases[i] = r.sampling.biases[i];
+    q->vocabulary = program_sampler(program)->n_tokens;
+    if (r.logprobs) q->logits = allocate(BACKEND_QUEUE, sizeof *q->logits * q->vocabulary);
+    q->request = r;
+    q->request.prompt = q->tokens;
+    q->request.checkpoint = MIN(r.checkpoint, r.n_prompt);
+    q->request.sampling.biases = q->biases;
+    q->request.sampling.reply_start = r.n_prompt;
+    return q;
+}
+
+void sequence_free(struct sequence *q) {
+    free(q->logits);
+    free(q->biases);
+    free(q->tokens);
+    free(q);
+}
+
+struct span sequence_advance(struct sequence *q, int n_rows) {
+    struct span span = {.pos = q->pos, .n_rows = n_rows, .tokens = q->in_flight ? NULL : q->tokens + q->pos};
+    q->pos += n_rows;
+    q->in_flight++;
+    if (sequence_in_prompt(q)) return span;
+    span.n_out = 1;
+    span.sampling = &q->request.sampling;
+    span.sampled = q->tokens + q->pos;
+    if (q->logits) span.logits = q->logits + (size_t)(q->pos % BACKEND_QUEUE) * q->vocabulary;
+    return span;
+}
+
+static void update_timings(struct sequence *q, const struct span *span, double started, double ended) {
+    struct timings *t = &q->timings;
+    if (span->pos < q->request.n_prompt) {
+        if (!t->prompt_n) q->prompt_start = started;
+        q->reply_start = ended;
+        t->prompt_n += span->n_rows;
+        t->prompt_ms = 1e3 * (ended - q->prompt_start);
+    }
+    t->predicted_n += span->n_out;
+    t->predicted_ms = 1e3 * (ended - q->reply_start);
+}
+
+static enum finish finish_after(const struct sequence *q, int token) {
+    for (int i = 0; i < q->request.n_stop_tokens; i++)
+        if (q->request.stop_tokens[i] == token) return FINISH_STOP;
+    return q->request.n_prompt + q->timings.predicted_n == q->end ? FINISH_LENGTH : FINISH_NOT_YET;
+}
+
+void sequence_receive(struct sequence *q, const struct span *span, double started, double ended) {
+    q->in_flight--;
+    if (q->finish || q->cancelling) return;
+    update_timings(q, span, started, ended);
+    if (!span->n_out) return;
+    q->finish = finish_after(q, *span->sampled);
+    struct token_event event = {.token = *span->sampled, .finish = q->finish, .timings = q->timings};
+    if (span->logits) logprobs_fill(&event, span->logits, q->vocabulary, q->request.n_best);
+    q->request.sink(q->request.context, &event);
+}
+
+void sequence_finish_cancelled(struct sequence *q) {
+    q->finish = FINISH_CANCELLED;
+    q->request.sink(q->request.context, &(struct token_event){.token = -1, .finish = q->finish, .timings = q->timings});
+}
