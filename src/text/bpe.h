@@ -1,0 +1,16 @@
+/* Byte-pair encoding of one word: its bytes merge, lowest rank first and then leftmost, in time n log n. */
+#pragma once
+
+#include "text/tokenizer.h"
+#include "text/vocab.h"
+
+/* Scratch that serves one word after another. Start from {0}. */
+struct bpe {
+    struct symbol *symbols; /* a linked list, in place of the word's bytes */
+    uint64_t *heap;         /* merges that were possible when queued: rank << 32 | the left symbol's index */
+    size_t symbols_room, n_heap, heap_room;
+};
+
+/* Appends the word's ids. A byte that has no token is left out, as the `tokenizers` library leaves it out. */
+void bpe_encode(struct bpe *b, const struct vocab *v, struct str word, struct tokens *out);
+void bpe_free(struct bpe *b);

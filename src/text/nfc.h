@@ -1,0 +1,8 @@
+/* Unicode's Normalization Form C, in time n log n whatever the text. */
+#pragma once
+
+#include "base/buf.h"
+
+enum { NFC_MAX_GROWTH = 3 }; /* in bytes of UTF-8, by Unicode's stability policy */
+
+void nfc_normalize(struct str text, struct buf *out); /* appends; the text must be valid UTF-8 */

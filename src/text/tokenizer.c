@@ -1,0 +1,282 @@
+/* Encoding has the stages of the `tokenizers` library: cut out the added tokens, normalize the rest, cut out the added
+ * tokens that are marked "normalized", split the rest into words, and merge each word's bytes. */
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/json_scan.h"
+#include "text/bpe.h"
+#include "text/nfc.h"
+#include "text/splitter.h"
+#include "text/trie.h"
+#include "text/utf8.h"
+
+enum {
+    MAX_SETTINGS = 16 << 20, /* bytes of the file besides its two tables */
+    MAX_TEXT = 128 << 20,    /* bytes encoded at once */
+};
+
+struct tokenizer {
+    struct vocab vocab;
+    struct trie added, added_normalized;
+    bool nfc;
+    struct splitter *splitter; /* NULL when bytes are the tokens */
+    bool ignore_merges;        /* a word that is a token is taken whole */
+    struct tokens frame;       /* what the post-processor puts around a text */
+    int text_at;               /* how many of those go before it */
+};
+
+/* ---- Loading ---- */
+
+/* Fails if one of these members asks for anything. */
+static bool check_unused(const json *object, const char *const *keys, int n, struct error *err) {
+    for (int i = 0; i < n; i++)
+        if (json_object_get_boolean(json_get(object, keys[i]))) /* false for null, false, 0 and "" */
+            return fail(err, "\"%s\" is not supported", keys[i]);
+    return true;
+}
+
+static bool read_model(struct tokenizer *t, const json *model, struct error *err) {
+    static const char *const unused[] = {"byte_fallback", "unk_token", "dropout", "continuing_subword_prefix",
+                                         "end_of_word_suffix"};
+    const json *type = json_get(model, "type");
+    if (type && !json_equals(type, "BPE"))
+        return fail(err, "%s is not supported, only byte-level BPE", json_text(type));
+    if (!check_unused(model, unused, COUNT(unused), err)) return fail(err, "%s, only plain byte-level BPE", err->text);
+    return json_read_bool(model, "ignore_merges", &t->ignore_merges, err);
+}
+
+static bool read_normalizer(struct tokenizer *t, const json *step, struct error *err) {
+    const json *type = json_get(step, "type"), *steps = json_get(step, "normalizers");
+    if (json_equals(type, "NFC")) t->nfc = true;
+    else if (step && !json_equals(type, "Sequence")) return fail(err, "%s is not supported, only NFC", json_text(type));
+    for (int i = 0; i < json_count(steps); i++)
+        if (!read_normalizer(t, json_at(steps, i), err)) return false;
+    return true;
+}
+
+static bool check_decoder(const json *decoder, struct error *err) {
+    const json *type = json_get(decoder, "type");
+    return !decoder || json_equals(type, "ByteLevel") ||
+           fail(err, "%s is not supported, only ByteLevel", json_text(type));
+}
+
+static bool read_added_token(struct tokenizer *t, const json *token, struct error *err) {
+    static const char *const unused[] = {"single_word", "lstrip", "rstrip"};
+    struct str content = json_str(json_get(token, "content"));
+    int id = -1;
+    bool special = false, normalized = false;
+    if (!check_unused(token, unused, COUNT(unused), err) ||
+        !json_read_int(token, "id", 0, VOCAB_MAX_TOKENS - 1, &id, err) ||
+        !json_read_bool(token, "special", &special, err) || !json_read_bool(token, "normalized", &normalized, err))
+        return false;
+    if (id < 0 || !content.n || content.n > VOCAB_MAX_PIECE || utf8_valid_length(content) < content.n)
+        return fail(err, "needs an \"id\", and a \"content\" of 1 to %d bytes of UTF-8", VOCAB_MAX_PIECE);
+    vocab_add(&t->vocab, id, content, special);
+    struct buf normal = {.cap = NFC_MAX_GROWTH * content.n};
+    if (normalized && t->nfc) nfc_normalize(content, &normal);
+    trie_add(normalized ? &t->added_normalized : &t->added, normal.n ? buf_str(&normal) : content, id);
+    buf_free(&normal);
+    return true;
+}
+
+static bool add_to_frame(struct tokenizer *t, const json *ids, struct error *err) {
+    enum { MAX_FRAME = 256 };
+    if (!json_count(ids) || t->frame.n + json_count(ids) > MAX_FRAME)
+        return fail(err, "\"single\" must name from 1 to %d \"ids\" of \"special_tokens\"", MAX_FRAME);
+    for (int i = 0; i < json_count(ids); i++) {
+        const json *value = json_at(ids, i);
+        int id = json_object_is_type(value, json_type_int) ? json_object_get_int(value) : -1;
+        if (!tokenizer_piece(t, id).n) return fail(err, "%s is not the id of a token", json_text(value));
+        tokens_add(&t->frame, id);
+    }
+    return true;
+}
+
+static bool read_template(struct tokenizer *t, const json *step, struct error *err) {
+    if (t->frame.n) return fail(err, "a second TemplateProcessing is not supported");
+    const json *items = json_get(step, "single"), *specials = json_get(step, "special_tokens");
+    int n_texts = 0;
+    for (int i = 0; i < json_count(items); i++) {
+        const json *item = json_at(items, i), *name = json_get(json_get(item, "SpecialToken"), "id");
+        if (json_get(item, "Sequence")) {
+            t->text_at = t->frame.n;
+            n_texts++;
+        } else if (!add_to_frame(t, json_get(json_get(specials, json_str(name).p), "ids"), err)) return false;
+    }
+    return n_texts == 1 || fail(err, "\"single\" must hold one Sequence");
+}
+
+/* ByteLevel only trims offsets here. */
+static bool read_post_processor(struct tokenizer *t, const json *step, struct error *err) {
+    const json *type = json_get(step, "type"), *steps = json_get(step, "processors");
+    if (!step || json_equals(type, "ByteLevel")) return true;
+    if (json_equals(type, "TemplateProcessing")) return read_template(t, step, err);
+    if (!json_equals(type, "Sequence"))
+        return fail(err, "%s is not supported, only ByteLevel and TemplateProcessing", json_text(type));
+    for (int i = 0; i < json_count(steps); i++)
+        if (!read_post_processor(t, json_at(steps, i), err)) return false;
+    return true;
+}
+
+/* "truncation" and "padding" are left over from training, and transformers ignores them too. */
+static bool read_settings(struct tokenizer *t, const json *root, struct str vocab, struct str merges,
+                          struct error *err) {
+    if (!json_get(root, "model")) return fail(err, "not a tokenizer: it has no \"model\"");
+    if (!read_model(t, json_get(root, "model"), err)) return fail_in(err, "\"model\"");
+    if (!read_normalizer(t, json_get(root, "normalizer"), err)) return fail_in(err, "\"normalizer\"");
+    t->splitter = splitter_create(json_get(root, "pre_tokenizer"), err);
+    if (!t->splitter) return fail_in(err, "\"pre_tokenizer\"");
+    if (!check_decoder(json_get(root, "decoder"), err)) return fail_in(err, "\"decoder\"");
+    if (!vocab_read(&t->vocab, vocab, merges, err)) return false;
+    const json *added = json_get(root, "added_tokens");
+    if (added && !json_object_is_type(added, json_type_array)) return fail(err, "\"added_tokens\" must be a list");
+    for (int i = 0; i < json_count(added); i++)
+        if (!read_added_token(t, json_at(added, i), err)) return fail_in(err, "\"added_tokens\" entry %d", i + 1);
+    return read_post_processor(t, json_get(root, "post_processor"), err) || fail_in(err, "\"post_processor\"");
+}
+
+/* The text of a member of "model", or an empty one at the end of the file. */
+static struct str find_table(struct str file, const char *key) {
+    struct json_scan scan = {file, 0};
+    bool found = json_scan_enter(&scan, "model") && json_scan_enter(&scan, key);
+    return found ? json_scan_skip(&scan) : str_slice(file, file.n, file.n);
+}
+
+/* Copies the file with null for each of two tables. Their line ends stay, so that an error gives the true line. */
+static void copy_without(struct str file, struct str a, struct str b, struct buf *out) {
+    struct str tables[] = {a.p < b.p ? a : b, a.p < b.p ? b : a};
+    size_t at = 0;
+    for (int i = 0; i < COUNT(tables); i++) {
+        size_t begin = (size_t)(tables[i].p - file.p);
+        buf_add(out, str_slice(file, at, begin));
+        if (tables[i].n) buf_add(out, STR("null"));
+        for (at = begin; at < begin + tables[i].n; at++)
+            if (file.p[at] == '\n') buf_add_byte(out, '\n');
+    }
+    buf_add(out, str_slice(file, at, file.n));
+}
+
+/* The vocabulary and the merges are nearly all of the file, and are read in place. Only the rest becomes a tree. */
+static bool read_file(struct tokenizer *t, struct str file, struct error *err) {
+    if (!file.n || file.n > JSON_MAX_FILE) return fail(err, "must hold from 1 to %d bytes", JSON_MAX_FILE);
+    struct str vocab = find_table(file, "vocab"), merges = find_table(file, "merges");
+    struct buf settings = {.cap = MAX_SETTINGS};
+    copy_without(file, vocab, merges, &settings);
+    json *root = NULL;
+    bool ok = (!settings.overflow || fail(err, "more than %d bytes besides \"vocab\" and \"merges\"", MAX_SETTINGS)) &&
+              json_parse(buf_str(&settings), &root, err) && read_settings(t, root, vocab, merges, err);
+    json_object_put(root);
+    buf_free(&settings);
+    return ok;
+}
+
+struct tokenizer *tokenizer_load(const char *path, struct error *err) {
+    struct str file;
+    if (!file_map(path, &file, err)) return NULL;
+    struct tokenizer *t = allocate(1, sizeof *t);
+    bool ok = file_check_not_pointer(path, file, err) && (read_file(t, file, err) || fail_in(err, "%s", path));
+    file_unmap(file);
+    if (ok) return t;
+    tokenizer_free(t);
+    return NULL;
+}
+
+struct tokenizer *tokenizer_of_bytes(void) {
+    struct tokenizer *t = allocate(1, sizeof *t);
+    vocab_of_bytes(&t->vocab);
+    return t;
+}
+
+void tokenizer_free(struct tokenizer *t) {
+    if (!t) return;
+    vocab_free(&t->vocab);
+    trie_free(&t->added);
+    trie_free(&t->added_normalized);
+    splitter_free(t->splitter);
+    free(t->frame.ids);
+    free(t);
+}
+
+/* ---- Encoding ---- */
+
+struct encoder {
+    const struct tokenizer *t;
+    struct buf normal;
+    struct bpe bpe;
+    struct tokens *out;
+};
+
+typedef bool stage(struct encoder *e, struct str text, struct error *err);
+
+static void encode_word(void *context, struct str word) {
+    struct encoder *e = context;
+    int whole = e->t->ignore_merges ? vocab_find(&e->t->vocab, word) : -1;
+    if (whole >= 0) tokens_add(e->out, whole);
+    else bpe_encode(&e->bpe, &e->t->vocab, word, e->out);
+}
+
+static bool encode_words(struct encoder *e, struct str text, struct error *err) {
+    if (e->t->splitter) return splitter_run(e->t->splitter, text, encode_word, e, err);
+    encode_word(e, text);
+    return true;
+}
+
+/* Takes the leftmost and then longest added tokens, and gives what lies between them to the next stage. */
+static bool cut_added(struct encoder *e, const struct trie *added, struct str text, stage *next, struct error *err) {
+    size_t done = 0;
+    for (size_t at = 0, n; at < text.n; at += MAX(n, 1)) {
+        int id;
+        n = trie_match(added, str_slice(text, at, text.n), &id);
+        if (!n) continue;
+        if (!next(e, str_slice(text, done, at), err)) return false;
+        tokens_add(e->out, id);
+        done = at + n;
+    }
+    return next(e, str_slice(text, done, text.n), err);
+}
+
+static bool encode_normalized(struct encoder *e, struct str text, struct error *err) {
+    if (e->t->nfc) {
+        buf_cut(&e->normal, 0);
+        nfc_normalize(text, &e->normal);
+        text = buf_str(&e->normal);
+    }
+    return cut_added(e, &e->t->added_normalized, text, encode_words, err);
+}
+
+bool tokenizer_encode(const struct tokenizer *t, struct str text, bool framed, struct tokens *out, struct error *err) {
+    if (text.n > MAX_TEXT) return fail(err, "the text is larger than the limit of %d bytes", MAX_TEXT);
+    size_t valid = utf8_valid_length(text);
+    if (valid < text.n) return fail(err, "the text is not valid UTF-8 at byte %zu; convert it to UTF-8", valid);
+    struct encoder e = {.t = t, .normal = {.cap = NFC_MAX_GROWTH * text.n}, .out = out};
+    for (int i = 0; framed && i < t->text_at; i++) tokens_add(out, t->frame.ids[i]);
+    bool ok = cut_added(&e, &t->added, text, encode_normalized, err);
+    for (int i = t->text_at; framed && i < t->frame.n; i++) tokens_add(out, t->frame.ids[i]);
+    buf_free(&e.normal);
+    bpe_free(&e.bpe);
+    return ok;
+}
+
+/* ---- Look-ups ---- */
+
+int tokenizer_size(const struct tokenizer *t) {
+    return t->vocab.n;
+}
+
+struct str tokenizer_piece(const struct tokenizer *t, int id) {
+    return vocab_piece(&t->vocab, id);
+}
+
+bool tokenizer_is_special(const struct tokenizer *t, int id) {
+    return id >= 0 && id < t->vocab.n && t->vocab.pieces[id].special;
+}
+
+int tokenizer_find(const struct tokenizer *t, struct str piece) {
+    int id = -1;
+    if (!piece.n) return -1;
+    bool added =
+        trie_match(&t->added, piece, &id) == piece.n || trie_match(&t->added_normalized, piece, &id) == piece.n;
+    return added ? id : vocab_find(&t->vocab, piece);
+}
