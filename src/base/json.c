@@ -40,7 +40,11 @@ static bool parse_file(const char *path, struct str text, json **out, struct err
 }
 
 json *json_load(const char *path, struct error *err) {
-    struct buf text = {.cap = JSON_MAX_FILE};
+    return json_load_capped(path, JSON_MAX_FILE, err);
+}
+
+json *json_load_capped(const char *path, size_t cap, struct error *err) {
+    struct buf text = {.cap = cap};
     json *value = NULL;
     bool ok = file_read(path, &text, err) && parse_file(path, buf_str(&text), &value, err);
     buf_free(&text);

@@ -17,6 +17,9 @@ bool json_parse(struct str text, json **out, struct error *err);
 /* Reads a file that must hold an object. The error names the file. */
 json *json_load(const char *path, struct error *err);
 
+/* The same with a cap below JSON_MAX_FILE, for files that are always small: values take far more memory than text. */
+json *json_load_capped(const char *path, size_t cap, struct error *err);
+
 /* The member, or NULL if it is missing or null, or if `object` is not an object. */
 json *json_get(const json *object, const char *key);
 
