@@ -1,0 +1,154 @@
+#include "model/config.h"
+
+#include "backend/program.h"
+#include "model/rope.h"
+
+#define OTHER_MODEL "use a model without it"
+
+/* Each is at least twice what the largest published dense model needs. Positions up to 2^24 are exact in f32. */
+enum {
+    MAX_VOCABULARY = 1 << 20,
+    MAX_HIDDEN = 1 << 15,
+    MAX_MLP_WIDTH = 1 << 17,
+    MAX_CONTEXT = 1 << 24,
+    MAX_HEADS = 256,
+    MAX_DELTANET_HEADS = 128,
+    MAX_DELTANET_DIM = 256,
+};
+
+static const struct {
+    const char *name;
+    int context, head_dim; /* defaults; a head_dim of 0 is hidden / heads */
+} architectures[] = {[ARCH_QWEN3_5] = {"qwen3_5", 32768, 256},
+                     [ARCH_LLAMA] = {"llama", 2048, 0},
+                     [ARCH_QWEN2] = {"qwen2", 32768, 0},
+                     [ARCH_QWEN3] = {"qwen3", 32768, 128}};
+
+static bool read_architecture(struct config *c, struct error *err) {
+    struct str type = json_str(json_get(c->root, "model_type")), name = type;
+    if (str_ends(name, STR("_text"))) name.n -= strlen("_text");
+    for (int i = 0; i < COUNT(architectures); i++) {
+        if (!str_equal(name, str_of(architectures[i].name))) continue;
+        c->architecture = (enum architecture)i;
+        c->name = architectures[i].name;
+        return true;
+    }
+    if (json_get(c->text, "num_experts") || json_get(c->text, "num_local_experts"))
+        return fail(err, "\"model_type\" \"%.60s\" is a mixture of experts, which is not supported; use a dense model",
+                    type.p);
+    return fail(err, "\"model_type\" \"%.60s\" is not supported; use a qwen3_5, qwen3, qwen2 or llama model", type.p);
+}
+
+/* With a fallback of 0 the key must be there. */
+static bool read_size(const struct config *c, const char *key, int fallback, int most, int *out, struct error *err) {
+    *out = fallback;
+    return json_read_int(c->text, key, 1, most, out, err) &&
+           ((*out >= 1 && *out <= most) || fail(err, "\"%s\" is missing; set it to a number from 1 to %d", key, most));
+}
+
+static bool read_trunk(struct config *c, struct error *err) {
+    c->epsilon = 1e-6f;
+    int context = architectures[c->architecture].context;
+    return read_size(c, "vocab_size", 0, MAX_VOCABULARY, &c->vocabulary, err) &&
+           read_size(c, "hidden_size", 0, MAX_HIDDEN, &c->hidden, err) &&
+           read_size(c, "intermediate_size", 0, MAX_MLP_WIDTH, &c->mlp_width, err) &&
+           read_size(c, "num_hidden_layers", 0, CONFIG_MAX_LAYERS, &c->layers, err) &&
+           read_size(c, "max_position_embeddings", context, MAX_CONTEXT, &c->context, err) &&
+           json_read_float(c->text, "rms_norm_eps", 1e-20f, 1, &c->epsilon, err) &&
+           json_read_bool(c->text, "tie_word_embeddings", &c->tied, err) &&
+           json_read_bool(c->root, "tie_word_embeddings", &c->tied, err);
+}
+
+static bool read_attention(struct config *c, struct error *err) {
+    if (!read_size(c, "num_attention_heads", 0, MAX_HEADS, &c->heads, err) ||
+        !read_size(c, "num_key_value_heads", c->heads, MAX_HEADS, &c->kv_heads, err))
+        return false;
+    if (c->heads % c->kv_heads) return fail(err, "\"num_key_value_heads\" must divide \"num_attention_heads\"");
+    int head_dim = architectures[c->architecture].head_dim;
+    return read_size(c, "head_dim", head_dim ? head_dim : c->hidden / c->heads, CONFIG_MAX_HEAD_DIM, &c->head_dim, err);
+}
+
+static bool read_deltanet(struct config *c, struct error *err) {
+    int taps;
+    if (!read_size(c, "linear_num_key_heads", 16, MAX_DELTANET_HEADS, &c->key_heads, err) ||
+        !read_size(c, "linear_num_value_heads", 32, MAX_DELTANET_HEADS, &c->value_heads, err) ||
+        !read_size(c, "linear_key_head_dim", 128, MAX_DELTANET_DIM, &c->key_dim, err) ||
+        !read_size(c, "linear_value_head_dim", 128, MAX_DELTANET_DIM, &c->value_dim, err) ||
+        !read_size(c, "linear_conv_kernel_dim", CONV_TAPS, MAX_CONTEXT, &taps, err))
+        return false;
+    if (taps != CONV_TAPS)
+        return fail(err, "\"linear_conv_kernel_dim\": %d is not supported, only %d", taps, CONV_TAPS);
+    return c->value_heads % c->key_heads == 0 ||
+           fail(err, "\"linear_num_key_heads\" must divide \"linear_num_value_heads\"");
+}
+
+static bool read_layer_types(struct config *c, const json *types, struct error *err) {
+    if (json_count(types) != c->layers)
+        return fail(err, "\"layer_types\" must list %d layers, as \"num_hidden_layers\" says", c->layers);
+    for (int i = 0; i < c->layers; i++) {
+        const json *type = json_at(types, i);
+        c->recurrent[i] = c->architecture == ARCH_QWEN3_5 && json_equals(type, "linear_attention");
+        if (!c->recurrent[i] && !json_equals(type, "full_attention"))
+            return fail(err, "\"layer_types\": %.60s is not supported in %s; " OTHER_MODEL, json_text(type), c->name);
+    }
+    return true;
+}
+
+/* The older keys from which transformers works out "layer_types". */
+static bool imply_layer_types(struct config *c, struct error *err) {
+    int interval, first_sliding = 28;
+    bool sliding = false;
+    if (!read_size(c, "full_attention_interval", 4, CONFIG_MAX_LAYERS, &interval, err) ||
+        !json_read_bool(c->text, "use_sliding_window", &sliding, err) ||
+        !json_read_int(c->text, "max_window_layers", 0, INT32_MAX, &first_sliding, err))
+        return false;
+    for (int i = 0; i < c->layers; i++) c->recurrent[i] = c->architecture == ARCH_QWEN3_5 && (i + 1) % interval;
+    return !sliding || first_sliding >= c->layers ||
+           fail(err, "\"use_sliding_window\": true is not supported; " OTHER_MODEL);
+}
+
+static bool read_layers(struct config *c, struct error *err) {
+    const json *types = json_get(c->text, "layer_types");
+    if (!(types ? read_layer_types(c, types, err) : imply_layer_types(c, err))) return false;
+    for (int i = 0; i < c->layers; i++)
+        if (!c->recurrent[i]) return true;
+    return fail(err, "\"layer_types\" must have at least one \"full_attention\" layer");
+}
+
+/* The flag must be missing or have this value. */
+static bool expect_flag(const struct config *c, const char *key, bool expected, struct error *err) {
+    bool value = expected;
+    return json_read_bool(c->text, key, &value, err) &&
+           (value == expected || fail(err, "\"%s\": %s is not supported; " OTHER_MODEL, key, value ? "true" : "false"));
+}
+
+static bool expect_silu(const struct config *c, const char *key, struct error *err) {
+    const json *value = json_get(c->text, key);
+    return !value || json_equals(value, "silu") || json_equals(value, "swish") ||
+           fail(err, "\"%s\": %.60s is not supported, only \"silu\"; " OTHER_MODEL, key, json_text(value));
+}
+
+/* "attention_bias" also puts a bias on o_proj, which a linear with a residual cannot carry. Qwen2 ignores the key: it
+ * always has biases on q, k and v, and there only. */
+static bool check_mathematics(const struct config *c, struct error *err) {
+    return expect_silu(c, "hidden_act", err) && expect_silu(c, "output_gate_type", err) &&
+           (c->architecture == ARCH_QWEN2 || expect_flag(c, "attention_bias", false, err)) &&
+           expect_flag(c, "mlp_bias", false, err) && expect_flag(c, "is_causal", true, err) &&
+           expect_flag(c, "attn_output_gate", c->architecture == ARCH_QWEN3_5, err) &&
+           expect_flag(c, "rope_interleaved", false, err) && expect_flag(c, "rope_traditional", false, err);
+}
+
+bool config_load(struct config *c, const char *path, struct error *err) {
+    *c = (struct config){.root = json_load_capped(path, CONFIG_MAX_FILE, err)};
+    if (!c->root) return false;
+    const json *nested = json_get(c->root, "text_config");
+    c->text = nested ? nested : c->root;
+    bool ok = read_architecture(c, err) && check_mathematics(c, err) && read_trunk(c, err) && read_attention(c, err) &&
+              rope_read(c, err) && read_layers(c, err) && (c->architecture != ARCH_QWEN3_5 || read_deltanet(c, err));
+    return ok || fail_in(err, "%s", path);
+}
+
+void config_free(struct config *c) {
+    json_object_put(c->root);
+    *c = (struct config){0};
+}

@@ -1,0 +1,78 @@
+#include "model/generation.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+
+static struct sampling qwen_advice(float temperature, float top_p, float presence_penalty) {
+    return (struct sampling){.temperature = temperature,
+                             .top_k = 20,
+                             .top_p = top_p,
+                             .presence_penalty = presence_penalty,
+                             .repetition_penalty = 1};
+}
+
+void generation_advise(struct model *model, const struct config *c) {
+    if (c->architecture == ARCH_QWEN3_5) {
+        /* The dense models after Qwen3.5 think without a penalty. This key is what tells their configs apart. */
+        bool later = json_get(c->text, "output_gate_type");
+        model->sampling[false] = qwen_advice(0.7f, 0.8f, 1.5f);
+        model->sampling[true] = qwen_advice(1, 0.95f, later ? 0 : 1.5f);
+    } else {
+        model->sampling[false] = model->sampling[true] =
+            (struct sampling){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
+    }
+}
+
+static bool read_sampling(const json *settings, struct sampling *s, struct error *err) {
+    bool draws = true;
+    bool ok = json_read_bool(settings, "do_sample", &draws, err) &&
+              json_read_float(settings, "temperature", 0, 100, &s->temperature, err) &&
+              json_read_int(settings, "top_k", -1, INT32_MAX, &s->top_k, err) &&
+              json_read_float(settings, "top_p", 1e-9f, 1, &s->top_p, err) &&
+              json_read_float(settings, "min_p", 0, 1, &s->min_p, err) &&
+              json_read_float(settings, "presence_penalty", -100, 100, &s->presence_penalty, err) &&
+              json_read_float(settings, "frequency_penalty", -100, 100, &s->frequency_penalty, err) &&
+              json_read_float(settings, "repetition_penalty", 0.01f, 100, &s->repetition_penalty, err);
+    s->top_k = MAX(s->top_k, 0); /* -1 is vLLM's way to turn it off */
+    if (!draws) s->temperature = 0;
+    return ok;
+}
+
+static bool add_stop_token(struct model *model, const json *value, struct error *err) {
+    if (!json_object_is_type(value, json_type_int)) return fail(err, "\"eos_token_id\" must be an id or a list of ids");
+    int token = json_object_get_int(value);
+    if (token < 0 || token >= model->vocabulary) return true; /* never drawn */
+    for (int i = 0; i < model->n_stop_tokens; i++)
+        if (model->stop_tokens[i] == token) return true;
+    if (model->n_stop_tokens == MODEL_MAX_STOP_TOKENS)
+        return fail(err, "\"eos_token_id\" makes more than %d stop tokens; remove some", MODEL_MAX_STOP_TOKENS);
+    model->stop_tokens[model->n_stop_tokens++] = token;
+    return true;
+}
+
+static bool read_stop_tokens(struct model *model, const json *settings, struct error *err) {
+    const json *tokens = json_get(settings, "eos_token_id");
+    if (!json_object_is_type(tokens, json_type_array)) return !tokens || add_stop_token(model, tokens, err);
+    for (int i = 0; i < json_count(tokens); i++)
+        if (!add_stop_token(model, json_at(tokens, i), err)) return false;
+    return true;
+}
+
+static bool read_file(struct model *model, const char *path, struct error *err) {
+    json *settings = json_load_capped(path, CONFIG_MAX_FILE, err);
+    if (!settings) return false;
+    bool ok = read_stop_tokens(model, settings, err) && read_sampling(settings, &model->sampling[false], err) &&
+              read_sampling(settings, &model->sampling[true], err);
+    json_object_put(settings);
+    return ok || fail_in(err, "%s", path);
+}
+
+bool generation_read(struct model *model, const struct config *c, const char *folder, struct error *err) {
+    char *path = format("%s/generation_config.json", folder);
+    bool ok = !file_exists(path) || read_file(model, path, err);
+    free(path);
+    if (!ok) return false;
+    return (read_stop_tokens(model, c->root, err) && read_stop_tokens(model, c->text, err)) ||
+           fail_in(err, "%s/config.json", folder);
+}

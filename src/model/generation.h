@@ -1,0 +1,11 @@
+/* How a model wants to be run: its stop tokens and its default sampling. */
+#pragma once
+
+#include "model/config.h"
+#include "model/model.h"
+
+/* Sets model->sampling to the advice of the architecture's makers, or to neutral settings where there is none. */
+void generation_advise(struct model *model, const struct config *c);
+
+/* Sets the stop tokens, and overrides the advice with what the folder's generation_config.json says, if it has one. */
+bool generation_read(struct model *model, const struct config *c, const char *folder, struct error *err);

@@ -1,0 +1,103 @@
+#include "model/model.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "model/builder.h"
+#include "model/generation.h"
+
+/* The formats among a program's matrices. Each field ORs together distinct powers of two. */
+struct formats {
+    int bits, groups; /* of the quantized matrices */
+    int floats;       /* 1 << dtype, of the others */
+};
+
+static void note_format(struct formats *f, const struct matrix *m) {
+    if (m->layout.group) {
+        f->bits |= m->layout.bits;
+        f->groups |= MAX(m->layout.group, m->stored.group); /* repeating the factors makes a group no finer */
+    } else {
+        f->floats |= 1 << m->layout.floats;
+    }
+}
+
+static void describe_weights(const struct program *p, char *out, size_t size) {
+    struct formats f = {0};
+    note_format(&f, p->ops[0].embed.table);
+    for (const struct op *op = p->ops; op < p->ops + p->n_ops; op++)
+        for (int i = 0; op->kind == OP_LINEAR && i < op->linear.n_parts; i++) note_format(&f, op->linear.parts[i]);
+
+    static const char *const names[] = {"", "bf16", "f16", "bf16 and f16"};
+    const char *floats = names[f.floats], *joint = f.floats ? ", with " : "";
+    if (!f.bits) snprintf(out, size, "%s", floats);
+    else if (f.bits == (4 | 8)) snprintf(out, size, "mixed 4/8-bit affine%s%s", joint, floats);
+    else if (f.groups & (f.groups - 1)) snprintf(out, size, "%d-bit affine, mixed groups%s%s", f.bits, joint, floats);
+    else snprintf(out, size, "%d-bit affine, group %d%s%s", f.bits, f.groups, joint, floats);
+}
+
+static bool build_program(struct model *model, const struct config *c, const struct model_options *options,
+                          struct error *err) {
+    model->program.epsilon = c->epsilon;
+    struct builder b = {.program = &model->program,
+                        .config = c,
+                        .source = source_of(model->checkpoint, c, options->quant_bits),
+                        .err = err,
+                        .n_tokens = options->n_tokens ? MIN(options->n_tokens, c->vocabulary) : c->vocabulary};
+    if (c->architecture == ARCH_QWEN3_5) build_qwen3_5(&b);
+    else build_transformer(&b);
+    if (b.failed || !source_check_all_used(&b.source, err)) return false;
+    program_finish(&model->program);
+    model->parameters = b.parameters;
+    describe_weights(&model->program, model->weights, sizeof model->weights);
+    return true;
+}
+
+static bool load_config(struct config *c, const char *path, bool alone, struct error *err) {
+    if (str_ends(str_of(path), STR(".gguf")) && !file_is_folder(path))
+        return fail(err, "%s: GGUF files are not supported; use the model's Hugging Face or MLX folder", path);
+    if (!file_is_folder(path)) {
+        if (alone || !file_exists(path)) return config_load(c, path, err);
+        return fail(err, "%s is not a folder; give the model's folder, or --random-weights with a config", path);
+    }
+    char *inside = format("%s/config.json", path);
+    bool ok = file_exists(inside)
+                  ? config_load(c, inside, err)
+                  : fail(err, "%s is missing; use a Hugging Face or MLX folder (GGUF is not supported)", inside);
+    free(inside);
+    return ok;
+}
+
+static bool load(struct model *model, const struct config *c, const char *path, const struct model_options *options,
+                 struct error *err) {
+    model->architecture = c->name;
+    model->vocabulary = c->vocabulary;
+    model->context = c->context;
+    for (int i = 0; i < c->layers; i++) model->recurrent |= c->recurrent[i];
+    generation_advise(model, c);
+    if (!options->random_weights) {
+        model->checkpoint = checkpoint_open(path, c->root, err);
+        if (!model->checkpoint || !generation_read(model, c, path, err)) return false;
+    }
+    if (!build_program(model, c, options, err)) return false;
+    return options->n_tokens <= c->vocabulary ||
+           fail(err, "%s: the tokenizer has %d tokens but \"vocab_size\" is %d; use the model's own tokenizer.json",
+                path, options->n_tokens, c->vocabulary);
+}
+
+struct model *model_load(const char *path, const struct model_options *options, struct error *err) {
+    struct model *model = allocate(1, sizeof *model);
+    struct config config = {0};
+    bool ok = load_config(&config, path, options->random_weights, err) && load(model, &config, path, options, err);
+    config_free(&config);
+    if (ok) return model;
+    model_free(model);
+    return NULL;
+}
+
+void model_free(struct model *model) {
+    if (!model) return;
+    program_free(&model->program);
+    checkpoint_close(model->checkpoint);
+    free(model);
+}

@@ -1,0 +1,34 @@
+/* The plain transformer of Llama, with RoPE and grouped KV heads:
+ *
+ *     x += attention(rms(x) * w);    x += mlp(rms(x) * w)
+ *
+ * Qwen2 adds biases to q, k and v. Qwen3 instead normalizes each head's q and k. */
+#include "model/builder.h"
+
+static int attention(struct builder *b, int x, const float *norm) {
+    struct attention_op op = build_attention_shape(b);
+    bool biased = b->config->architecture == ARCH_QWEN2;
+    const struct projection inputs[] = {
+        {"self_attn.q_proj", op.heads * op.head_dim, &op.q, biased},
+        {"self_attn.k_proj", op.kv_heads * op.head_dim, &op.k, biased},
+        {"self_attn.v_proj", op.kv_heads * op.head_dim, &op.v, biased},
+    };
+    build_projections(b, "attention.qkv", x, norm, inputs, COUNT(inputs));
+    if (b->config->architecture == ARCH_QWEN3) {
+        op.q_norm = build_vector(b, VECTOR_NORM, "self_attn.q_norm.weight", op.head_dim);
+        op.k_norm = build_vector(b, VECTOR_NORM, "self_attn.k_norm.weight", op.head_dim);
+    }
+    int mixed = build_op(b, (struct op){OP_ATTENTION, "attention", .attention = op});
+    return build_residual(b, "attention.out", x, "self_attn.o_proj", mixed);
+}
+
+void build_transformer(struct builder *b) {
+    const struct config *c = b->config;
+    int x = build_embedding(b);
+    for (int layer = 0; layer < c->layers; layer++) {
+        build_enter_layer(b, layer);
+        x = attention(b, x, build_vector(b, VECTOR_NORM, "input_layernorm.weight", c->hidden));
+        x = build_mlp(b, x, VECTOR_NORM);
+    }
+    build_head(b, x, VECTOR_NORM);
+}
