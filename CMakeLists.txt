@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(ridge VERSION 0.1.0 LANGUAGES C)
 
+option(RIDGE_CURL "Download models, if libcurl and libcrypto are found" ON)
 option(RIDGE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(RIDGE_WERROR "Treat warnings as errors" OFF)
 
@@ -39,6 +40,16 @@ file(GLOB core_sources CONFIGURE_DEPENDS
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)
 add_library(ridge_core STATIC ${core_sources})
 target_link_libraries(ridge_core PUBLIC PkgConfig::core_libraries Threads::Threads m ${CMAKE_DL_LIBS})
+
+if(RIDGE_CURL)
+  pkg_check_modules(download_libraries IMPORTED_TARGET libcurl libcrypto)
+endif()
+if(RIDGE_CURL AND download_libraries_FOUND)
+  target_sources(ridge_core PRIVATE
+    src/weights/hub/http.c src/weights/hub/listing.c src/weights/hub/download.c src/weights/hub/pull.c)
+  target_link_libraries(ridge_core PUBLIC PkgConfig::download_libraries)
+  set_source_files_properties(src/weights/hub.c PROPERTIES COMPILE_DEFINITIONS RIDGE_CURL)
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(ridge ${cli_sources})

@@ -23,6 +23,8 @@ struct command {
     command_main *main;
 };
 
+command_main command_pull, command_list;
+
 /* Flushes standard output, and fails if any write to it has: a closed pipe, a full disk. */
 bool output_flush(struct error *err);
 

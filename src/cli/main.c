@@ -9,6 +9,8 @@
 static command_main command_help;
 
 static const struct command commands[] = {
+    {"pull", "MODEL", 1, 1, "Download a model, or its newest revision", command_pull},
+    {"list", "", 0, 0, "List the models on this disk", command_list},
     {"help", "[COMMAND]", 0, 1, "List the commands, or the options of one", command_help},
 };
 

@@ -1,0 +1,46 @@
+/* ridge list: the models in the cache, whichever tool put them there. */
+#include <stdio.h>
+
+#include "base/json.h"
+#include "cli/options.h"
+#include "cli/progress.h"
+
+static const char *state_of(const struct hub_model *model) {
+    return model->complete ? "ready" : "partial";
+}
+
+static void add_record(void *records, const struct hub_model *model) {
+    json *record = json_object_new_object();
+    json_object_object_add(record, "id", json_object_new_string(model->id));
+    json_object_object_add(record, "bytes", json_object_new_int64(model->bytes));
+    json_object_object_add(record, "state", json_object_new_string(state_of(model)));
+    json_object_object_add(record, "path", model->folder ? json_object_new_string(model->folder) : NULL);
+    json_object_array_add(records, record);
+}
+
+static void print_table(const json *records) {
+    int width = (int)strlen("MODEL");
+    for (int i = 0; i < json_count(records); i++)
+        width = MAX(width, (int)json_str(json_get(json_at(records, i), "id")).n);
+    printf("%-*s  %8s  %s\n", width, "MODEL", "SIZE", "STATE");
+    for (int i = 0; i < json_count(records); i++) {
+        const json *record = json_at(records, i);
+        printf("%-*s  %8s  %s\n", width, json_str(json_get(record, "id")).p,
+               size_text(json_object_get_int64(json_get(record, "bytes"))).text, json_str(json_get(record, "state")).p);
+    }
+}
+
+bool command_list(struct call *call, struct error *err) {
+    bool as_json = false;
+    const struct option options[] = {{"--json", NULL, "print one JSON array", option_flag, .to = &as_json}};
+    options_parse(call, options, COUNT(options));
+    json *records = json_object_new_array();
+    bool ok = hub_list(add_record, records, err);
+    if (ok) {
+        if (as_json) puts(json_text(records));
+        else if (json_count(records)) print_table(records);
+        else fputs("No models are cached; `ridge pull MODEL` downloads one.\n", stderr);
+    }
+    json_object_put(records);
+    return ok;
+}

@@ -1,0 +1,83 @@
+#include "cli/progress.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/platform.h"
+
+enum { NAME_WIDTH = 32, MAX_BAR = 30, MIN_BAR = 5 };
+
+static const double terminal_interval = 0.1, log_interval = 10; /* seconds between updates */
+
+struct progress {
+    bool terminal;
+    bool active;   /* a file is under way */
+    bool unended;  /* the cursor is on its bar */
+    double began;  /* the clock at that file's first report */
+    int64_t first; /* the bytes that it had then, which do not count towards the rate */
+    double shown;  /* the clock at the last update */
+};
+
+struct size_text size_text(int64_t bytes) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
+    double size = (double)bytes;
+    int unit = 0;
+    for (; size >= 999.95 && unit + 1 < COUNT(units); unit++) size /= 1000;
+    struct size_text out;
+    snprintf(out.text, sizeof out.text, "%.*f %s", unit > 0, size, units[unit]);
+    return out;
+}
+
+/* " 42% of 269.1 MB, 31.0 MB/s, 0:05 left"; the rate waits until there is enough to judge it by. */
+static void describe(char *out, size_t size, const struct progress *p, int64_t done, int64_t total) {
+    int n = snprintf(out, size, "%3d%% of %s", total ? (int)(100 * done / total) : 100, size_text(total).text);
+    double seconds = p->shown - p->began;
+    if (seconds < 0.5 || done <= p->first) return;
+    double rate = (double)(done - p->first) / seconds;
+    n += snprintf(out + n, size - (size_t)n, ", %s/s", size_text((int64_t)rate).text);
+    long left = (long)((double)(total - done) / rate);
+    if (done < total) snprintf(out + n, size - (size_t)n, ", %ld:%02ld left", left / 60, left % 60);
+}
+
+/* The line never reaches the last column: one that wrapped could not be drawn over. */
+static void draw(const char *file, const char *figures, int64_t done, int64_t total) {
+    struct winsize window = {0};
+    int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
+    int spare = columns - (int)sizeof "[] 100% of 999.9 MB, 999.9 MB/s, 99:59 left";
+    int name_width = MIN(NAME_WIDTH, MAX(spare * 2 / 3, 12)), width = MIN(MAX_BAR, spare - name_width - 1);
+    char bar[MAX_BAR + 4] = "", line[256];
+    if (width >= MIN_BAR) {
+        snprintf(bar, sizeof bar, "[%*s] ", width, "");
+        memset(bar + 1, '=', (size_t)(total ? width * done / total : width));
+    }
+    snprintf(line, sizeof line, "%-*.*s %s%s", name_width, name_width, file, bar, figures);
+    fprintf(stderr, "\r%.*s\033[K%s", columns - 1, line, done == total ? "\n" : "");
+}
+
+static void show(void *context, const char *file, int64_t done, int64_t total) {
+    struct progress *p = context;
+    double now = clock_seconds();
+    if (!p->active || done < p->first) {
+        p->began = p->shown = now;
+        p->first = done;
+    }
+    p->active = done < total;
+    if (p->active && now - p->shown < (p->terminal ? terminal_interval : log_interval)) return;
+    p->shown = now;
+    p->unended = p->terminal && p->active;
+    char figures[96];
+    describe(figures, sizeof figures, p, done, total);
+    if (p->terminal) draw(file, figures, done, total);
+    else fprintf(stderr, "%s: %s\n", file, figures + strspn(figures, " "));
+}
+
+char *resolve_with_progress(const char *model, struct hub_options options, struct error *err) {
+    struct progress progress = {.terminal = isatty(STDERR_FILENO)};
+    options.progress = show;
+    options.context = &progress;
+    char *folder = hub_resolve(model, &options, err);
+    if (progress.unended) fputc('\n', stderr);
+    return folder;
+}

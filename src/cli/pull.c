@@ -1,0 +1,18 @@
+/* ridge pull: brings a model's newest revision into the cache, and prints its folder. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/options.h"
+#include "cli/progress.h"
+
+bool command_pull(struct call *call, struct error *err) {
+    options_parse(call, NULL, 0);
+    struct error warning = {0};
+    char *folder = resolve_with_progress(
+        call->args[0], (struct hub_options){.need = HUB_WEIGHTS, .refresh = true, .warning = &warning}, err);
+    if (!folder) return false;
+    if (*warning.text) fprintf(stderr, "Keeping the cached revision: %s\n", warning.text);
+    puts(folder);
+    free(folder);
+    return true;
+}

@@ -1,0 +1,20 @@
+/* What the hub says that a repository holds. Nothing that it sends leaves here unchecked. */
+#pragma once
+
+#include "weights/hub/cache.h"
+#include "weights/hub/http.h"
+
+struct listed_file {
+    const char *name;
+    const char *digest; /* SHA-256 of the content for a large (LFS) file, else the SHA-1 that Git gives the blob */
+    int64_t size;
+};
+
+/* Moves the repo to the newest commit of its main branch. */
+bool listing_find_newest(struct http *http, struct repo *repo, struct error *err);
+
+/* An object whose keys are the files at the repo's commit, each safe as a path. The caller releases it. */
+json *listing_get(struct http *http, const struct repo *repo, struct error *err);
+
+/* Fails if the file is not listed. Its digest belongs to the listing, and `name` is borrowed. */
+bool listing_find(const json *listing, const char *name, struct listed_file *out, struct error *err);
