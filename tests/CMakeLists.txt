@@ -5,12 +5,20 @@ if(NOT cmocka_FOUND)
 endif()
 
 add_custom_target(tests)
+set(backend_test_arguments --cpu)
 file(GLOB test_sources CONFIGURE_DEPENDS unit/*_test.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} EXCLUDE_FROM_ALL ${source})
   target_link_libraries(${name} ridge_core PkgConfig::cmocka)
   add_dependencies(tests ${name})
-  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  add_test(NAME ${name} COMMAND ${name} ${${name}_arguments} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
+
+add_test(NAME backend_test_cuda COMMAND backend_test --cuda)
+set_tests_properties(backend_test_cuda PROPERTIES SKIP_RETURN_CODE 77)
+
+# The oracle's own paging and rollback, against its plain pass.
+add_test(NAME backend_test_ref COMMAND backend_test spans:)
+set_tests_properties(backend_test_ref PROPERTIES ENVIRONMENT RIDGE_TEST_DEVICE=ref)

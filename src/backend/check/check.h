@@ -1,0 +1,20 @@
+/* The self-test of a back end, shared by `ridge doctor` and the unit tests. A check builds a small program around one
+ * op, drives it through backend.h, and compares the logits with ref's, or with the device's own from another run. */
+#pragma once
+
+#include "base/error.h"
+
+enum check_status { CHECK_PASSED, CHECK_FAILED, CHECK_SKIPPED /* the device does not promise this */ };
+
+struct check_result {
+    enum check_status status;
+    double error;        /* the worst logit's, over the rms of its row; or a count; infinite if the run broke off */
+    double tolerance;    /* 0 where results must be exact */
+    struct error detail; /* of a failure: where the worst row was, or what the back end said */
+};
+
+int check_count(void);
+const char *check_name(int index);
+
+/* Runs one check on each of `n` devices, named as for backend_open(). They share the work of ref. */
+void check_run(int index, const char *const *devices, int n, int threads, struct check_result *results);

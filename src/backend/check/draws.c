@@ -1,0 +1,100 @@
+/* The workloads for sampling: a sequence for each setting, all in one batch. Logits have a deviation near 1.4. */
+#include "backend/check/workloads.h"
+
+enum { ALPHABET = 12, PROMPT = 9 };
+
+enum biases {
+    NO_BIASES,
+    LIFT_TEXT, /* the alphabet gets ahead of all other tokens, so that penalties decide among its letters */
+    SCATTERED, /* as many as are allowed, up and down, bans among them */
+};
+
+/* As in struct sampling, but 0 is off for top_p and repetition too. */
+static const struct setting {
+    float temperature, top_p, min_p, presence, frequency, repetition;
+    int top_k, mask_tokens;
+    enum biases biases;
+} settings[] = {
+    {.temperature = 0},
+    {.temperature = 1},
+    {.temperature = 0.03125f},
+    {.temperature = 2, .top_k = 1},
+    {.temperature = 4, .top_k = 20},
+    {.temperature = 4, .top_k = 300},
+    {.temperature = 1.5f, .top_k = 1000000},
+    {.temperature = 1, .top_p = 0.5f},
+    {.temperature = 0.25f, .top_p = 0.7f},
+    {.temperature = 1, .top_p = 1e-9f},
+    {.temperature = 1, .min_p = 0.2f},
+    {.temperature = 0.7f, .top_k = 20, .top_p = 0.6f, .min_p = 0.05f},
+    {.temperature = 0, .biases = SCATTERED},
+    {.temperature = 1, .biases = SCATTERED, .min_p = 0.01f},
+    {.temperature = 0, .biases = LIFT_TEXT, .presence = 1.5f},
+    {.temperature = 0, .biases = LIFT_TEXT, .frequency = 1},
+    {.temperature = 0, .biases = LIFT_TEXT, .repetition = 1.125f},
+    {.temperature = 0.5f, .presence = -4, .frequency = -0.5f, .repetition = 0.5f},
+    {.temperature = 1, .top_k = 5, .biases = LIFT_TEXT, .presence = 0.5f, .frequency = 0.25f, .repetition = 1.0625f},
+    {.temperature = 0, .mask_tokens = 3},
+    {.temperature = 2, .top_k = 20, .mask_tokens = 5},
+    {.temperature = 1, .top_k = 10, .top_p = 0.8f, .mask_tokens = 40, .repetition = 2},
+};
+
+enum { SETTINGS = COUNT(settings) };
+
+static void fill_biases(struct driver *d, struct logit_bias *lift, struct logit_bias *scattered) {
+    for (int i = 0; i < ALPHABET; i++) lift[i] = (struct logit_bias){drive_letter(d, i), 12};
+    int last = drive_letter(d, ALPHABET - 1), stride = last / SAMPLING_MAX_BIASES;
+    for (int i = 0; i < SAMPLING_MAX_BIASES; i++)
+        scattered[i] = (struct logit_bias){last - i * stride, i % 5 ? (float)drive_random(d, 9) - 3 : -INFINITY};
+}
+
+static struct sampling sampling_of(const struct setting *s, int seed) {
+    return (struct sampling){.temperature = s->temperature,
+                             .top_k = s->top_k,
+                             .top_p = s->top_p > 0 ? s->top_p : 1,
+                             .min_p = s->min_p,
+                             .presence_penalty = s->presence,
+                             .frequency_penalty = s->frequency,
+                             .repetition_penalty = s->repetition > 0 ? s->repetition : 1,
+                             .reply_start = PROMPT,
+                             .seed = random_bits(6, (uint64_t)seed)};
+}
+
+/* Counts of tokens must survive rejected drafts and a move, and must not survive into a slot's next sequence. */
+static void draw(struct driver *d, int rounds, int steps, int max_draft) {
+    struct logit_bias lift[ALPHABET], scattered[SAMPLING_MAX_BIASES];
+    fill_biases(d, lift, scattered);
+    for (int first = 0; first < rounds * SETTINGS; first += SETTINGS) {
+        for (int i = 0; i < SETTINGS; i++) {
+            struct sampling s = sampling_of(&settings[i], first + i);
+            if (settings[i].biases == LIFT_TEXT) s.biases = lift, s.n_biases = COUNT(lift);
+            if (settings[i].biases == SCATTERED) s.biases = scattered, s.n_biases = COUNT(scattered);
+            drive_sampling(d, first + i, s, settings[i].mask_tokens);
+            drive_prompt(d, first + i, PROMPT, 1);
+        }
+        drive_step(d);
+        for (int step = 0; step < steps; step++) {
+            for (int i = 0; step == 2 && i < SETTINGS; i++) drive_move(d, first + i);
+            for (int i = 0; i < SETTINGS; i++) {
+                int n_draft = (step + 1) % (max_draft + 1);
+                drive_verify(d, first + i, n_draft, drive_random(d, n_draft + 1));
+            }
+            drive_step(d);
+        }
+        for (int i = 0; i < SETTINGS; i++) drive_end(d, first + i);
+    }
+}
+
+static void run_many_draws(struct driver *d) {
+    draw(d, 4, 8, 4);
+}
+
+static void run_few_draws(struct driver *d) {
+    draw(d, 1, 1, 1);
+}
+
+#define DRAW_LIMITS(max_draft)                                                                                         \
+    { SETTINGS + 1, 64, 0, SETTINGS *PROMPT, SETTINGS *(1 + (max_draft)), max_draft }
+
+const struct workload many_draws = {run_many_draws, 4 * SETTINGS, DRAW_LIMITS(4), ALPHABET};
+const struct workload few_draws = {run_few_draws, SETTINGS, DRAW_LIMITS(1), ALPHABET};

@@ -1,0 +1,24 @@
+/* The list of checks. */
+#pragma once
+
+#include "backend/check/recipe.h"
+#include "backend/check/workloads.h"
+
+enum judge {
+    AGAINST_REF, /* the logits are near those that ref gives for each text in one plain chunk */
+    SAME_BITS,   /* they equal those of the baseline workload on one thread */
+    SAME_DRAWS,  /* only the tokens are judged, which must not change when no logits are asked for */
+};
+
+struct check {
+    const char *name;
+    const struct workload *workload;
+    struct recipe recipe;
+    enum judge judge;
+    const struct workload *baseline;
+    int threads;    /* 0 for the caller's choice */
+    bool host_only; /* a shape or a promise that GPUs do not have */
+};
+
+extern const struct check checks[];
+extern const int n_checks;

@@ -1,0 +1,14 @@
+/* How far a device's logits may lie from ref's, worked out from where it rounds. Nothing here is fitted to results. */
+#pragma once
+
+#include "backend/program.h"
+
+/* What a device rounds more coarsely than to f32. */
+struct arithmetic {
+    bool int8_inputs;   /* of quantized products, with a scale for each group */
+    bool bf16_kv;       /* or any 16 bits, of which bf16 is the coarsest */
+    bool bf16_operands; /* of every product, mixers' included, and projections */
+};
+
+/* For the error of any one logit over the rms of its row, in a program made by recipe_build(). */
+double tolerance_of(const struct program *p, struct arithmetic arithmetic);

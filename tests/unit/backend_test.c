@@ -1,0 +1,59 @@
+/* Runs the checks of src/backend/check on every set of kernels that this machine can open.
+ *
+ *     backend_test [--cpu | --cuda] [PART OF A NAME]
+ *
+ * RIDGE_TEST_DEVICE names one device instead, which must open. With no device to test, the exit status is 77. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/backend.h"
+#include "backend/check/check.h"
+
+enum { THREADS = 2, EXIT_SKIPPED = 77 };
+
+static const char *const all_devices[] = {"cpu/portable", "cpu/avx2", "cpu/avx512", "cuda", "cuda/sm80"};
+
+static bool opens(const char *device, const char *otherwise) {
+    struct error err;
+    struct backend *b = backend_open(device, THREADS, &err);
+    if (!b) printf("%s %s\n", otherwise, err.text);
+    bool opened = b != NULL;
+    backend_close(b);
+    return opened;
+}
+
+/* Returns the number of failures. */
+static int run_check(int index, const char *const *devices, int n) {
+    static const char *const words[] = {[CHECK_PASSED] = "ok", [CHECK_FAILED] = "FAILED", [CHECK_SKIPPED] = "skipped"};
+    struct check_result results[COUNT(all_devices)];
+    int failures = 0;
+    check_run(index, devices, n, THREADS, results);
+    for (int i = 0; i < n; i++) {
+        const struct check_result *r = &results[i];
+        printf("%-7s %-12s %-52s error %-9.3g tolerance %.3g\n", words[r->status], devices[i], check_name(index),
+               r->error, r->tolerance);
+        if (r->status == CHECK_FAILED) printf("        %s\n", r->detail.text), failures++;
+    }
+    fflush(stdout);
+    return failures;
+}
+
+int main(int argc, char **argv) {
+    const char *named = getenv("RIDGE_TEST_DEVICE"), *family = "", *filter = "", *devices[COUNT(all_devices)];
+    for (int i = 1; i < argc; i++) {
+        if (!strcmp(argv[i], "--cpu") || !strcmp(argv[i], "--cuda")) family = argv[i] + 2;
+        else filter = argv[i];
+    }
+    int n = 0, ran = 0, failures = 0;
+    if (named && !opens(named, "FAILED ")) return EXIT_FAILURE;
+    if (named) devices[n++] = named;
+    for (int i = 0; !named && i < COUNT(all_devices); i++)
+        if (strstr(all_devices[i], family) && opens(all_devices[i], "skipped")) devices[n++] = all_devices[i];
+    if (!n) return EXIT_SKIPPED;
+
+    for (int i = 0; i < check_count(); i++)
+        if (strstr(check_name(i), filter)) failures += run_check(i, devices, n), ran++;
+    printf("%d checks on %d devices, %d failures\n", ran, n, failures);
+    return ran && !failures ? EXIT_SUCCESS : EXIT_FAILURE;
+}
