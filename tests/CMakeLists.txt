@@ -22,3 +22,6 @@ set_tests_properties(backend_test_cuda PROPERTIES SKIP_RETURN_CODE 77)
 # The oracle's own paging and rollback, against its plain pass.
 add_test(NAME backend_test_ref COMMAND backend_test spans:)
 set_tests_properties(backend_test_ref PROPERTIES ENVIRONMENT RIDGE_TEST_DEVICE=ref)
+
+target_link_options(allocation_test PRIVATE
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=mmap)

@@ -1,0 +1,39 @@
+/* What the engine's tests share: a sink that keeps a reply, and a budget that gives a pool of a chosen size. */
+#pragma once
+
+#include "engine/engine.h"
+#include "test.h"
+
+struct answer {
+    int tokens[256], n;
+    struct token_event last;
+};
+
+static inline void keep_event(void *context, const struct token_event *event) {
+    struct answer *a = context;
+    assert_int_equal(a->last.finish, FINISH_NOT_YET);
+    assert_int_equal(event->token < 0, event->finish == FINISH_CANCELLED);
+    assert_true(event->token < 0 || a->n < COUNT(a->tokens));
+    if (event->token >= 0) a->tokens[a->n++] = event->token;
+    assert_int_equal(event->timings.predicted_n, a->n);
+    a->last = *event;
+}
+
+static inline struct request greedy_request(const int *prompt, int n_prompt, int max_tokens, struct answer *a) {
+    *a = (struct answer){0};
+    return (struct request){prompt, n_prompt, max_tokens, SAMPLING_GREEDY, .sink = keep_event, .context = a};
+}
+
+static inline void run_until_idle(struct engine *e) {
+    for (int steps = 0; !engine_idle(e); steps++) {
+        assert_true(steps < 100000);
+        assert_ok(engine_step(e, &err));
+    }
+}
+
+/* `o` must name its chunk_rows. */
+static inline size_t memory_for_pages(struct backend *b, const struct program *p, struct engine_options o, int pages) {
+    struct limits limits = {o.slots, o.context, pages, o.chunk_rows + o.slots - 1, o.slots, 0};
+    struct footprint size = b->calls->footprint(b, p, &limits);
+    return size.weights + size.scratch + size.state * o.slots + size.page * pages;
+}

@@ -1,0 +1,229 @@
+/* Seeded traffic against engines with few slots and tiny pools. Each request must get the tokens and log-probabilities
+ * that a plain loop over a second back end gives it alone. engine_close() asserts that the pages balance. */
+#include "engine/logprobs.h"
+#include "engine_client.h"
+#include "fake_backend.h"
+
+enum { CONTEXT = 4 * PAGE_TOKENS, CLIENTS = 9 };
+
+/* One conversation, with at most one request under way. */
+struct client {
+    struct simulation *sim;
+    int64_t id;
+    bool active;
+    int cancelled_at; /* the step in or before which it was cancelled, or 0 */
+    struct request request;
+    int text[CONTEXT], n_text; /* the prompt, then the reply that is expected */
+    float logprobs[CONTEXT];   /* by position */
+    struct answer answer;
+};
+
+struct simulation {
+    uint64_t seed, draws;
+    struct program program;
+    struct engine_options options;
+    struct backend *backend, *alone;
+    struct engine *engine;
+    struct client clients[CLIENTS];
+    int requests_left, step, n_reused, n_cancelled;
+};
+
+static int draw(struct simulation *sim, int n) {
+    return (int)(random_bits(sim->seed, sim->draws++) % n);
+}
+
+static void run_alone(struct backend *b, struct client *c) {
+    const struct request *r = &c->request;
+    struct sampling sampling = r->sampling;
+    sampling.reply_start = r->n_prompt;
+    float logits[TINY_TOKENS];
+    struct span span = {.n_out = 1, .pages = (int[]){0, 1, 2, 3}, .sampling = &sampling, .logits = logits};
+    for (c->n_text = r->n_prompt; c->n_text < MIN(r->n_prompt + r->max_tokens, CONTEXT); span.pos += span.n_rows) {
+        span.n_rows = c->n_text - span.pos;
+        span.tokens = c->text + span.pos;
+        span.sampled = c->text + c->n_text;
+        assert_ok(b->calls->submit(b, &(struct batch){&span, 1}, &err) && b->calls->wait(b, &err));
+        c->logprobs[c->n_text++] = (float)(logits[*span.sampled] - log_sum_exp(logits, TINY_TOKENS));
+        if (r->n_stop_tokens && *span.sampled == r->stop_tokens[0]) break;
+    }
+}
+
+/* Goes on from some client's last reply, its checkpoint, a random point of its text or nothing. */
+static int write_prompt(struct simulation *sim, struct client *c) {
+    const struct client *from = draw(sim, 3) ? c : &sim->clients[draw(sim, CLIENTS)];
+    int starts[] = {from->request.n_prompt + from->answer.n, MIN(from->request.checkpoint, from->n_text),
+                    draw(sim, from->n_text + 1), 0};
+    int n = starts[draw(sim, COUNT(starts))];
+    n = MIN(n, CONTEXT - 1);
+    memmove(c->text, from->text, sizeof *c->text * n);
+    for (int more = draw(sim, draw(sim, 4) ? 4 : 100) + !n; more && n < CONTEXT - 1; more--)
+        c->text[n++] = draw(sim, TINY_TOKENS);
+    return n;
+}
+
+static void on_event(void *context, const struct token_event *event);
+
+static void add(struct simulation *sim, struct client *c) {
+    int n_prompt = write_prompt(sim, c), prompt[CONTEXT];
+    struct logit_bias bias = {draw(sim, TINY_TOKENS), 1};
+    struct request *r = &c->request;
+    *r = greedy_request(prompt, n_prompt, 1 + draw(sim, draw(sim, 2) ? 4 : 150), &c->answer);
+    r->sampling =
+        (struct sampling){1, .top_p = 1, .presence_penalty = 0.5f, .repetition_penalty = 1.2f, .biases = &bias};
+    r->sampling.seed = draw(sim, 1000);
+    r->sampling.n_biases = draw(sim, 2);
+    r->stop_tokens[0] = draw(sim, TINY_TOKENS);
+    r->n_stop_tokens = draw(sim, 2);
+    r->logprobs = draw(sim, 2);
+    r->checkpoint = draw(sim, 2) ? MAX(n_prompt - 3, 0) : draw(sim, n_prompt + 3);
+    r->cold = !draw(sim, 10);
+    r->sink = on_event;
+    r->context = c;
+    run_alone(sim->alone, c);
+
+    memcpy(prompt, c->text, sizeof prompt);
+    int64_t id;
+    assert_ok(id = engine_add(sim->engine, r, &err));
+    c->id = id;
+    c->active = true;
+    c->cancelled_at = 0;
+    sim->requests_left--;
+}
+
+/* Between steps, and from inside sinks. */
+static void act(struct simulation *sim) {
+    struct client *c = &sim->clients[draw(sim, CLIENTS)];
+    if (!draw(sim, 30)) {
+        engine_cancel(sim->engine, c->id);
+        if (!c->cancelled_at) c->cancelled_at = sim->step;
+    } else if (!c->active && sim->requests_left && !draw(sim, 3)) {
+        add(sim, c);
+    }
+}
+
+static void check_end(struct client *c, const struct token_event *event) {
+    const struct request *r = &c->request;
+    if (event->finish == FINISH_CANCELLED) {
+        assert_int_equal(c->cancelled_at, c->sim->step);
+        c->sim->n_cancelled++;
+    } else {
+        assert_int_equal(r->n_prompt + c->answer.n, c->n_text);
+        assert_int_equal(event->finish,
+                         r->n_stop_tokens && event->token == r->stop_tokens[0] ? FINISH_STOP : FINISH_LENGTH);
+    }
+    c->sim->n_reused += event->timings.cache_n > 0;
+    c->active = false;
+}
+
+static void on_event(void *context, const struct token_event *event) {
+    struct client *c = context;
+    int pos = c->request.n_prompt + c->answer.n;
+    keep_event(&c->answer, event);
+    if (event->token >= 0) {
+        assert_true(pos < c->n_text && !c->cancelled_at);
+        assert_int_equal(event->token, c->text[pos]);
+        assert_true(!c->request.logprobs || event->logprob == c->logprobs[pos]);
+        assert_int_equal(event->timings.cache_n + event->timings.prompt_n, c->request.n_prompt);
+        assert_true(event->timings.prompt_n >= (c->request.cold ? c->request.n_prompt : 1));
+    }
+    if (event->finish) check_end(c, event);
+    if (event->finish || !draw(c->sim, 4)) act(c->sim);
+}
+
+/* Wherever a prompt is cut short, a chunk ends or a request has its checkpoint. */
+static void check_cuts(void *context, const struct batch *batch) {
+    struct simulation *sim = context;
+    int chunk = sim->options.chunk_rows, prompt_rows = 0;
+    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
+        int end = s->pos + s->n_rows;
+        bool fixed = s->n_out || end % chunk == 0;
+        for (int i = 0; i < CLIENTS; i++) fixed |= sim->clients[i].active && sim->clients[i].request.checkpoint == end;
+        assert_true(fixed && s->pos / chunk == (end - 1) / chunk);
+        if (!s->n_out || s->pos < s->sampling->reply_start) prompt_rows += s->n_rows;
+    }
+    assert_true(prompt_rows <= chunk);
+}
+
+/* The low bits of the seed choose running ahead and recurrent state. */
+static struct simulation *simulation_create(uint64_t seed, struct backend *backend, struct backend *alone) {
+    struct simulation *sim = allocate(1, sizeof *sim);
+    *sim = (struct simulation){.seed = seed, .program = tiny_program(seed & 2), .backend = backend, .alone = alone};
+    backend->runs_ahead = seed & 1;
+    for (int i = 0; i < CLIENTS; i++) sim->clients[i].sim = sim;
+    struct limits one = {.slots = 1, .context = CONTEXT, .pages = 4, .rows = CONTEXT, .out_rows = 1};
+    assert_ok(alone->calls->compile(alone, &sim->program, &one, &err) && alone->calls->reserve(alone, 4, &err));
+    sim->options.slots = 1 + draw(sim, 6);
+    sim->options.chunk_rows = 1 + draw(sim, 100);
+    sim->options.context = CONTEXT;
+    sim->options.memory = memory_for_pages(backend, &sim->program, sim->options, 4 + draw(sim, 7));
+    assert_ok(sim->engine = engine_open(backend, &sim->program, &sim->options, &err));
+    return sim;
+}
+
+static void simulation_free(struct simulation *sim) {
+    engine_close(sim->engine);
+    backend_close(sim->backend);
+    backend_close(sim->alone);
+    program_free(&sim->program);
+    free(sim);
+}
+
+static bool simulate(struct simulation *sim, int requests, struct error *err) {
+    sim->requests_left = requests;
+    for (sim->step = 1; sim->requests_left || !engine_idle(sim->engine); sim->step++) {
+        assert_true(sim->step < requests * CONTEXT);
+        act(sim);
+        if (!engine_step(sim->engine, err)) return false;
+    }
+    for (int i = 0; i < CLIENTS; i++) assert_false(sim->clients[i].active);
+    return true;
+}
+
+static void random_traffic_on_the_fake(void **state) {
+    int reused = 0, cancelled = 0, saved = 0, refused = 0, ahead = 0;
+    for (uint64_t seed = 0; seed < 200; seed++) {
+        struct fake *f = fake_open(false);
+        struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base);
+        f->observe = check_cuts;
+        f->context = sim;
+        if (seed & 4) f->reserve_limit = 4 + draw(sim, 3);
+        assert_ok(simulate(sim, 60, &err));
+        reused += sim->n_reused;
+        cancelled += sim->n_cancelled;
+        saved += f->n_pages_saved;
+        refused += f->n_refusals;
+        ahead += f->n_queued_behind;
+        simulation_free(sim);
+    }
+    /* The traffic reached what it is meant to test. */
+    assert_true(reused > 500 && cancelled > 500 && saved > 500 && refused > 500 && ahead > 500);
+}
+
+static void random_traffic_on_ref(void **state) {
+    for (uint64_t seed = 0; seed < 8; seed++) {
+        struct backend *backend, *alone;
+        assert_ok((backend = backend_open("ref", 1, &err)) && (alone = backend_open("ref", 1, &err)));
+        struct simulation *sim = simulation_create(seed, backend, alone);
+        assert_ok(simulate(sim, 30, &err));
+        simulation_free(sim);
+    }
+}
+
+static void any_device_failure_leaves_an_engine_that_closes(void **state) {
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        struct fake *f = fake_open(false);
+        struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base);
+        f->calls_left = 1 + draw(sim, 300);
+        assert_fails(simulate(sim, 1000, &err), "the fake has failed");
+        simulation_free(sim);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(random_traffic_on_the_fake),
+        cmocka_unit_test(random_traffic_on_ref),
+        cmocka_unit_test(any_device_failure_leaves_an_engine_that_closes),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

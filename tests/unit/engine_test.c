@@ -1,0 +1,249 @@
+/* The engine's policies, one at a time, on the fake back end. The simulation checks that they never change a token. */
+#include <limits.h>
+
+#include "engine_client.h"
+#include "fake_backend.h"
+
+enum { RECURRENT = 1, AHEAD = 2 };
+
+struct rig {
+    struct program program;
+    struct fake *fake;
+    struct engine *engine;
+    int text[FAKE_CONTEXT]; /* prompts are cut from it */
+};
+
+static struct rig *rig_create(int features) {
+    struct rig *r = allocate(1, sizeof *r);
+    r->program = tiny_program(features & RECURRENT);
+    r->fake = fake_open(features & AHEAD);
+    for (int i = 0; i < COUNT(r->text); i++) r->text[i] = (int)(random_bits(1, i) % TINY_TOKENS);
+    return r;
+}
+
+static struct rig *rig_open(int features, int slots, int context, int pages) {
+    struct rig *r = rig_create(features);
+    struct engine_options options = {.slots = slots, .context = context, .chunk_rows = 32};
+    options.memory = memory_for_pages(&r->fake->base, &r->program, options, pages);
+    assert_ok(r->engine = engine_open(&r->fake->base, &r->program, &options, &err));
+    return r;
+}
+
+static void rig_free(struct rig *r) {
+    engine_close(r->engine);
+    backend_close(&r->fake->base);
+    program_free(&r->program);
+    free(r);
+}
+
+static int64_t add(struct rig *r, struct request request) {
+    int64_t id;
+    assert_ok(id = engine_add(r->engine, &request, &err));
+    return id;
+}
+
+static void step(struct rig *r, int times) {
+    for (int i = 0; i < times; i++) assert_ok(engine_step(r->engine, &err));
+}
+
+/* Runs a request for one token, and returns how much of its prompt was reused. */
+static int reused_by(struct rig *r, const int *prompt, int n_prompt, int checkpoint) {
+    struct answer a;
+    struct request request = greedy_request(prompt, n_prompt, 1, &a);
+    request.checkpoint = checkpoint;
+    add(r, request);
+    run_until_idle(r->engine);
+    return a.last.timings.cache_n;
+}
+
+static void a_model_too_large_is_refused_before_compiling(void **state) {
+    struct rig *r = rig_create(RECURRENT);
+    struct backend *b = &r->fake->base;
+    struct engine_options options = {.slots = 4, .context = 1000, .memory = 600000000};
+    assert_fails(engine_open(b, &r->program, &options, &err), "needs 1.07 GB of memory on fake and 0.60 GB is allowed");
+    r->fake->free_memory = 500000000;
+    assert_fails(engine_open(b, &r->program, &options, &err),
+                 "0.50 GB is free; use --quant q4, fewer slots or a smaller");
+    assert_fails(engine_open(b, &r->program, &(struct engine_options){.context = 9}, &err), "at once, not 0");
+    assert_fails(engine_open(b, &r->program, &(struct engine_options){.slots = 1}, &err), "--context");
+    assert_null(r->fake->program);
+    rig_free(r);
+}
+
+static void the_context_is_lowered_to_what_fits(void **state) {
+    struct rig *r = rig_create(0);
+    /* A page costs 512 bytes, and its positions 2 * 256 of scratch. */
+    struct engine_options options = {.slots = 2, .context = INT_MAX, .memory = FAKE_WEIGHTS + 6 * 1024 - 1};
+    assert_ok(r->engine = engine_open(&r->fake->base, &r->program, &options, &err));
+    assert_int_equal(engine_context(r->engine), 5 * PAGE_TOKENS);
+    assert_int_equal(r->fake->limits.pages, 5);
+    rig_free(r);
+}
+
+static void bad_requests_are_refused(void **state) {
+    struct rig *r = rig_open(0, 1, 100, 2);
+    struct answer a;
+    const struct {
+        struct request request;
+        const char *words;
+    } cases[] = {
+        {greedy_request(r->text, 0, 1, &a), "empty"},
+        {greedy_request(r->text, 100, 1, &a), "100 tokens, and a context of 100"},
+        {greedy_request(r->text, 5, 0, &a), "max_tokens"},
+        {greedy_request((int[]){1, TINY_TOKENS}, 2, 1, &a), "token id 24"},
+        {greedy_request((int[]){-1}, 1, 1, &a), "token id -1"},
+        {{r->text, 5, 1, SAMPLING_GREEDY, .n_stop_tokens = ENGINE_MAX_STOP_TOKENS + 1}, "stop tokens"},
+        {{r->text, 5, 1, SAMPLING_GREEDY, .n_best = ENGINE_MAX_LOGPROBS + 1}, "top_logprobs"},
+        {{r->text, 5, 1, .sampling.top_p = 2}, "top_p"},
+    };
+    for (int i = 0; i < COUNT(cases); i++) assert_fails(engine_add(r->engine, &cases[i].request, &err), cases[i].words);
+    assert_true(engine_idle(r->engine));
+    rig_free(r);
+}
+
+static void kv_grows_with_use_in_large_steps(void **state) {
+    struct rig *r = rig_open(AHEAD, 4, FAKE_CONTEXT, FAKE_PAGES);
+    assert_int_equal(r->fake->reserved, 0);
+    struct answer a;
+    add(r, greedy_request(r->text, 10, INT_MAX, &a));
+    step(r, 200);
+    assert_int_equal(r->fake->n_reserves, 1);
+    assert_true(r->fake->reserved < FAKE_CONTEXT / PAGE_TOKENS);
+    rig_free(r); /* with a step in flight */
+}
+
+static void streams_flow_while_prompts_are_computed(void **state) {
+    struct rig *r = rig_open(AHEAD, 5, 512, 40);
+    struct answer stream, slow, quick[3];
+    add(r, greedy_request(r->text, 4, 200, &stream));
+    step(r, 1);
+    add(r, greedy_request(r->text, 10 * 32 + 2, 1, &slow));
+    for (int i = 0; i < COUNT(quick); i++) add(r, greedy_request(r->text, 10, 1, &quick[i]));
+    step(r, 10);
+    assert_int_equal(stream.n, 11);
+    assert_int_equal(slow.n + quick[0].n, 0);
+    step(r, 1);
+    assert_int_equal(slow.n + quick[0].n + quick[1].n + quick[2].n, 4);
+    rig_free(r);
+}
+
+static void decoding_runs_ahead_but_not_past_the_end(void **state) {
+    struct rig *r = rig_open(AHEAD, 1, 100, 2);
+    struct answer first, waiting;
+    add(r, greedy_request(r->text, 10, INT_MAX, &first));
+    add(r, greedy_request(r->text + 50, 10, 5, &waiting));
+    run_until_idle(r->engine);
+    assert_int_equal(first.n, 90);
+    assert_int_equal(r->fake->n_rows, 99 + 14);
+    assert_int_equal(r->fake->n_queued_behind, 88 + 3); /* every decode step but each request's first */
+    rig_free(r);
+}
+
+static void a_cancelled_prompt_stops_at_once_and_keeps_its_work(void **state) {
+    struct rig *r = rig_open(RECURRENT | AHEAD, 1, 512, 8);
+    struct answer a;
+    int64_t id = add(r, greedy_request(r->text, 400, 10, &a));
+    step(r, 3);
+    engine_cancel(r->engine, id);
+    step(r, 1);
+    assert_true(a.last.finish == FINISH_CANCELLED && engine_idle(r->engine));
+    assert_int_equal(r->fake->n_rows, 3 * 32);
+    assert_int_equal(reused_by(r, r->text, 400, 0), 3 * 32);
+    rig_free(r);
+}
+
+static void a_surplus_row_counts_as_consumed(void **state) {
+    struct rig *r = rig_open(RECURRENT | AHEAD, 1, 512, 8);
+    struct answer a;
+    int64_t id = add(r, greedy_request(r->text, 20, 100, &a));
+    step(r, 5);
+    engine_cancel(r->engine, id);
+    run_until_idle(r->engine);
+    memcpy(r->text + 20, a.tokens, sizeof *a.tokens * a.n);
+    assert_int_equal(a.n, 5);
+    assert_int_equal(reused_by(r, r->text, 40, 0), 20 + 5);
+    rig_free(r);
+}
+
+static void recurrent_state_is_reused_live_or_from_its_checkpoint(void **state) {
+    struct rig *r = rig_open(RECURRENT, 1, 512, 8);
+    assert_int_equal(reused_by(r, r->text, 100, 90), 0);
+    assert_int_equal(reused_by(r, r->text, 120, 0), 100);
+    assert_int_equal(r->fake->n_states_loaded, 0);
+    assert_int_equal(reused_by(r, r->text, 120, 0), 90);
+    assert_int_equal(reused_by(r, r->text, 150, 120), 120);
+    assert_int_equal(reused_by(r, r->text, 130, 0), 120);
+    assert_int_equal(reused_by(r, r->text, 120, 0), 0);
+    rig_free(r);
+}
+
+static void kv_alone_is_reused_up_to_any_point(void **state) {
+    struct rig *r = rig_open(0, 1, 512, 8);
+    assert_int_equal(reused_by(r, r->text, 100, 0), 0);
+    assert_int_equal(reused_by(r, r->text, 100, 0), 99);
+    r->text[37] ^= 1;
+    assert_int_equal(reused_by(r, r->text, 100, 0), 37);
+    rig_free(r);
+}
+
+static void the_least_recently_used_slot_gives_up_its_pages(void **state) {
+    struct rig *r = rig_open(RECURRENT, 3, 256, 5);
+    const int *a = r->text, *b = r->text + 1000, *c = r->text + 2000;
+    reused_by(r, a, 100, 0);
+    reused_by(r, b, 100, 0);
+    assert_int_equal(reused_by(r, a, 101, 0), 100);
+    reused_by(r, c, 100, 0);
+    assert_int_equal(reused_by(r, a, 102, 0), 101);
+    assert_int_equal(reused_by(r, c, 101, 0), 100);
+    assert_int_equal(reused_by(r, b, 101, 0), 0);
+    rig_free(r);
+}
+
+static void the_youngest_is_preempted_and_computes_nothing_twice(void **state) {
+    struct rig *r = rig_open(RECURRENT | AHEAD, 2, 256, 4);
+    struct answer old, young, late;
+    add(r, greedy_request(r->text, 10, 200, &old));
+    struct request request = greedy_request(r->text + 1000, 10, 200, &young);
+    request.checkpoint = 7;
+    add(r, request);
+    add(r, greedy_request(r->text + 2000, 1, 1, &late));
+    step(r, 200);
+    assert_int_equal(old.n, 200);
+    assert_int_equal(young.n, 2 * PAGE_TOKENS - 10 + 1);
+    assert_int_equal(late.n, 0);
+    run_until_idle(r->engine);
+    assert_int_equal(r->fake->n_rows, 2 * 209 + 1);
+    assert_int_equal(reused_by(r, r->text + 1000, 10, 0), 7);
+    rig_free(r);
+}
+
+static void a_device_without_room_for_one_request_is_an_error(void **state) {
+    for (int n_prompt = 64; n_prompt <= 65; n_prompt++) {
+        struct rig *r = rig_open(0, 2, 256, 8);
+        struct answer a;
+        r->fake->reserve_limit = 1;
+        add(r, greedy_request(r->text, n_prompt, 10, &a));
+        step(r, n_prompt == 64 ? 2 : 0);
+        assert_fails(engine_step(r->engine, &err), "no memory left for the KV of 65 tokens");
+        rig_free(r);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_model_too_large_is_refused_before_compiling),
+        cmocka_unit_test(the_context_is_lowered_to_what_fits),
+        cmocka_unit_test(bad_requests_are_refused),
+        cmocka_unit_test(kv_grows_with_use_in_large_steps),
+        cmocka_unit_test(streams_flow_while_prompts_are_computed),
+        cmocka_unit_test(decoding_runs_ahead_but_not_past_the_end),
+        cmocka_unit_test(a_cancelled_prompt_stops_at_once_and_keeps_its_work),
+        cmocka_unit_test(a_surplus_row_counts_as_consumed),
+        cmocka_unit_test(recurrent_state_is_reused_live_or_from_its_checkpoint),
+        cmocka_unit_test(kv_alone_is_reused_up_to_any_point),
+        cmocka_unit_test(the_least_recently_used_slot_gives_up_its_pages),
+        cmocka_unit_test(the_youngest_is_preempted_and_computes_nothing_twice),
+        cmocka_unit_test(a_device_without_room_for_one_request_is_an_error),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,203 @@
+/* A back end that does no arithmetic and holds its caller to every rule of batch.h and backend.h.
+ *
+ * A position's KV, and the recurrent state, are a hash of all tokens up to there, so each span can check that its pages
+ * and state hold exactly its sequence's history. Results are garbage until their batch has been waited for. */
+#pragma once
+
+#include <stdlib.h>
+
+#include "backend/backend.h"
+#include "test.h"
+#include "tiny_program.h"
+
+enum { FAKE_SLOTS = 8, FAKE_CONTEXT = 8192, FAKE_PAGES = 512, FAKE_WEIGHTS = 1 << 30 };
+
+struct fake_result {
+    uint64_t hash;
+    int token, *sampled;
+    float *logits;
+};
+
+struct fake {
+    struct backend base;
+    size_t free_memory;
+    int reserve_limit; /* reserve() fails beyond this many pages */
+    int calls_left;    /* when it counts down to 0, that call on the device fails */
+    bool failed;
+
+    /* For tests to read. */
+    const struct program *program; /* NULL until compiled */
+    struct limits limits;
+    int reserved, n_reserves, n_refusals, n_queued, n_batches, n_queued_behind, n_rows, n_pages_saved, n_states_loaded;
+    void (*observe)(void *context, const struct batch *batch);
+    void *context;
+
+    bool recurrent;
+    uint64_t kv[FAKE_PAGES][PAGE_TOKENS];
+    struct {
+        uint64_t state;
+        int tokens[FAKE_CONTEXT], n, last_sampled; /* -1 unless the slot's last span sampled */
+    } slots[FAKE_SLOTS];
+    struct fake_result results[BACKEND_QUEUE][FAKE_SLOTS];
+    int n_results[BACKEND_QUEUE];
+};
+
+static inline struct footprint fake_footprint(struct backend *b, const struct program *p, const struct limits *limits) {
+    struct footprint size = {FAKE_WEIGHTS, sizeof(int) * limits->slots * limits->context, 0, 8 * PAGE_TOKENS};
+    for (int i = 0; i < p->n_ops; i++)
+        if (p->ops[i].kind == OP_DELTANET) size.state = sizeof(uint64_t);
+    return size;
+}
+
+static inline size_t fake_free_memory(struct backend *b) {
+    return ((struct fake *)b)->free_memory;
+}
+
+static inline bool fake_compile(struct backend *b, const struct program *p, const struct limits *limits,
+                                struct error *err) {
+    struct fake *f = (struct fake *)b;
+    assert_null(f->program);
+    assert_true(limits->slots <= FAKE_SLOTS && limits->context <= FAKE_CONTEXT && limits->pages <= FAKE_PAGES);
+    f->program = p;
+    f->limits = *limits;
+    f->recurrent = fake_footprint(b, p, limits).state;
+    return true;
+}
+
+static inline bool fake_reserve(struct backend *b, int n, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    assert_true(f->program && !f->failed && n <= f->limits.pages);
+    f->n_reserves++;
+    f->n_refusals += n > f->reserve_limit;
+    if (n > f->reserve_limit) error_set(err, "the fake has no memory");
+    else f->reserved = MAX(f->reserved, n);
+    return n <= f->reserve_limit;
+}
+
+static inline bool fake_call(struct fake *f, struct error *err) {
+    assert_true(f->program && !f->failed);
+    f->failed = --f->calls_left == 0;
+    if (f->failed) error_set(err, "the fake has failed");
+    return !f->failed;
+}
+
+static inline uint64_t *fake_kv(struct fake *f, const struct span *s, int pos) {
+    return &f->kv[s->pages[pos / PAGE_TOKENS]][pos % PAGE_TOKENS];
+}
+
+/* Returns the hash of the tokens before the span. */
+static inline uint64_t fake_check_history(struct fake *f, const struct span *s) {
+    assert_true(s->pos <= f->slots[s->slot].n);
+    uint64_t hash = 0;
+    for (int pos = 0; pos < s->pos; pos++) {
+        hash = random_bits(hash, f->slots[s->slot].tokens[pos]);
+        if (*fake_kv(f, s, pos) != hash) fail_msg("slot %d has another sequence's KV at %d", s->slot, pos);
+    }
+    if (f->recurrent && s->pos) assert_int_equal(f->slots[s->slot].state, hash);
+    return hash;
+}
+
+static inline void fake_run_span(struct fake *f, const struct span *s, int queue_at) {
+    uint64_t hash = fake_check_history(f, s);
+    assert_true(s->tokens || (s->pos == f->slots[s->slot].n && f->slots[s->slot].last_sampled >= 0));
+    for (int i = 0; i < s->n_rows; i++) {
+        int token = s->tokens ? s->tokens[i] : f->slots[s->slot].last_sampled;
+        f->slots[s->slot].tokens[s->pos + i] = token;
+        *fake_kv(f, s, s->pos + i) = hash = random_bits(hash, token);
+    }
+    f->slots[s->slot].state = hash;
+    f->slots[s->slot].n = s->pos + s->n_rows;
+    f->slots[s->slot].last_sampled = -1;
+    f->n_rows += s->n_rows;
+    if (!s->n_out) return;
+
+    uint64_t key = s->sampling->seed + s->sampling->reply_start;
+    for (int i = 0; i < s->sampling->n_biases; i++) key += s->sampling->biases[i].token;
+    int token = f->slots[s->slot].last_sampled = (int)(random_bits(hash, key) % TINY_TOKENS);
+    f->results[queue_at][f->n_results[queue_at]++] = (struct fake_result){hash, token, s->sampled, s->logits};
+    *s->sampled = -1;
+    for (int i = 0; s->logits && i < TINY_TOKENS; i++) s->logits[i] = NAN;
+}
+
+static inline bool fake_submit(struct backend *b, const struct batch *batch, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    if (!fake_call(f, err)) return false;
+    batch_check(batch, f->program, &f->limits);
+    assert_true(f->n_queued < (b->runs_ahead ? BACKEND_QUEUE : 1));
+    if (f->observe) f->observe(f->context, batch);
+    f->n_queued_behind += f->n_queued++;
+    int queue_at = f->n_batches++ % BACKEND_QUEUE;
+    f->n_results[queue_at] = 0;
+    bool taken[FAKE_PAGES] = {0};
+    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
+        for (int i = 0; i < DIV_UP(s->pos + s->n_rows, PAGE_TOKENS); i++) {
+            assert_true(s->pages[i] >= 0 && s->pages[i] < f->reserved && !taken[s->pages[i]]);
+            taken[s->pages[i]] = true;
+        }
+        fake_run_span(f, s, queue_at);
+    }
+    return true;
+}
+
+static inline bool fake_wait(struct backend *b, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    if (!fake_call(f, err)) return false;
+    assert_true(f->n_queued > 0);
+    int queue_at = (f->n_batches - f->n_queued--) % BACKEND_QUEUE;
+    for (struct fake_result *r = f->results[queue_at]; r < f->results[queue_at] + f->n_results[queue_at]; r++) {
+        *r->sampled = r->token;
+        for (int i = 0; r->logits && i < TINY_TOKENS; i++) r->logits[i] = 8 * random_uniform(r->hash, i);
+    }
+    return true;
+}
+
+static inline bool fake_move(struct fake *f, void *to, const void *from, size_t bytes, struct error *err) {
+    assert_int_equal(f->n_queued, 0);
+    if (bytes) memcpy(to, from, bytes);
+    return fake_call(f, err);
+}
+
+static inline bool fake_seq_save(struct backend *b, int slot, void *state, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    return fake_move(f, state, &f->slots[slot].state, f->recurrent * sizeof(uint64_t), err);
+}
+
+static inline bool fake_seq_load(struct backend *b, int slot, const void *state, const int *tokens, int n,
+                                 struct error *err) {
+    struct fake *f = (struct fake *)b;
+    memcpy(f->slots[slot].tokens, tokens, sizeof *tokens * n);
+    f->slots[slot].n = n;
+    f->slots[slot].last_sampled = -1;
+    f->n_states_loaded++;
+    return fake_move(f, &f->slots[slot].state, state, f->recurrent * sizeof(uint64_t), err);
+}
+
+static inline bool fake_page_save(struct backend *b, int page, void *kv, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    assert_true(page >= 0 && page < f->reserved);
+    f->n_pages_saved++;
+    return fake_move(f, kv, f->kv[page], sizeof *f->kv, err);
+}
+
+static inline bool fake_page_load(struct backend *b, int page, const void *kv, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    assert_true(page >= 0 && page < f->reserved);
+    return fake_move(f, f->kv[page], kv, sizeof *f->kv, err);
+}
+
+static inline void fake_close(struct backend *b) {
+    struct fake *f = (struct fake *)b;
+    assert_true(f->failed || !f->n_queued);
+    free(f);
+}
+
+static inline struct fake *fake_open(bool runs_ahead) {
+    static const struct backend_calls calls = {fake_close,    fake_free_memory, NULL,           fake_footprint,
+                                               fake_compile,  fake_reserve,     fake_submit,    fake_wait,
+                                               fake_seq_save, fake_seq_load,    fake_page_save, fake_page_load};
+    struct fake *f = allocate(1, sizeof *f);
+    f->base = (struct backend){.calls = &calls, .name = "fake", .chunk_rows = 32, .runs_ahead = runs_ahead};
+    f->free_memory = 2 * (size_t)FAKE_WEIGHTS;
+    f->reserve_limit = FAKE_PAGES;
+    return f;
+}
