@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "model/builder.h"
 #include "model/generation.h"
+#include "weights/affine.h"
 
 /* The formats among a program's matrices. Each field ORs together distinct powers of two. */
 struct formats {
@@ -100,4 +101,12 @@ void model_free(struct model *model) {
     program_free(&model->program);
     checkpoint_close(model->checkpoint);
     free(model);
+}
+
+bool model_check_config(const char *folder, struct error *err) {
+    struct config config = {0};
+    bool ok = load_config(&config, folder, false, err) &&
+              (affine_check_config(config.root, err) || fail_in(err, "%s/config.json", folder));
+    config_free(&config);
+    return ok;
 }

@@ -35,3 +35,6 @@ struct model {
 /* `path` is a model's folder or, with random weights, also a config file. */
 struct model *model_load(const char *path, const struct model_options *options, struct error *err);
 void model_free(struct model *model); /* accepts NULL */
+
+/* Fails if the folder's config alone shows that the model cannot run: its architecture, shape or quantization. */
+bool model_check_config(const char *folder, struct error *err);
