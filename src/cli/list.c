@@ -4,8 +4,11 @@
 #include "base/json.h"
 #include "cli/options.h"
 #include "cli/progress.h"
+#include "model/model.h"
 
 static const char *state_of(const struct hub_model *model) {
+    struct error ignored;
+    if (model->has_config && !model_check_config(model->folder, &ignored)) return "unsupported";
     return model->complete ? "ready" : "partial";
 }
 

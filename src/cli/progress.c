@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/platform.h"
+#include "model/model.h"
 
 enum { NAME_WIDTH = 32, MAX_BAR = 30, MIN_BAR = 5 };
 
@@ -77,6 +78,7 @@ char *resolve_with_progress(const char *model, struct hub_options options, struc
     struct progress progress = {.terminal = isatty(STDERR_FILENO)};
     options.progress = show;
     options.context = &progress;
+    options.accept = model_check_config;
     char *folder = hub_resolve(model, &options, err);
     if (progress.unended) fputc('\n', stderr);
     return folder;

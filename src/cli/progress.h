@@ -3,7 +3,7 @@
 
 #include "weights/hub.h"
 
-/* hub_resolve(), with `progress` and `context` filled in here. No line is left unfinished, even after a failure. */
+/* hub_resolve(), with `progress`, `context` and `accept` filled in here. It leaves no line unfinished. */
 char *resolve_with_progress(const char *model, struct hub_options options, struct error *err);
 
 struct size_text {

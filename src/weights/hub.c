@@ -90,6 +90,7 @@ bool hub_list(void (*visit)(void *context, const struct hub_model *model), void 
             visit(context, &(struct hub_model){.id = id.text,
                                                .folder = *repo.commit ? folder.text : NULL,
                                                .bytes = bytes_of_blobs(&repo),
+                                               .has_config = snapshot_state(&repo, HUB_SETTINGS) != SNAPSHOT_PARTIAL,
                                                .complete = snapshot_state(&repo, HUB_WEIGHTS) != SNAPSHOT_PARTIAL});
         }
         free(entries[i]);

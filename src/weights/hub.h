@@ -32,7 +32,8 @@ struct hub_model {
     const char *id;
     const char *folder; /* the snapshot of the main branch; NULL if there is none yet */
     int64_t bytes;      /* on disk, over all revisions, unfinished files included */
-    bool complete;      /* it has its config, tokenizer and weights */
+    bool has_config;
+    bool complete; /* it also has its tokenizer and weights */
 };
 
 /* Visits every model in the cache, in order of name. The strings last for one visit. */

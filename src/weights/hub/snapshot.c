@@ -9,9 +9,9 @@ const struct snapshot_file snapshot_files[] = {
     {"config.json", HUB_SETTINGS, true},
     {"generation_config.json", HUB_SETTINGS, false},
     {"tokenizer_config.json", HUB_SETTINGS, false},
-    {"special_tokens_map.json", HUB_SETTINGS, false},
     {"chat_template.jinja", HUB_SETTINGS, false},
     {"chat_template.json", HUB_SETTINGS, false},
+    {"additional_chat_templates/tool_use.jinja", HUB_SETTINGS, false},
     {"tokenizer.json", HUB_WEIGHTS, true},
     {0},
 };
