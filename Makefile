@@ -1,0 +1,57 @@
+# The front door; CMake does the building. docs/development.md describes the targets.
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT = What is the capital of France?
+PREFIX ?= /usr/local
+CMAKE_FLAGS ?=
+
+export MODEL PROMPT
+export CMAKE_GENERATOR ?= Ninja
+
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+VENV := .venv/bin
+SOURCES := $(shell find $(wildcard src include examples tests) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+CONFIGURE := cmake --log-level=NOTICE $(CMAKE_FLAGS)
+CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+
+.PHONY: all setup run test lint format install clean
+.NOTPARALLEL:
+
+all:
+	$(CONFIGURE) -B build -DRIDGE_WERROR=OFF
+	cmake --build build
+
+setup:
+	@scripts/setup.sh test
+
+run:
+	@scripts/setup.sh build
+	@$(MAKE) --no-print-directory all
+	build/ridge run "$$MODEL" "$$PROMPT"
+
+test: lint
+	cmake --build build --target all tests
+	$(CTEST) --test-dir build
+	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF
+	cmake --build build-san --target tests
+	$(CTEST) --test-dir build-san
+	$(VENV)/pytest
+
+lint: setup
+	@echo clang-format; $(VENV)/clang-format --dry-run --Werror $(SOURCES)
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy scripts
+	$(CONFIGURE) -B build -DRIDGE_WERROR=ON
+	@echo clang-tidy; echo $(filter %.c,$(SOURCES)) | xargs -n 4 -P $(JOBS) \
+		clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+
+format: setup
+	@echo clang-format; $(VENV)/clang-format -i $(SOURCES)
+	$(VENV)/ruff check --select I --fix
+	$(VENV)/ruff format
+
+install: all
+	cmake --install build --prefix "$(PREFIX)"
+
+clean:
+	rm -rf build build-san
