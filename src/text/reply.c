@@ -60,7 +60,7 @@ static void add_bytes(struct reply *r, struct str bytes) {
 }
 
 static void pass_tag(struct reply *r, enum reply_part next) {
-    if (!r->characters.n) buf_cut(&r->pending, 0); /* unless a broken character stands between it and the tag */
+    if (!r->characters.n) buf_cut(&r->pending, 0); /* held white space goes if it touches the tag */
     utf8_stream_end(&r->characters, &r->pending);
     hand_over(r, r->pending.n);
     r->part = next;

@@ -160,7 +160,8 @@ static void copy_without(struct str file, struct str a, struct str b, struct buf
 
 /* The vocabulary and the merges are nearly all of the file, and are read in place. Only the rest becomes a tree. */
 static bool read_file(struct tokenizer *t, struct str file, struct error *err) {
-    if (!file.n || file.n > JSON_MAX_FILE) return fail(err, "must hold from 1 to %d bytes", JSON_MAX_FILE);
+    if (!file.n) return fail(err, "the file is empty");
+    if (file.n > JSON_MAX_FILE) return fail(err, "the file is larger than the limit of %d bytes", JSON_MAX_FILE);
     struct str vocab = find_table(file, "vocab"), merges = find_table(file, "merges");
     struct buf settings = {.cap = MAX_SETTINGS};
     copy_without(file, vocab, merges, &settings);

@@ -22,17 +22,27 @@ void vocab_add(struct vocab *v, int id, struct str bytes, bool special) {
     v->pieces[id].special = special;
 }
 
+/* Most tokens fit in `head`, so that finding one costs one cache miss, not three. */
+struct entry {
+    uint64_t head; /* the first 8 bytes */
+    int id;
+    int n; /* bytes; 0 in an empty slot */
+};
+
+static uint64_t eight_bytes(struct str bytes, size_t at) {
+    uint64_t word = 0;
+    for (size_t i = at; i < MIN(at + 8, bytes.n); i++) word = word << 8 | (uint8_t)bytes.p[i];
+    return word;
+}
+
 /* The slot that holds these bytes' token, or the empty one where it belongs. */
-static int *bytes_slot(const struct vocab *v, struct str bytes) {
-    uint64_t hash = v->seed + bytes.n;
-    for (size_t at = 0; at < bytes.n; at += 8) {
-        uint64_t word = 0;
-        memcpy(&word, bytes.p + at, MIN(8, bytes.n - at));
-        hash = random_bits(hash, word);
-    }
+static struct entry *bytes_slot(const struct vocab *v, struct str bytes) {
+    uint64_t head = eight_bytes(bytes, 0), hash = random_bits(v->seed + bytes.n, head);
+    for (size_t at = 8; at < bytes.n; at += 8) hash = random_bits(hash, eight_bytes(bytes, at));
     for (;; hash++) {
-        int *slot = &v->by_bytes[hash & v->by_bytes_mask];
-        if (*slot < 0 || str_equal(vocab_piece(v, *slot), bytes)) return slot;
+        struct entry *slot = &v->by_bytes[hash & v->by_bytes_mask];
+        bool alike = slot->head == head && (size_t)slot->n == bytes.n;
+        if (!slot->n || (alike && (bytes.n <= 8 || str_equal(vocab_piece(v, slot->id), bytes)))) return slot;
     }
 }
 
@@ -44,7 +54,8 @@ static struct merge *merge_slot(const struct vocab *v, int left, int right) {
 }
 
 int vocab_find(const struct vocab *v, struct str bytes) {
-    return *bytes_slot(v, bytes);
+    const struct entry *slot = bytes_slot(v, bytes);
+    return slot->n ? slot->id : -1;
 }
 
 const struct merge *vocab_merge(const struct vocab *v, int left, int right) {
@@ -60,9 +71,10 @@ static size_t mask_for(int entries) {
 static void index_tokens(struct vocab *v) {
     v->by_bytes_mask = mask_for(v->n);
     v->by_bytes = allocate(v->by_bytes_mask + 1, sizeof *v->by_bytes);
-    memset(v->by_bytes, -1, (v->by_bytes_mask + 1) * sizeof *v->by_bytes);
-    for (int id = 0; id < v->n; id++)
-        if (v->pieces[id].n) *bytes_slot(v, vocab_piece(v, id)) = id;
+    for (int id = 0; id < v->n; id++) {
+        struct str piece = vocab_piece(v, id);
+        if (piece.n) *bytes_slot(v, piece) = (struct entry){eight_bytes(piece, 0), id, (int)piece.n};
+    }
     for (int byte = 0; byte < 256; byte++) v->of_byte[byte] = vocab_find(v, (struct str){&(char){(char)byte}, 1});
 }
 
@@ -179,7 +191,7 @@ static bool read_table(struct vocab *v, struct reader *r, const char *key, struc
             return fail(err, "\"%s\": no comma before entry %d", key, entry);
         if (!read_entry(v, r, err)) return fail_in(err, "\"%s\" entry %d", key, entry);
     }
-    return true;
+    return !json_scan_skip(&r->scan).n || fail(err, "\"%s\": more text after its end", key);
 }
 
 bool vocab_read(struct vocab *v, struct str tokens, struct str merges, struct error *err) {

@@ -25,8 +25,8 @@ struct vocab {
     struct buf bytes;
     struct piece *pieces; /* [room], by id */
     int n, room;
-    int of_byte[256]; /* the token of each single byte, or -1 */
-    int *by_bytes;    /* ids, or -1; added tokens are not in it */
+    int of_byte[256];       /* the token of each single byte, or -1 */
+    struct entry *by_bytes; /* added tokens are not in it */
     struct merge *merges;
     size_t by_bytes_mask, merges_mask;
     uint64_t seed; /* of the hashes; random, so that no file can be made to collide */
