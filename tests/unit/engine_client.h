@@ -1,8 +1,19 @@
-/* What the engine's tests share: a sink that keeps a reply, and a budget that gives a pool of a chosen size. */
+/* What the engine's tests share: a tiny program, a sink that keeps a reply, and a budget for a pool of a given size. */
 #pragma once
 
+#include "backend/check/recipe.h"
 #include "engine/engine.h"
 #include "test.h"
+
+enum { TINY_TOKENS = 24 };
+
+static inline struct program tiny_program(bool recurrent) {
+    return recipe_build(&(struct recipe){.blocks = recurrent ? "DA" : "A",
+                                         .hidden = 16,
+                                         .vocabulary = TINY_TOKENS,
+                                         .attention = {.heads = 2, .kv_heads = 1, .head_dim = 8, .rope_pairs = 2},
+                                         .deltanet = {1, 2, 8, 8, DECAY_SLOW}});
+}
 
 struct answer {
     int tokens[256], n;

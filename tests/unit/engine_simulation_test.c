@@ -54,7 +54,7 @@ static int write_prompt(struct simulation *sim, struct client *c) {
     int starts[] = {from->request.n_prompt + from->answer.n, MIN(from->request.checkpoint, from->n_text),
                     draw(sim, from->n_text + 1), 0};
     int n = starts[draw(sim, COUNT(starts))];
-    n = MIN(n, CONTEXT - 1);
+    if (n >= CONTEXT - 1) n = 0;
     memmove(c->text, from->text, sizeof *c->text * n);
     for (int more = draw(sim, draw(sim, 4) ? 4 : 100) + !n; more && n < CONTEXT - 1; more--)
         c->text[n++] = draw(sim, TINY_TOKENS);
@@ -67,13 +67,13 @@ static void add(struct simulation *sim, struct client *c) {
     int n_prompt = write_prompt(sim, c), prompt[CONTEXT];
     struct logit_bias bias = {draw(sim, TINY_TOKENS), 1};
     struct request *r = &c->request;
-    *r = greedy_request(prompt, n_prompt, 1 + draw(sim, draw(sim, 2) ? 4 : 150), &c->answer);
+    *r = greedy_request(prompt, n_prompt, 1 + draw(sim, draw(sim, 3) ? 250 : 4), &c->answer);
     r->sampling =
         (struct sampling){1, .top_p = 1, .presence_penalty = 0.5f, .repetition_penalty = 1.2f, .biases = &bias};
     r->sampling.seed = draw(sim, 1000);
     r->sampling.n_biases = draw(sim, 2);
     r->stop_tokens[0] = draw(sim, TINY_TOKENS);
-    r->n_stop_tokens = draw(sim, 2);
+    r->n_stop_tokens = !draw(sim, 3);
     r->logprobs = draw(sim, 2);
     r->checkpoint = draw(sim, 2) ? MAX(n_prompt - 3, 0) : draw(sim, n_prompt + 3);
     r->cold = !draw(sim, 10);
@@ -93,7 +93,7 @@ static void add(struct simulation *sim, struct client *c) {
 /* Between steps, and from inside sinks. */
 static void act(struct simulation *sim) {
     struct client *c = &sim->clients[draw(sim, CLIENTS)];
-    if (!draw(sim, 30)) {
+    if (!draw(sim, 200)) {
         engine_cancel(sim->engine, c->id);
         if (!c->cancelled_at) c->cancelled_at = sim->step;
     } else if (!c->active && sim->requests_left && !draw(sim, 3)) {
@@ -152,7 +152,7 @@ static struct simulation *simulation_create(uint64_t seed, struct backend *backe
     for (int i = 0; i < CLIENTS; i++) sim->clients[i].sim = sim;
     struct limits one = {.slots = 1, .context = CONTEXT, .pages = 4, .rows = CONTEXT, .out_rows = 1};
     assert_ok(alone->calls->compile(alone, &sim->program, &one, &err) && alone->calls->reserve(alone, 4, &err));
-    sim->options.slots = 1 + draw(sim, 6);
+    sim->options.slots = 1 + draw(sim, FAKE_SLOTS);
     sim->options.chunk_rows = 1 + draw(sim, 100);
     sim->options.context = CONTEXT;
     sim->options.memory = memory_for_pages(backend, &sim->program, sim->options, 4 + draw(sim, 7));
@@ -187,7 +187,7 @@ static void random_traffic_on_the_fake(void **state) {
         f->observe = check_cuts;
         f->context = sim;
         if (seed & 4) f->reserve_limit = 4 + draw(sim, 3);
-        assert_ok(simulate(sim, 60, &err));
+        assert_ok(simulate(sim, 100, &err));
         reused += sim->n_reused;
         cancelled += sim->n_cancelled;
         saved += f->n_pages_saved;

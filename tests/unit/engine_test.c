@@ -209,7 +209,7 @@ static void the_youngest_is_preempted_and_computes_nothing_twice(void **state) {
     add(r, greedy_request(r->text + 2000, 1, 1, &late));
     step(r, 200);
     assert_int_equal(old.n, 200);
-    assert_int_equal(young.n, 2 * PAGE_TOKENS - 10 + 1);
+    assert_int_equal(young.n, 2 * PAGE_TOKENS - 10); /* it had come so far when the old one needed a third page */
     assert_int_equal(late.n, 0);
     run_until_idle(r->engine);
     assert_int_equal(r->fake->n_rows, 2 * 209 + 1);

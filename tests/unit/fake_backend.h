@@ -7,8 +7,7 @@
 #include <stdlib.h>
 
 #include "backend/backend.h"
-#include "test.h"
-#include "tiny_program.h"
+#include "engine_client.h"
 
 enum { FAKE_SLOTS = 8, FAKE_CONTEXT = 8192, FAKE_PAGES = 512, FAKE_WEIGHTS = 1 << 30 };
 
