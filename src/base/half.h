@@ -29,7 +29,8 @@ PORTABLE uint16_t bf16_narrow(float value) {
 PORTABLE float f16_widen(uint16_t half) {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = (uint32_t)(half & 0x7fff) << 13;
     if (rest >= 0x0f800000) return float_of_bits(sign | 0x7f800000 | rest);
-    return float_of_bits(sign | bits_of_float(float_of_bits(rest) * 0x1p112f)); /* rebiases, subnormals too */
+    if (rest >= 0x00800000) return float_of_bits(sign | (rest + 0x38000000));
+    return float_of_bits(sign | bits_of_float((float)(half & 0x3ff) * 0x1p-24f)); /* exact with denormals flushed too */
 }
 
 PORTABLE uint16_t f16_narrow(float value) {
