@@ -41,6 +41,12 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(ridge_core STATIC ${core_sources})
 target_link_libraries(ridge_core PUBLIC PkgConfig::core_libraries Threads::Threads m ${CMAKE_DL_LIBS})
 
+# Each set of CPU kernels is compiled for its own instructions, and one is picked at run time.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
+  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
+endif()
+
 if(RIDGE_CURL)
   pkg_check_modules(download_libraries IMPORTED_TARGET libcurl libcrypto)
 endif()

@@ -1,0 +1,47 @@
+/* The kernels for AVX-512 with VNNI. Only this file is compiled for those instructions. */
+#ifdef __x86_64__
+#include <immintrin.h>
+
+enum { LANES = 16, FLOAT_TILE = 8, CODE_TILE = 8, BYTE_ZERO = 0 };
+
+#include "backend/cpu/simd/set.h"
+
+const struct kernels avx512_kernels = KERNEL_SET("avx512");
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+INLINE floats larger(floats a, floats b) {
+    return _mm512_max_ps(a, b);
+}
+
+INLINE float lane_sum(floats x) {
+    return _mm512_reduce_add_ps(x);
+}
+
+INLINE float lane_max(floats x) {
+    return _mm512_reduce_max_ps(x);
+}
+
+INLINE floats widen_f16(const void *halves) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(halves));
+}
+
+INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {
+    for (int i = 0; i < BLOCK / LANES; i++)
+        _mm_storeu_si128((__m128i *)out + i, _mm512_cvtepi32_epi8((__m512i)block[i]));
+}
+
+INLINE ints dot_bytes(ints sums, words codes, words x) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+}
+
+INLINE ints dot_nibbles(ints sums, words codes, words x) {
+    return dot_bytes(sums, codes, x);
+}
+
+INLINE ints nibble_total(ints sums) {
+    return sums;
+}
+#endif

@@ -1,0 +1,32 @@
+#include "backend/cpu/kernels.h"
+
+#include <string.h>
+
+#ifdef __x86_64__
+#define KERNEL_NAMES "avx512, avx2 or portable"
+#define HAS(feature) __builtin_cpu_supports(feature)
+#else
+#define KERNEL_NAMES "portable"
+#endif
+
+const struct kernels *kernels_choose(const char *name, struct error *err) {
+    const struct {
+        const struct kernels *set;
+        bool runs;
+    } best_first[] = {
+#ifdef __x86_64__
+        {&avx512_kernels, HAS("avx512f") && HAS("avx512bw") && HAS("avx512vnni")},
+        {&avx2_kernels, HAS("avx2") && HAS("fma")}, /* no processor has these without F16C */
+#endif
+        {&portable_kernels, true},
+    };
+    for (int i = 0; i < COUNT(best_first); i++) {
+        if (name && strcmp(name, best_first[i].set->name) != 0) continue;
+        if (best_first[i].runs) return best_first[i].set;
+        if (!name) continue;
+        error_set(err, "this processor cannot run the %s kernels; plain cpu picks the best that it can", name);
+        return NULL;
+    }
+    error_set(err, "no such kernels; use " KERNEL_NAMES);
+    return NULL;
+}

@@ -1,0 +1,58 @@
+/* The kernels for any processor, in 128-bit vectors that the compiler maps to what the baseline has. */
+enum { LANES = 4, FLOAT_TILE = 4, CODE_TILE = 4, BYTE_ZERO = 128 };
+
+#include "backend/cpu/simd/set.h"
+
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+
+const struct kernels portable_kernels = KERNEL_SET("portable");
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return a * b + c;
+}
+
+INLINE floats choose(ints condition, floats yes, floats no) {
+    return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+}
+
+INLINE floats larger(floats a, floats b) {
+    return choose(a > b, a, b);
+}
+
+INLINE float lane_sum(floats x) {
+    return (x[0] + x[1]) + (x[2] + x[3]);
+}
+
+INLINE float lane_max(floats x) {
+    return MAX(MAX(x[0], x[1]), MAX(x[2], x[3]));
+}
+
+INLINE floats widen_f16(const void *halves) {
+    uint16_t h[LANES];
+    memcpy(h, halves, sizeof h);
+    ints all = {h[0], h[1], h[2], h[3]}, size = all & 0x7fff;
+    ints normal = ((size << 13) + (112 << 23)) | ((size >= 0x7c00) & 0x7f800000);
+    floats value = choose(size < 0x400, __builtin_convertvector(size, floats) * 0x1p-24f, (floats)normal);
+    return (floats)((words)value | (words)(all ^ size) << 16);
+}
+
+INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {
+    for (int i = 0; i < BLOCK; i++) out[i] = (int8_t)block[i / LANES][i % LANES];
+}
+
+/* Signed bytes, multiplied and added in pairs. */
+INLINE shorts pair_products(words a, words b) {
+    return ((shorts)(a << 8) >> 8) * ((shorts)(b << 8) >> 8) + ((shorts)a >> 8) * ((shorts)b >> 8);
+}
+
+INLINE ints dot_nibbles(ints sums, words codes, words x) {
+    return (ints)((shorts)sums + pair_products(codes, x));
+}
+
+INLINE ints nibble_total(ints sums) {
+    return ((ints)((words)sums << 16) >> 16) + (sums >> 16);
+}
+
+INLINE ints dot_bytes(ints sums, words codes, words x) {
+    return sums + nibble_total((ints)pair_products(codes ^ 0x80808080, x));
+}

@@ -1,0 +1,206 @@
+/* The steps of sampling.h without a sort. One pass finds the best logit in each chunk of the vocabulary. Those bound
+ * the scores that can matter, and only the chunks that reach the bound are read again. */
+#include "backend/cpu/cpu.h"
+
+enum { CHUNK = 256 };
+
+struct candidate {
+    int token;
+    float score, weight;
+};
+
+struct draw {
+    const struct kernels *kernels;
+    const struct sampling *settings;
+    float *logits; /* [n_tokens], changed in place */
+    int n_tokens, n_chunks;
+    float temperature;            /* 1 for greedy */
+    float *peaks;                 /* [n_chunks]: the best score in each */
+    int *counts;                  /* [n_tokens] */
+    struct candidate *candidates; /* [n_tokens] */
+};
+
+static struct draw lay_out(const struct sample_op *op, struct arena *a) {
+    struct draw d = {.n_tokens = op->n_tokens, .n_chunks = DIV_UP(op->n_tokens, CHUNK)};
+    d.peaks = arena_take(a, d.n_chunks, sizeof *d.peaks);
+    d.counts = arena_take(a, d.n_tokens, sizeof *d.counts);
+    d.candidates = arena_take(a, d.n_tokens, sizeof *d.candidates);
+    return d;
+}
+
+static struct needs needs(const struct cpu *c, const struct op *op) {
+    struct arena own = {0};
+    lay_out(&op->sample, &own);
+    return (struct needs){.own = own.used};
+}
+
+/* Only the counts of the tokens in the sequence are touched. */
+static void penalize(const struct draw *d, const int *tokens, int position) {
+    const struct sampling *s = d->settings;
+    int first = s->repetition_penalty == 1 ? s->reply_start : 0;
+    for (int at = first; at <= position; at++)
+        if (tokens[at] < d->n_tokens) d->counts[tokens[at]] = 0;
+    for (int at = s->reply_start; at <= position; at++)
+        if (tokens[at] < d->n_tokens) d->counts[tokens[at]]++;
+    for (int at = first; at <= position; at++) {
+        int token = tokens[at];
+        if (token >= d->n_tokens || d->counts[token] < 0) continue;
+        d->logits[token] = sampling_penalize(s, d->logits[token], d->counts[token]);
+        d->counts[token] = -1;
+    }
+}
+
+static void apply_mask(const struct draw *d, const uint32_t *mask) {
+    for (int at = 0; at < d->n_tokens; at += 32) {
+        uint32_t allowed = mask[at / 32];
+        for (int i = 0; allowed != UINT32_MAX && i < MIN(32, d->n_tokens - at); i++)
+            d->logits[at + i] = allowed >> i & 1 ? d->logits[at + i] : -INFINITY;
+    }
+}
+
+static int chunk_size(const struct draw *d, int chunk) {
+    return MIN(CHUNK, d->n_tokens - chunk * CHUNK);
+}
+
+/* Lists the tokens that score `floor` or more, in order and with a weight of 1. */
+static int gather(const struct draw *d, float floor) {
+    int n = 0;
+    for (int chunk = 0; chunk < d->n_chunks; chunk++) {
+        for (int i = 0; d->peaks[chunk] >= floor && i < chunk_size(d, chunk); i++) {
+            float score = d->logits[chunk * CHUNK + i] / d->temperature;
+            d->candidates[n] = (struct candidate){chunk * CHUNK + i, score, 1};
+            n += score >= floor;
+        }
+    }
+    return n;
+}
+
+/* Moves the candidates that score above `score` to the front. Returns how many, and adds up their weight. */
+static int partition(struct candidate *list, int n, float score, double *weight) {
+    int above = 0;
+    for (int i = 0; i < n; i++) {
+        struct candidate c = list[i];
+        if (c.score <= score) continue;
+        *weight += c.weight;
+        list[i] = list[above];
+        list[above++] = c;
+    }
+    return above;
+}
+
+/* The lowest score such that the strictly better candidates weigh less than `budget`: the rule of both top_k and top_p.
+ * A quickselect, which reorders the list. */
+static float cutoff(struct candidate *list, int n, double budget) {
+    float lowest = INFINITY;
+    while (n) {
+        float pivot = list[random_bits(0, n) % n].score;
+        double better = 0;
+        int above = partition(list, n, pivot, &better);
+        if (above && better >= budget) {
+            n = above;
+            continue;
+        }
+        lowest = pivot;
+        budget -= better;
+        int done = above;
+        for (int i = above; i < n; i++) {
+            struct candidate c = list[i];
+            if (c.score != pivot) continue;
+            budget -= c.weight;
+            list[i] = list[done];
+            list[done++] = c;
+        }
+        list += done;
+        n = budget > 0 ? n - done : 0;
+    }
+    return lowest;
+}
+
+/* The k-th best of the chunks' peaks is no better than the k-th best score. */
+static float top_k_bound(const struct draw *d, int k) {
+    for (int i = 0; i < d->n_chunks; i++) d->candidates[i] = (struct candidate){.score = d->peaks[i], .weight = 1};
+    return k <= d->n_chunks ? cutoff(d->candidates, d->n_chunks, k) : -INFINITY;
+}
+
+/* The sum of exp(score - best) over the vocabulary. */
+static double whole_weight(const struct draw *d, float best) {
+    double total = 0;
+    for (int chunk = 0; chunk < d->n_chunks; chunk++) {
+        float scores[CHUNK];
+        for (int i = 0; i < chunk_size(d, chunk); i++) {
+            float score = d->logits[chunk * CHUNK + i] / d->temperature;
+            scores[i] = score == score ? score : -INFINITY;
+        }
+        total += d->kernels->exponentials(scores, scores, best, 1, chunk_size(d, chunk));
+    }
+    return total;
+}
+
+/* Gathers candidates, and returns how many. Those that pass top_k, top_p and min_p are the ones at or above `floor`. */
+static int shortlist(const struct draw *d, float best, float *floor) {
+    const struct sampling *s = d->settings;
+    struct candidate *list = d->candidates;
+    *floor = best + MAX(logf(s->min_p), -SAMPLING_MAX_NOISE - 3); /* no noise makes up for more than this */
+    double total = 0;
+    int n;
+    if (s->top_k && s->top_k < d->n_tokens) {
+        n = gather(d, top_k_bound(d, s->top_k));
+        n = partition(list, n, nextafterf(cutoff(list, n, s->top_k), -INFINITY), &(double){0});
+        for (int i = 0; i < n; i++) total += list[i].weight = expf(list[i].score - best);
+    } else if (s->top_p < 1) {
+        total = whole_weight(d, best); /* tokens below an even share of what top_p drops are surely dropped */
+        n = gather(d, MAX(*floor, best + logf((float)((1 - s->top_p) * total / d->n_tokens))));
+        for (int i = 0; i < n; i++) list[i].weight = expf(list[i].score - best);
+    } else {
+        return gather(d, *floor);
+    }
+    if (s->top_p < 1) *floor = fmaxf(*floor, cutoff(list, n, s->top_p * total));
+    return n;
+}
+
+static int choose(const struct draw *d, int position) {
+    for (int i = 0; i < d->n_chunks; i++)
+        d->peaks[i] = d->kernels->largest(d->logits + i * CHUNK, chunk_size(d, i)) / d->temperature;
+    float best = d->kernels->largest(d->peaks, d->n_chunks), floor;
+    if (best == -INFINITY) return 0;
+    gather(d, best);
+    int winner = d->candidates[0].token;
+    if (d->settings->temperature == 0 || best == INFINITY) return winner;
+
+    uint64_t key = sampling_key(d->settings, position);
+    float record = best + sampling_noise(key, winner);
+    for (const struct candidate *c = d->candidates, *end = c + shortlist(d, best, &floor); c < end; c++) {
+        if (c->score < floor || c->score + SAMPLING_MAX_NOISE < record) continue;
+        float noisy = c->score + sampling_noise(key, c->token);
+        if (noisy > record || (noisy == record && c->token < winner)) record = noisy, winner = c->token;
+    }
+    return winner;
+}
+
+static void sample_rows(void *context, int first, int end, int thread) {
+    const struct job *job = context;
+    const struct cpu *c = job->cpu;
+    struct draw d = lay_out(&job->node->op->sample, &(struct arena){.base = cpu_own(c, thread)});
+    d.kernels = c->kernels;
+    for (int i = first; i < end; i++) {
+        struct row row = c->rows[c->out_rows[i]];
+        const struct span *s = row.span;
+        size_t out = row.position - (s->pos + s->n_rows - s->n_out);
+        d.settings = s->sampling;
+        d.temperature = s->sampling->temperature > 0 ? s->sampling->temperature : 1;
+        d.logits = cpu_row(c, job->node->op->sample.logits, i);
+        if (s->logits) memcpy(s->logits + out * d.n_tokens, d.logits, sizeof(float) * d.n_tokens);
+        for (int b = 0; b < d.settings->n_biases; b++)
+            d.logits[d.settings->biases[b].token] += d.settings->biases[b].bias;
+        if (sampling_has_penalties(d.settings)) penalize(&d, cpu_tokens(c, s->slot), row.position);
+        if (s->masks) apply_mask(&d, s->masks + out * DIV_UP(d.n_tokens, 32));
+        s->sampled[out] = choose(&d, row.position);
+        if (row.position == s->pos + s->n_rows - 1) c->last_sampled[s->slot] = s->sampled[out];
+    }
+}
+
+static void run(struct job *job) {
+    team_run(job->cpu->team, job->cpu->n_out, sample_rows, job);
+}
+
+const struct op_calls cpu_sample = {.needs = needs, .run = run};

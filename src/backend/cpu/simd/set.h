@@ -1,0 +1,11 @@
+/* Every kernel, for a set's own file to include once. vector.h says what that file supplies. */
+#pragma once
+
+#include "backend/cpu/simd/product.h"
+#include "backend/cpu/simd/rows.h"
+
+#define KERNEL_SET(name)                                                                                               \
+    {                                                                                                                  \
+        name, PANEL, multiply_floats, multiply_codes, quantize, dot, largest, exponentials, gate, swiglu, convolve,    \
+            recur                                                                                                      \
+    }

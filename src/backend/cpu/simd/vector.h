@@ -1,0 +1,95 @@
+/* The vectors that the kernels are written in. Operators come from the compiler. A kernel set first defines
+ *
+ *     LANES        floats in a vector
+ *     FLOAT_TILE   rows of activations whose sums, two vectors each, fit the registers in a float product
+ *     CODE_TILE    the same in an integer product
+ *     BYTE_ZERO    the code that dot_bytes() takes for zero: 0, or 128 where it multiplies signed bytes
+ *
+ * then includes simd/set.h, and then defines the primitives declared here. */
+#pragma once
+
+#include <math.h>
+
+#include "backend/cpu/kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { PANEL = 2 * LANES };
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once if the set can */
+INLINE floats larger(floats a, floats b);          /* a > b ? a : b */
+INLINE float lane_sum(floats x);
+INLINE float lane_max(floats x);
+INLINE floats widen_f16(const void *halves);
+INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]);
+
+/* Each lane holds four unsigned codes, a byte each, and four signed activations; their products join the lane's sum.
+ * Codes below 16 may be summed in a form of the set's own, for up to a BLOCK of columns, until nibble_total(). */
+INLINE ints dot_nibbles(ints sums, words codes, words x);
+INLINE ints nibble_total(ints sums);
+INLINE ints dot_bytes(ints sums, words codes, words x);
+
+INLINE floats splat(float x) {
+    return x - (floats){0};
+}
+
+INLINE floats load(const void *from) {
+    floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(void *to, floats x) {
+    memcpy(to, &x, sizeof x);
+}
+
+/* For the last vector of an array, of which only `n` lanes may be there. */
+INLINE floats load_some(const float *from, int n, float filler) {
+    if (__builtin_expect(n >= LANES, 1)) return load(from);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < n ? from[i] : filler;
+    return load(lanes);
+}
+
+INLINE void store_some(float *to, int n, floats x) {
+    if (__builtin_expect(n >= LANES, 1)) return store(to, x);
+    float lanes[LANES];
+    store(lanes, x);
+    for (int i = 0; i < n; i++) to[i] = lanes[i];
+}
+
+/* One 16-bit float for each row of a panel, in the order that panels.h gives. */
+INLINE void widen_panel(enum dtype type, const char *halves, floats out[2]) {
+    if (type == DTYPE_F16) {
+        out[0] = widen_f16(halves);
+        out[1] = widen_f16(halves + 2 * LANES);
+    } else {
+        words pairs = (words)load(halves);
+        out[0] = (floats)(pairs << 16);
+        out[1] = (floats)(pairs & 0xffff0000);
+    }
+}
+
+/* Adding this rounds a small float to an integer, and leaves that integer in the low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r from its series: good to 3e-7. It is 0 below -88 and stops growing at
+ * 88. NaN stays NaN. */
+INLINE floats exponential(floats x) {
+    x = -larger(splat(-88), -larger(splat(-88), x));
+    floats rounded = fused(x, splat((float)M_LOG2E), splat(ROUNDER)), n = rounded - ROUNDER;
+    floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x)); /* ln(2) in two parts */
+    static const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    floats series = splat(1.0f / 720);
+    UNROLLED for (int i = 0; i < COUNT(terms); i++) series = fused(series, r, splat(terms[i]));
+    return series * (floats)(((words)rounded + 127) << 23);
+}
+
+INLINE floats times_sigmoid(floats x, floats gate) {
+    return x / (1 + exponential(-gate));
+}
