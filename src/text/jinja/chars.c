@@ -62,7 +62,7 @@ size_t chars_find(struct run *r, struct str s, struct str part, size_t from) {
     if (!part.n) return from;
     const char *found = memmem(s.p + from, s.n - from, part.p, part.n);
     size_t at = found ? (size_t)(found - s.p) : s.n;
-    run_charge(r, 4 * STEP + 2 * (at - from + part.n));
+    run_charge(r, 4 * STEP + STEP / 4 * (at - from + part.n)); /* memmem at its worst, on repetitive text */
     return found ? at : NOT_FOUND;
 }
 

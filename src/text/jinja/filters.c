@@ -1,4 +1,4 @@
-/* The filters that work on numbers and collections, and the methods of mappings. */
+/* The filters that work on numbers and collections, and the methods of lists and mappings. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -226,6 +226,24 @@ const struct builtin value_filters[] = {
     {"min", extreme, OP_LESS, 0, {"case_sensitive", "attribute"}},
     {"max", extreme, OP_GREATER, 0, {"case_sensitive", "attribute"}},
     {"unique", unique, 0, 0, {"case_sensitive", "attribute"}},
+    {0},
+};
+
+static struct value list_count(struct run *r, const struct call *c) {
+    size_t n = 0;
+    for (size_t i = 0; i < c->self.list.n; i++) n += value_equal(r, c->self.list.p[i], c->arg[0]);
+    return INT(n);
+}
+
+static struct value list_index(struct run *r, const struct call *c) {
+    for (size_t i = 0; i < c->self.list.n; i++)
+        if (value_equal(r, c->self.list.p[i], c->arg[0])) return INT(i);
+    run_fail(r, "index: the value is not in the list");
+}
+
+const struct builtin list_methods[] = {
+    {"count", list_count, 0, 1, {"value"}},
+    {"index", list_index, 0, 1, {"value"}},
     {0},
 };
 

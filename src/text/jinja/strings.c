@@ -71,7 +71,7 @@ static struct value list_value(struct run *r, struct list list) {
     return LIST(KIND_LIST, list.p ? list : list_create(r, 0));
 }
 
-/* Where the first word or separator lies, counting from `side`; false if there is none. No separator means space. */
+/* Where the first separator lies, counting from `side`; false if there is none. An empty one means any white space. */
 static bool find_separator(struct run *r, struct str s, struct str separator, enum side side, size_t *begin,
                            size_t *end) {
     if (separator.n && side == LEFT) {
@@ -82,8 +82,9 @@ static bool find_separator(struct run *r, struct str s, struct str separator, en
     for (size_t at = side == LEFT ? 0 : s.n; side == LEFT ? at < s.n : at > 0;) {
         size_t from = at;
         int32_t c = side == LEFT ? char_next(s, &at) : char_previous(s, &at);
-        *begin = MIN(from, at), *end = separator.n ? at + separator.n : MAX(from, at);
-        run_charge(r, STEP / 4 + *end - *begin + MAX(from, at) - *begin);
+        size_t width = MAX(from, at) - MIN(from, at);
+        *begin = MIN(from, at), *end = *begin + (separator.n ? separator.n : width);
+        run_charge(r, STEP / 4 + width + separator.n);
         if (separator.n ? str_starts(str_slice(s, at, s.n), separator) : char_is_space(c)) return true;
     }
     return false;
