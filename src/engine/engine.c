@@ -31,15 +31,21 @@ static bool validate_options(const struct engine_options *o, struct error *err) 
     return o->chunk_rows >= 0 || fail(err, "a prompt chunk cannot have %d rows", o->chunk_rows);
 }
 
+bool engine_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
+                 struct limits *out, struct error *err) {
+    if (!validate_options(options, err)) return false;
+    int chunk_rows = MIN(options->chunk_rows ? options->chunk_rows : backend->chunk_rows, options->context);
+    *out = (struct limits){.slots = options->slots,
+                           .context = options->context,
+                           .rows = chunk_rows + options->slots - 1,
+                           .out_rows = options->slots};
+    return plan_memory(backend, program, options->memory, 1, out, err);
+}
+
 struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
                            struct error *err) {
-    if (!validate_options(options, err)) return NULL;
-    int chunk_rows = MIN(options->chunk_rows ? options->chunk_rows : backend->chunk_rows, options->context);
-    struct limits limits = {.slots = options->slots,
-                            .context = options->context,
-                            .rows = chunk_rows + options->slots - 1,
-                            .out_rows = options->slots};
-    if (!plan_memory(backend, program, options->memory, 1, &limits, err)) return NULL;
+    struct limits limits;
+    if (!engine_plan(backend, program, options, &limits, err)) return NULL;
     if (!backend->calls->compile(backend, program, &limits, err)) return NULL;
     struct slots *slots = slots_create(backend, program, &limits, err);
     if (!slots) return NULL;
@@ -48,7 +54,7 @@ struct engine *engine_open(struct backend *backend, const struct program *progra
     *e = (struct engine){.backend = backend,
                          .program = program,
                          .context = limits.context,
-                         .scheduler = {.slots = slots, .chunk_rows = chunk_rows}};
+                         .scheduler = {.slots = slots, .chunk_rows = limits.rows - limits.slots + 1}};
     for (struct step *step = e->steps; step < e->steps + BACKEND_QUEUE; step++) {
         step->spans = allocate(limits.slots, sizeof *step->spans);
         step->sequences = allocate(limits.slots, sizeof *step->sequences);

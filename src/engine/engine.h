@@ -67,6 +67,10 @@ struct request {
 
 struct engine;
 
+/* The limits that engine_open() would compile the program for, or why it does not fit. It allocates nothing. */
+bool engine_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
+                 struct limits *out, struct error *err);
+
 /* Checks that the program fits before allocating anything, then compiles it. Both arguments outlive the engine. */
 struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
                            struct error *err);

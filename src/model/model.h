@@ -9,7 +9,7 @@
 enum { MODEL_MAX_STOP_TOKENS = 8 };
 
 struct model_options {
-    int quant_bits;      /* 4 or 8 quantizes float matrices whose width allows it; 0 runs them as stored */
+    int quant_bits;      /* 4 or 8 quantizes float matrices whose width allows it; 0 or 16 runs them as stored */
     bool random_weights; /* only the config is read; quant_bits is then 4, 8 or 16, and 0 means 4 */
     int n_tokens;        /* ids that the tokenizer knows, so that padding is never sampled; 0 for all */
 };
