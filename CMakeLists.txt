@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(ridge VERSION 0.1.0 LANGUAGES C)
 
 option(RIDGE_CURL "Download models, if libcurl and libcrypto are found" ON)
+option(RIDGE_EDIT "Edit lines in a chat, if libedit is found" ON)
 option(RIDGE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(RIDGE_WERROR "Treat warnings as errors" OFF)
 
@@ -17,7 +18,8 @@ endif()
 set(CMAKE_C_FLAGS_RELEASE -O3) # without NDEBUG: invariants stay checked
 
 # No contraction: the same bits under any batching need a multiply and an add to round the same way in every loop.
-set(c_flags -Wall -Wextra -Wshadow -Wvla -Wno-unused-parameter -ffp-contract=off -fno-math-errno)
+set(c_flags -Wall -Wextra -Wshadow -Wvla -Wno-unused-parameter -Wno-missing-field-initializers
+  -ffp-contract=off -fno-math-errno)
 if(RIDGE_WERROR)
   list(APPEND c_flags -Werror)
 endif()
@@ -35,7 +37,7 @@ pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libu
 
 # Everything but the command line and the CUDA module.
 file(GLOB core_sources CONFIGURE_DEPENDS
-  src/base/*.c src/text/*.c src/text/jinja/*.c src/weights/*.c src/model/*.c src/engine/*.c src/bench/*.c
+  src/base/*.c src/text/*.c src/text/jinja/*.c src/weights/*.c src/model/*.c src/engine/*.c src/llm/*.c src/bench/*.c
   src/weights/hub/cache.c src/weights/hub/snapshot.c
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)
 add_library(ridge_core STATIC ${core_sources})
@@ -60,6 +62,30 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(ridge ${cli_sources})
 target_link_libraries(ridge ridge_core)
+if(RIDGE_EDIT)
+  pkg_check_modules(libedit IMPORTED_TARGET libedit)
+endif()
+if(RIDGE_EDIT AND libedit_FOUND)
+  target_link_libraries(ridge PkgConfig::libedit)
+  set_source_files_properties(src/cli/editor.c PROPERTIES COMPILE_DEFINITIONS RIDGE_EDIT)
+endif()
+
+add_library(ridge_library SHARED src/library/ridge.c)
+target_link_libraries(ridge_library PRIVATE ridge_core)
+target_link_options(ridge_library PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(ridge_library PROPERTIES OUTPUT_NAME ridge VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+# The CUDA module is found at run time beside libridge: in the build folder, or in the installed library folder. Every
+# installed path is relative, so the prefix may be chosen while installing, or moved later.
+include(GNUInstallDirs)
+file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+set_target_properties(ridge PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/${lib_from_bin}")
+set_target_properties(ridge_library PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+configure_file(src/library/ridge.pc.in ridge.pc @ONLY)
+install(TARGETS ridge ridge_library)
+install(FILES include/ridge.h TYPE INCLUDE)
+install(FILES ${PROJECT_BINARY_DIR}/ridge.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 enable_testing()
 add_subdirectory(tests)

@@ -1,5 +1,4 @@
 /* Picks the command. Each has a file of its own in this folder. */
-#include <locale.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,12 +8,16 @@
 static command_main command_help;
 
 static const struct command commands[] = {
+    {"run", "MODEL [PROMPT]", 1, 2, "Answer PROMPT, or standard input if it is -; with none, chat", command_run},
+    {"bench", "MODEL", 1, 1, "Time prefill and decode", command_bench},
+    {"perplexity", "MODEL FILE", 2, 2, "Measure how well a model predicts a text", command_perplexity},
+    {"info", "MODEL", 1, 1, "Show a model's shape and size, and where it fits", command_info},
     {"pull", "MODEL", 1, 1, "Download a model, or its newest revision", command_pull},
     {"list", "", 0, 0, "List the models on this disk", command_list},
     {"help", "[COMMAND]", 0, 1, "List the commands, or the options of one", command_help},
 };
 
-static bool run_command(const char *name, char **args, int n_args, struct error *err) {
+static bool dispatch(const char *name, char **args, int n_args, struct error *err) {
     for (int i = 0; i < COUNT(commands); i++)
         if (!strcmp(name, commands[i].name)) return commands[i].main(&(struct call){&commands[i], args, n_args}, err);
     wrong_call(NULL, "unknown command \"%.80s\"", name);
@@ -22,7 +25,7 @@ static bool run_command(const char *name, char **args, int n_args, struct error 
 
 static bool command_help(struct call *call, struct error *err) {
     options_parse(call, NULL, 0);
-    if (call->n_args) return run_command(call->args[0], (char *[]){"--help"}, 1, err);
+    if (call->n_args) return dispatch(call->args[0], (char *[]){"--help"}, 1, err);
     puts("Ridge runs language models on this machine.\n\nUsage: ridge COMMAND [OPTION...]\n       ridge --version\n");
     for (int i = 0; i < COUNT(commands); i++)
         printf("  %-10s %-14s  %s\n", commands[i].name, commands[i].operands, commands[i].summary);
@@ -32,7 +35,6 @@ static bool command_help(struct call *call, struct error *err) {
 
 int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN); /* a closed pipe is a failed write, like a full disk */
-    setlocale(LC_CTYPE, "");  /* and no other category: numbers keep their point */
     if (argc < 2) wrong_call(NULL, "no command given");
     struct error err;
     if (!strcmp(argv[1], "--version")) {
@@ -40,5 +42,5 @@ int main(int argc, char **argv) {
         cli_exit(true, &err);
     }
     bool help = !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h");
-    cli_exit(run_command(help ? "help" : argv[1], argv + 2, argc - 2, &err), &err);
+    cli_exit(dispatch(help ? "help" : argv[1], argv + 2, argc - 2, &err), &err);
 }

@@ -1,0 +1,82 @@
+#include "bench/profile.h"
+
+#include <stdlib.h>
+
+/* How much a workload asks of each op. */
+struct demand {
+    double rows, out_rows;
+    double passes, out_passes; /* over the weights before select, and after it */
+    double spans;
+    double pairs;     /* of a row and a position that it attends to */
+    double positions; /* of KV, if each span reads its own once */
+};
+
+static struct demand demand_of(struct workload work, enum phase phase, int chunk_rows) {
+    bool decode = phase == PHASE_DECODE;
+    int end = work.depth + (decode ? work.generated : work.prompt), cut = decode ? 1 : chunk_rows;
+    struct demand d = {.rows = (double)work.batch * (end - work.depth), .out_rows = work.batch * work.generated};
+    d.pairs = d.rows * (work.depth + 1 + end) / 2;
+    for (int at = work.depth; at < end;) {
+        at = MIN(end, (at / cut + 1) * cut);
+        d.spans += work.batch;
+        d.positions += (double)work.batch * at;
+    }
+    d.passes = decode ? work.generated : d.spans;
+    d.out_passes = decode ? work.generated : work.batch;
+    return d;
+}
+
+/* KV counts as 16 bits. */
+static void add_work(struct profile_line *line, const struct program *p, const struct op *op, const struct demand *d) {
+    switch (op->kind) {
+    case OP_LINEAR: {
+        bool selected = p->values[op->out].selected;
+        double weights = (double)linear_rows(&op->linear) * op->linear.parts[0]->cols;
+        line->bytes += (double)linear_bytes(&op->linear) * (selected ? d->out_passes : d->passes);
+        line->operations += 2 * weights * (selected ? d->out_rows : d->rows);
+        break;
+    }
+    case OP_ATTENTION:
+        line->bytes += d->positions * 2 * op->attention.kv_heads * op->attention.head_dim * sizeof(uint16_t);
+        line->operations += d->pairs * 4 * op->attention.heads * op->attention.head_dim;
+        break;
+    case OP_DELTANET: { /* a span reads and writes S; a row decays it, and multiplies and adds with it three times */
+        double state = (double)op->deltanet.value_heads * op->deltanet.key_dim * op->deltanet.value_dim;
+        line->bytes += d->spans * 2 * state * sizeof(float);
+        line->operations += d->rows * 7 * state;
+        break;
+    }
+    case OP_SAMPLE: line->bytes += d->out_rows * op->sample.n_tokens * sizeof(float); break;
+    case OP_EMBED:
+    case OP_SELECT: break;
+    }
+}
+
+static struct profile_line *line_for(struct profile *profile, const char *name) {
+    for (int i = 0; i < profile->n_lines; i++)
+        if (!strcmp(profile->lines[i].name, name)) return &profile->lines[i];
+    profile->lines[profile->n_lines].name = name;
+    return &profile->lines[profile->n_lines++];
+}
+
+bool profile_run(const struct runner *runner, struct workload work, enum phase phase, struct profile *out,
+                 struct error *err) {
+    /* Each phase becomes a workload whose timed steps are all of that phase. */
+    if (phase == PHASE_PREFILL) work.generated = 1;
+    else work = (struct workload){work.depth + work.prompt, 1, work.generated - 1, work.batch};
+
+    const struct program *p = &runner->model->program;
+    double *seconds = allocate(p->n_ops, sizeof *seconds);
+    struct trial trial;
+    bool ok = trial_run(runner, work, 0, seconds, &trial, err);
+    struct demand demand = demand_of(work, phase, runner->backend->chunk_rows);
+    *out = (struct profile){.lines = ok ? allocate(p->n_ops, sizeof *out->lines) : NULL};
+    for (int i = 0; ok && i < p->n_ops; i++) {
+        struct profile_line *line = line_for(out, p->ops[i].name);
+        add_work(line, p, &p->ops[i], &demand);
+        line->seconds += seconds[i];
+        out->seconds += seconds[i];
+    }
+    free(seconds);
+    return ok;
+}

@@ -1,0 +1,23 @@
+/* Where the time of a workload goes, by op name, beside the least work that those ops must do. */
+#pragma once
+
+#include "bench/trial.h"
+
+enum phase { PHASE_PREFILL, PHASE_DECODE };
+
+struct profile_line {
+    const char *name;
+    double seconds;
+    double bytes;      /* of weights, KV, state and logits; activations are left out */
+    double operations; /* multiplies and adds */
+};
+
+struct profile {
+    struct profile_line *lines; /* in the program's order; release with free() */
+    int n_lines;
+    double seconds; /* their sum */
+};
+
+/* Runs that phase of the workload once more, with the back end's timers on. */
+bool profile_run(const struct runner *runner, struct workload work, enum phase phase, struct profile *out,
+                 struct error *err);

@@ -1,0 +1,50 @@
+#include "cli/load.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "cli/progress.h"
+#include "text/utf8.h"
+
+bool option_quant(const struct option *option, const char *text, struct error *err) {
+    if (!option_choice(option, text, err)) return false;
+    int *bits = option->to;
+    *bits = 4 << *bits;
+    return true;
+}
+
+bool option_draft(const struct option *option, const char *text, struct error *err) {
+    return option_choice(option, text, err) || fail(err, "auto or off (drafting is not available in this version)");
+}
+
+void warn_user(const char *text) {
+    fprintf(stderr, "ridge: %s\n", text);
+}
+
+struct llm *load_model(const char *name, struct llm_options options, struct error *err) {
+    options.runner.warn = warn_user;
+    char *path = resolve_with_progress(name, llm_needs(!options.runner.model.random_weights), err);
+    struct llm *llm = path ? llm_open(path, &options, err) : NULL;
+    free(path);
+    return llm;
+}
+
+/* A NUL is valid UTF-8, but means UTF-16 or a file that is not text. */
+static bool check_utf8(struct str text, struct error *err) {
+    size_t good = strnlen(text.p, utf8_valid_length(text));
+    if (good == text.n) return true;
+    int line = 1;
+    for (size_t i = 0; i < good; i++) line += text.p[i] == '\n';
+    return fail(err, "line %d is not UTF-8 text; convert it, as with iconv -t UTF-8", line);
+}
+
+bool load_text(const char *path, struct buf *out, struct error *err) {
+    if (!file_read(path, out, err)) return false;
+    const struct str mark = STR("\xef\xbb\xbf");
+    if (str_starts(buf_str(out), mark)) {
+        memmove(out->p, out->p + mark.n, out->n - mark.n);
+        buf_cut(out, out->n - mark.n);
+    }
+    return check_utf8(buf_str(out), err) || fail_in(err, "%s", strcmp(path, "-") ? path : "standard input");
+}

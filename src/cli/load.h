@@ -1,0 +1,29 @@
+/* The options of every command that loads a model. */
+#pragma once
+
+#include "cli/options.h"
+#include "llm/llm.h"
+
+option_reader option_quant, option_draft;
+
+/* Rows of an option table that fill `o`, a struct runner_options. */
+/* clang-format off */
+#define LOAD_OPTIONS(o) \
+    {"--device", "NAME", "auto (the default), cpu, cuda, cuda:N or ref", option_text, &(o).device}, \
+    {"--threads", "N", "CPU threads (one for each core)", option_int, &(o).threads, 1, MAX_THREADS}, \
+    {"--context", "N", "most tokens in a sequence", option_int, &(o).engine.context, 2, MAX_CONTEXT}, \
+    {"--quant", "q4|q8|bf16", "quantize while loading; bf16 does not", option_quant, &(o).model.quant_bits}, \
+    {"--random-weights", NULL, "for timing: MODEL need only be a config.json (4-bit unless --quant)", option_flag, \
+     &(o).model.random_weights}, \
+    {"--draft", "auto|off", "speculative decoding; this version has none, so both mean off", option_draft}
+#define MEMORY_OPTION(o) \
+    {"--memory", "SIZE", "most device memory to use, as in 8G (what is free)", option_size, &(o).engine.memory}
+/* clang-format on */
+
+/* Finds or downloads a model and opens it, with progress and warnings on standard error. */
+struct llm *load_model(const char *name, struct llm_options options, struct error *err);
+
+void warn_user(const char *text); /* one line on standard error */
+
+/* Reads UTF-8 text, without a byte order mark, into an empty buffer. "-" is standard input. */
+bool load_text(const char *path, struct buf *out, struct error *err);

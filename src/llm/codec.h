@@ -1,0 +1,41 @@
+/* The text half of a loaded model: what turns a conversation into tokens. It reads no weights and opens no device, so
+ * it can live in another process than the runner. Once loaded it is read-only. */
+#pragma once
+
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+enum { PROMPT_MAX_BYTES = 64 << 20 };
+
+struct codec {
+    struct tokenizer *tokenizer;
+    struct chat_template *template;
+    int n_tokens; /* for model_options: the ids that may be sampled, or 0 for the whole vocabulary */
+    int eos;      /* the tokenizer's end token, or -1 */
+};
+
+/* With no `folder`, bytes stand in for the tokenizer. `template_file` may be NULL. */
+struct codec *codec_load(const char *folder, const char *template_file, struct error *err);
+void codec_free(struct codec *codec); /* accepts NULL */
+
+enum think { THINK_DEFAULT = -1, THINK_OFF, THINK_ON };
+
+/* Start from {0}, and release with prompt_free() even after a failure. */
+struct prompt {
+    struct buf text;
+    struct tokens tokens;
+    bool raw;       /* no template made it, so its reply is not split into reasoning and text */
+    bool thinks;    /* the reply is expected to start with reasoning */
+    int checkpoint; /* for struct request */
+};
+
+bool prompt_of_text(const struct codec *codec, struct str text, struct prompt *out, struct error *err);
+
+/* If the chat `goes_on`, this also finds how many of the tokens the next turn's prompt will start with. */
+bool prompt_of_chat(const struct codec *codec, json *messages, enum think think, bool goes_on, struct prompt *out,
+                    struct error *err);
+void prompt_free(struct prompt *prompt);
+
+/* Appends {role, content} to an array of messages. Empty `reasoning` is left out. */
+void messages_add(json *messages, const char *role, struct str content, struct str reasoning);
+void messages_cut(json *messages, int n); /* keeps the first n */

@@ -1,0 +1,120 @@
+#include "llm/llm.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+#include "base/platform.h"
+
+static bool can_run(const char *folder, struct error *err) {
+    struct model *model = model_load(folder, &(struct model_options){.random_weights = true, .quant_bits = 16}, err);
+    bool ok = model;
+    model_free(model);
+    return ok;
+}
+
+struct hub_options llm_needs(bool weights) {
+    return (struct hub_options){.need = weights ? HUB_WEIGHTS : HUB_SETTINGS, .accept = can_run};
+}
+
+static bool open_codec(struct llm *llm, const char *template_file, struct error *err) {
+    llm->codec = codec_load(llm->options.model.random_weights ? NULL : llm->path, template_file, err);
+    if (llm->codec) llm->options.model.n_tokens = llm->codec->n_tokens;
+    else model_free(model_load(llm->path, &llm->options.model, err)); /* a fault of the model itself says more */
+    return llm->codec;
+}
+
+struct llm *llm_open(const char *path, const struct llm_options *options, struct error *err) {
+    struct llm *llm = allocate(1, sizeof *llm);
+    *llm = (struct llm){.path = format("%s", path), .options = options->runner};
+    if (open_codec(llm, options->template_file, err)) return llm;
+    llm_free(llm);
+    return NULL;
+}
+
+bool llm_start(struct llm *llm, struct error *err) {
+    llm->runner = runner_open(llm->path, &llm->options, err);
+    return llm->runner;
+}
+
+void llm_free(struct llm *llm) {
+    if (!llm) return;
+    runner_close(llm->runner);
+    codec_free(llm->codec);
+    free(llm->path);
+    free(llm);
+}
+
+struct reply_options reply_options_default(void) {
+    return (struct reply_options){.logprobs = -1,
+                                  .sampling = {.temperature = NAN,
+                                               .top_k = -1,
+                                               .top_p = NAN,
+                                               .min_p = NAN,
+                                               .presence_penalty = NAN,
+                                               .frequency_penalty = NAN,
+                                               .repetition_penalty = NAN,
+                                               .seed = platform_entropy()}};
+}
+
+static struct sampling with_defaults(struct sampling s, const struct sampling *model) {
+    if (isnan(s.temperature)) s.temperature = model->temperature;
+    if (s.top_k < 0) s.top_k = model->top_k;
+    if (isnan(s.top_p)) s.top_p = model->top_p;
+    if (isnan(s.min_p)) s.min_p = model->min_p;
+    if (isnan(s.presence_penalty)) s.presence_penalty = model->presence_penalty;
+    if (isnan(s.frequency_penalty)) s.frequency_penalty = model->frequency_penalty;
+    if (isnan(s.repetition_penalty)) s.repetition_penalty = model->repetition_penalty;
+    return s;
+}
+
+static struct request request_of(const struct llm *llm, const struct prompt *prompt,
+                                 const struct reply_options *options) {
+    const struct model *model = llm->runner->model;
+    struct request request = {.prompt = prompt->tokens.ids,
+                              .n_prompt = prompt->tokens.n,
+                              .max_tokens = options->max_tokens ? options->max_tokens : INT_MAX,
+                              .sampling = with_defaults(options->sampling, &model->sampling[prompt->thinks]),
+                              .logprobs = options->logprobs >= 0,
+                              .n_best = MAX(options->logprobs, 0),
+                              .checkpoint = prompt->checkpoint};
+    if (options->ignore_eos || llm->options.model.random_weights) return request;
+    static_assert((int)MODEL_MAX_STOP_TOKENS < ENGINE_MAX_STOP_TOKENS, "there is room for the tokenizer's");
+    for (int i = 0; i < model->n_stop_tokens; i++) request.stop_tokens[request.n_stop_tokens++] = model->stop_tokens[i];
+    if (llm->codec->eos >= 0) request.stop_tokens[request.n_stop_tokens++] = llm->codec->eos;
+    return request;
+}
+
+struct relay {
+    const struct listener *listener;
+    struct reply *reply;
+    struct token_event *last;
+};
+
+static void relay_event(void *context, const struct token_event *event) {
+    struct relay *relay = context;
+    *relay->last = *event;
+    if (event->token < 0) return;
+    if (relay->listener->token) relay->listener->token(relay->listener->context, event);
+    if (event->finish != FINISH_STOP) reply_add(relay->reply, event->token);
+}
+
+bool llm_reply(struct llm *llm, const struct prompt *prompt, const struct reply_options *options,
+               const struct listener *listener, struct token_event *last, struct error *err) {
+    if (llm->broken) return fail(err, "the device has failed; load the model again");
+    struct engine *engine = llm->runner->engine;
+    struct relay relay = {.listener = listener, .last = last};
+    struct request request = request_of(llm, prompt, options);
+    request.sink = relay_event;
+    request.context = &relay;
+    int64_t id = engine_add(engine, &request, err);
+    if (!id) return false;
+
+    relay.reply =
+        reply_open(llm->codec->tokenizer, buf_str(&prompt->text), prompt->raw, listener->text, listener->context);
+    while (!llm->broken && !engine_idle(engine)) {
+        if (*listener->cancel) engine_cancel(engine, id);
+        llm->broken = !engine_step(engine, err);
+    }
+    reply_close(relay.reply);
+    return !llm->broken;
+}

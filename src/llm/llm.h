@@ -1,0 +1,54 @@
+/* A model in use within one process: both halves, and one reply at a time from them. The commands and the library
+ * share it.
+ *
+ * Call order: llm_open; llm_start; llm_reply any number of times; llm_free. Opening is quick and starting is not, so
+ * make the first prompt between them, and a bad one is refused at once. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "llm/codec.h"
+#include "llm/runner.h"
+#include "text/reply.h"
+#include "weights/hub.h"
+
+struct llm_options {
+    struct runner_options runner;
+    const char *template_file; /* or NULL for the model's own */
+};
+
+struct llm {
+    char *path; /* the model's folder or, with random weights, maybe its config */
+    struct runner_options options;
+    struct codec *codec;
+    struct runner *runner; /* NULL until started */
+    bool broken;           /* the device failed, and every further reply will */
+};
+
+/* What to ask of hub_resolve(): only the files needed, and no weights for a model that Ridge cannot run. */
+struct hub_options llm_needs(bool weights);
+
+struct llm *llm_open(const char *path, const struct llm_options *options, struct error *err);
+bool llm_start(struct llm *llm, struct error *err);
+void llm_free(struct llm *llm); /* accepts NULL */
+
+struct reply_options {
+    int max_tokens;           /* 0 for all that the context leaves */
+    struct sampling sampling; /* NaN, or a negative top_k, means the model's default */
+    bool ignore_eos;
+    int logprobs; /* alternatives wanted with each token's log-probability, or -1 for no log-probabilities */
+};
+
+struct reply_options reply_options_default(void); /* with a fresh seed */
+
+/* Where a reply goes as it is made. */
+struct listener {
+    reply_sink *text;
+    void (*token)(void *context, const struct token_event *event); /* may be NULL */
+    void *context;
+    const atomic_bool *cancel; /* read between steps: a thread, a signal handler or these calls may set it */
+};
+
+/* Returns when the reply has ended; `last` is then its last event. */
+bool llm_reply(struct llm *llm, const struct prompt *prompt, const struct reply_options *options,
+               const struct listener *listener, struct token_event *last, struct error *err);

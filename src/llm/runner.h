@@ -1,0 +1,36 @@
+/* The engine half of a loaded model: its weights on a device, with an engine. It knows no text. */
+#pragma once
+
+#include "engine/engine.h"
+#include "model/model.h"
+
+enum { MAX_THREADS = 1024, MAX_CONTEXT = 1 << 24 }; /* bounds on what a user may ask for */
+
+/* Zero is the default of every field. */
+struct runner_options {
+    const char *device; /* as backend_open() takes it; "auto" by default */
+    int threads;
+    struct model_options model;
+    struct engine_options engine; /* one slot and the model's whole context by default */
+
+    /* Told, in one line, when less is granted than was asked for. */
+    void (*warn)(const char *text);
+};
+
+struct runner {
+    struct model *model;
+    struct backend *backend;
+    struct engine *engine;
+};
+
+struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err);
+void runner_close(struct runner *runner); /* accepts NULL */
+
+/* options->engine, with its defaults filled in. */
+struct engine_options runner_engine_options(const struct runner_options *options, const struct model *model);
+
+/* Opens the device and has `start` compile something on it. If that fails on a GPU that "auto" chose, it warns and
+ * tries the CPU. */
+typedef bool device_starter(void *context, struct backend *backend, struct error *err);
+struct backend *device_start(const struct runner_options *options, device_starter *start, void *context,
+                             struct error *err);
