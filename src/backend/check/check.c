@@ -24,6 +24,10 @@ static const struct promise *promise_of(const char *device) {
     return p;
 }
 
+double check_tolerance(const struct program *p, const char *device) {
+    return tolerance_of(p, promise_of(device)->arithmetic);
+}
+
 /* The column that differs most, and by how much of the row's rms. A NaN on either side differs infinitely. */
 static double row_error(const float *got, const float *wanted, int n, int *column) {
     double worst = 0, squares = 0;
@@ -108,7 +112,7 @@ void check_run(int index, const char *const *devices, int n, int threads, struct
         struct check_result *result = &results[i];
         *result = (struct check_result){.status = CHECK_SKIPPED};
         if (check->host_only && !promise->host) continue;
-        if (check->judge == AGAINST_REF) result->tolerance = tolerance_of(&program, promise->arithmetic);
+        if (check->judge == AGAINST_REF) result->tolerance = check_tolerance(&program, devices[i]);
         struct run run = {.device = devices[i],
                           .threads = check->threads ? check->threads : threads,
                           .program = &program,

@@ -2,6 +2,7 @@
  * op, drives it through backend.h, and compares the logits with ref's, or with the device's own from another run. */
 #pragma once
 
+#include "backend/program.h"
 #include "base/error.h"
 
 enum check_status { CHECK_PASSED, CHECK_FAILED, CHECK_SKIPPED /* the device does not promise this */ };
@@ -18,3 +19,6 @@ const char *check_name(int index);
 
 /* Runs one check on each of `n` devices, named as for backend_open(). They share the work of ref. */
 void check_run(int index, const char *const *devices, int n, int threads, struct check_result *results);
+
+/* How far a device's logit may lie from ref's, over the rms of its row, if the program's activations are near 1. */
+double check_tolerance(const struct program *p, const char *device);
