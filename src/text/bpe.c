@@ -8,6 +8,15 @@ struct symbol {
     int rank, result;  /* of merging with the symbol after; the rank is 0 if it cannot, or if this one is gone */
 };
 
+enum { N_RECENT = 4096 };
+
+/* A word, and where in the output its ids already stand. */
+struct recent {
+    char bytes[23];
+    uint8_t n_bytes;
+    int first, n_ids;
+};
+
 static void push(struct bpe *b, uint64_t key) {
     RESERVE(b->heap, b->heap_room, b->n_heap + 1);
     size_t at = b->n_heap++;
@@ -39,7 +48,7 @@ static void join(struct bpe *b, const struct vocab *v, int left, int right) {
     if (s->rank) push(b, (uint64_t)s->rank << 32 | (uint64_t)left);
 }
 
-void bpe_encode(struct bpe *b, const struct vocab *v, struct str word, struct tokens *out) {
+static void merge_word(struct bpe *b, const struct vocab *v, struct str word, struct tokens *out) {
     RESERVE(b->symbols, b->symbols_room, word.n);
     int n = 0;
     for (size_t i = 0; i < word.n; i++) {
@@ -62,7 +71,27 @@ void bpe_encode(struct bpe *b, const struct vocab *v, struct str word, struct to
     for (int at = n ? 0 : -1; at >= 0; at = b->symbols[at].after) tokens_add(out, b->symbols[at].id);
 }
 
+void bpe_encode(struct bpe *b, const struct vocab *v, struct str word, struct tokens *out) {
+    if (word.n > sizeof b->recent->bytes) {
+        merge_word(b, v, word, out);
+        return;
+    }
+    if (!b->recent) b->recent = allocate(N_RECENT, sizeof *b->recent);
+    uint32_t hash = 0;
+    for (size_t i = 0; i < word.n; i++) hash = hash * 33 + (uint8_t)word.p[i];
+    struct recent *r = &b->recent[hash % N_RECENT];
+    if (str_equal(word, (struct str){r->bytes, r->n_bytes})) {
+        for (int i = 0; i < r->n_ids; i++) tokens_add(out, out->ids[r->first + i]);
+        return;
+    }
+    *r = (struct recent){.n_bytes = (uint8_t)word.n, .first = out->n};
+    memcpy(r->bytes, word.p, word.n);
+    merge_word(b, v, word, out);
+    r->n_ids = out->n - r->first;
+}
+
 void bpe_free(struct bpe *b) {
+    free(b->recent);
     free(b->symbols);
     free(b->heap);
 }

@@ -4,11 +4,12 @@
 #include "text/tokenizer.h"
 #include "text/vocab.h"
 
-/* Scratch that serves one word after another. Start from {0}. */
+/* Scratch that serves one word after another, all for the same list of ids. Start from {0}. */
 struct bpe {
     struct symbol *symbols; /* a linked list, in place of the word's bytes */
     uint64_t *heap;         /* merges that were possible when queued: rank << 32 | the left symbol's index */
     size_t symbols_room, n_heap, heap_room;
+    struct recent *recent; /* short words by hash, since text repeats them; a collision only costs a miss */
 };
 
 /* Appends the word's ids. A byte that has no token is left out, as the `tokenizers` library leaves it out. */
