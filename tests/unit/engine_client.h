@@ -27,6 +27,9 @@ static inline void keep_event(void *context, const struct token_event *event) {
     assert_true(event->token < 0 || a->n < COUNT(a->tokens));
     if (event->token >= 0) a->tokens[a->n++] = event->token;
     assert_int_equal(event->timings.predicted_n, a->n);
+    /* The prompt's time ends, and the reply's starts, with the first token. */
+    assert_true(a->n > 1 ? event->timings.prompt_ms == a->last.timings.prompt_ms : event->timings.predicted_ms == 0);
+    assert_true(event->timings.predicted_ms >= a->last.timings.predicted_ms);
     a->last = *event;
 }
 

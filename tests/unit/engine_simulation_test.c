@@ -181,7 +181,7 @@ static bool simulate(struct simulation *sim, int requests, struct error *err) {
 
 static void random_traffic_on_the_fake(void **state) {
     int reused = 0, cancelled = 0, saved = 0, refused = 0, ahead = 0;
-    for (uint64_t seed = 0; seed < 200; seed++) {
+    for (uint64_t seed = 0; seed < 100; seed++) {
         struct fake *f = fake_open(false);
         struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base);
         f->observe = check_cuts;

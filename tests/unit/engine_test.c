@@ -139,6 +139,18 @@ static void decoding_runs_ahead_but_not_past_the_end(void **state) {
     rig_free(r);
 }
 
+static void a_newcomer_waits_only_for_the_step_in_flight(void **state) {
+    struct rig *r = rig_open(AHEAD, 2, 512, 16);
+    struct answer stream, newcomer;
+    add(r, greedy_request(r->text, 4, 200, &stream));
+    step(r, 5);
+    add(r, greedy_request(r->text, 10, 10, &newcomer));
+    step(r, 2);
+    assert_int_equal(stream.n, 7);
+    assert_int_equal(newcomer.n, 1);
+    rig_free(r);
+}
+
 static void a_cancelled_prompt_stops_at_once_and_keeps_its_work(void **state) {
     struct rig *r = rig_open(RECURRENT | AHEAD, 1, 512, 8);
     struct answer a;
@@ -237,6 +249,7 @@ int main(void) {
         cmocka_unit_test(kv_grows_with_use_in_large_steps),
         cmocka_unit_test(streams_flow_while_prompts_are_computed),
         cmocka_unit_test(decoding_runs_ahead_but_not_past_the_end),
+        cmocka_unit_test(a_newcomer_waits_only_for_the_step_in_flight),
         cmocka_unit_test(a_cancelled_prompt_stops_at_once_and_keeps_its_work),
         cmocka_unit_test(a_surplus_row_counts_as_consumed),
         cmocka_unit_test(recurrent_state_is_reused_live_or_from_its_checkpoint),
