@@ -10,6 +10,7 @@ void *program_allocate(struct program *p, size_t count, size_t size) {
 static struct value linear_output(const struct program *p, const struct linear_op *op) {
     struct value in = p->values[op->in], out = {VALUE_PROJECTION, linear_rows(op), in.selected, 0};
     assert(in.kind == (op->norm ? VALUE_STREAM : VALUE_FEATURE));
+    assert(!program_norm_of(p, op->in) || program_norm_of(p, op->in) == op->norm);
     for (int i = 0; i < op->n_parts; i++)
         assert(op->parts[i]->cols == in.width && layout_equal(op->parts[i]->layout, op->parts[0]->layout));
     assert(op->swiglu + (op->residual != NO_VALUE) + (op->bias != NULL) <= 1);
@@ -18,14 +19,18 @@ static struct value linear_output(const struct program *p, const struct linear_o
         out.kind = VALUE_FEATURE;
         out.width /= 2;
     } else if (op->residual != NO_VALUE) {
-        assert(p->values[op->residual].width == out.width && op->residual != op->in);
+        struct value sum = p->values[op->residual];
+        assert(sum.kind == VALUE_STREAM && sum.width == out.width && sum.selected == in.selected);
+        assert(op->residual != op->in);
         out.kind = VALUE_STREAM;
     }
     return out;
 }
 
+/* Whether a mixer can read these columns. It needs every row, so it cannot come after select. */
 static bool holds(const struct program *p, struct view view, int width) {
-    return p->values[view.value].kind == VALUE_PROJECTION && view.offset + width <= p->values[view.value].width;
+    struct value v = p->values[view.value];
+    return v.kind == VALUE_PROJECTION && !v.selected && view.offset + width <= v.width;
 }
 
 static struct value attention_output(const struct program *p, const struct attention_op *op) {
@@ -52,7 +57,8 @@ static struct value output_of(const struct program *p, const struct op *op) {
     case OP_SELECT: return (struct value){VALUE_STREAM, p->values[op->select.in].width, true, 0};
     case OP_SAMPLE: break;
     }
-    assert(holds(p, (struct view){op->sample.logits, 0}, op->sample.n_tokens) && p->values[op->sample.logits].selected);
+    struct value logits = p->values[op->sample.logits];
+    assert(logits.kind == VALUE_PROJECTION && logits.selected && op->sample.n_tokens <= logits.width);
     return (struct value){.selected = true, .buffer = -1};
 }
 

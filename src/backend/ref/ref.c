@@ -8,6 +8,7 @@
 /* A slot's state starts with this. Rollback is by brute force: a whole version of the state for each draft row. */
 struct state_head {
     int first_end; /* the position after the rows that version 0 has taken in */
+    int n_draft;   /* how many versions follow it */
 };
 
 struct ref {
@@ -78,8 +79,8 @@ static void run_span(struct ref *r, const struct span *s) {
         struct state_head *head = (struct state_head *)(r->states + r->size.state * s->slot);
         run.state = (float *)(head + 1);
         run.version = s->pos ? s->pos - head->first_end : 0;
-        assert(run.version >= 0 && run.version <= r->limits.draft);
-        head->first_end = s->pos + s->n_rows - s->n_draft;
+        assert(run.version >= 0 && run.version <= head->n_draft);
+        *head = (struct state_head){s->pos + s->n_rows - s->n_draft, s->n_draft};
     }
     for (int i = 0; i < r->program->n_ops; i++) {
         double start = clock_seconds();

@@ -25,6 +25,6 @@ size_t ref_state_floats(const struct op *op);
 /* Runs one op, and moves run->kv and run->state past its share of them. */
 void ref_run_op(struct ref_run *run, const struct op *op);
 
-/* `tokens` is the sequence up to and including `position`. */
+/* `tokens` is the sequence up to and including `position`. With every token dropped, the answer is 0. */
 int ref_sample(const float *logits, int n_tokens, const struct sampling *s, const uint32_t *mask, const int *tokens,
                int position);

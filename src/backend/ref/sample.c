@@ -1,4 +1,4 @@
-/* The five steps of sampling.h, by sorting the whole vocabulary. */
+/* The five steps of sampling.h, on a list of the whole vocabulary. */
 #include <stdlib.h>
 
 #include "backend/ref/ref.h"
@@ -32,18 +32,34 @@ static int with_ties(const struct candidate *sorted, int n, int all) {
     return n;
 }
 
-static int truncate_tail(const struct candidate *sorted, int n, const struct sampling *s) {
-    if (s->top_k) n = with_ties(sorted, MIN(s->top_k, n), n);
-    if (s->top_p < 1) {
-        double total = 0, better = 0;
-        for (int i = 0; i < n; i++) total += expf(sorted[i].score - sorted[0].score);
-        int kept = 0;
-        do better += expf(sorted[kept].score - sorted[0].score);
-        while (++kept < n && better < s->top_p * total);
-        n = with_ties(sorted, kept, n);
-    }
-    while (n > 1 && sorted[n - 1].score < sorted[0].score + logf(s->min_p)) n--;
-    return n;
+/* Returns how many candidates top_k and top_p keep, which are now the first. */
+static int truncate_tail(struct candidate *all, int n, const struct sampling *s) {
+    if (!s->top_k && s->top_p >= 1) return n;
+    qsort(all, n, sizeof *all, best_first);
+    if (s->top_k) n = with_ties(all, MIN(s->top_k, n), n);
+    if (s->top_p >= 1) return n;
+    double total = 0, better = 0;
+    for (int i = 0; i < n; i++) total += expf(all[i].score - all[0].score);
+    int kept = 0;
+    do better += expf(all[kept].score - all[0].score);
+    while (++kept < n && better < s->top_p * total);
+    return with_ties(all, kept, n);
+}
+
+static struct candidate best_of(const struct candidate *all, int n) {
+    struct candidate best = all[0];
+    for (int i = 1; i < n; i++)
+        if (best_first(&all[i], &best) < 0) best = all[i];
+    return best;
+}
+
+static int draw(struct candidate *all, int n, const struct sampling *s, int position) {
+    for (int i = 0; i < n; i++) all[i].score /= s->temperature;
+    n = truncate_tail(all, n, s);
+    float least = best_of(all, n).score + logf(s->min_p);
+    for (int i = 0; i < n; i++)
+        all[i].score += all[i].score < least ? -INFINITY : sampling_noise(sampling_key(s, position), all[i].token);
+    return best_of(all, n).token;
 }
 
 int ref_sample(const float *logits, int n_tokens, const struct sampling *s, const uint32_t *mask, const int *tokens,
@@ -51,18 +67,11 @@ int ref_sample(const float *logits, int n_tokens, const struct sampling *s, cons
     struct candidate *all = allocate(n_tokens, sizeof *all);
     for (int token = 0; token < n_tokens; token++) all[token] = (struct candidate){token, logits[token]};
     for (int i = 0; i < s->n_biases; i++) all[s->biases[i].token].score += s->biases[i].bias;
-    penalize(all, n_tokens, s, tokens, position);
-    for (int token = 0; token < n_tokens; token++) {
-        if (isnan(all[token].score) || (mask && !(mask[token / 32] >> token % 32 & 1))) all[token].score = -INFINITY;
-        if (s->temperature > 0) all[token].score /= s->temperature;
-    }
-    qsort(all, n_tokens, sizeof *all, best_first);
-    if (s->temperature > 0) {
-        int n = truncate_tail(all, n_tokens, s);
-        for (int i = 0; i < n; i++) all[i].score += sampling_noise(sampling_key(s, position), all[i].token);
-        qsort(all, n, sizeof *all, best_first);
-    }
-    int winner = all[0].token;
+    if (sampling_has_penalties(s)) penalize(all, n_tokens, s, tokens, position);
+    int n = 0;
+    for (int token = 0; token < n_tokens; token++)
+        if (!isnan(all[token].score) && (!mask || mask[token / 32] >> token % 32 & 1)) all[n++] = all[token];
+    int winner = !n ? 0 : s->temperature > 0 ? draw(all, n, s, position) : best_of(all, n).token;
     free(all);
     return winner;
 }
