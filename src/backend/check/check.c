@@ -28,19 +28,33 @@ double check_tolerance(const struct program *p, const char *device) {
     return tolerance_of(p, promise_of(device)->arithmetic);
 }
 
-/* The column that differs most, and by how much of the row's rms. A NaN on either side differs infinitely. */
-static double row_error(const float *got, const float *wanted, int n, int *column) {
-    double worst = 0, squares = 0;
+static double mean_square(const float *values, int n) {
+    double sum = 0;
+    for (int i = 0; i < n; i++) sum += (double)values[i] * values[i];
+    return sum / n;
+}
+
+static double trace_rms(const struct trace *t) {
+    double sum = 0, rows = 0;
+    for (int i = 0; i < t->sequences * t->context; i++)
+        if (t->rows[i].logits) sum += mean_square(t->rows[i].logits, t->n_tokens), rows++;
+    return sqrt(sum / rows);
+}
+
+/* The column that differs most, and by how much. A logit that is small by cancellation keeps the errors of an ordinary
+ * one, so its size counts as at least the rms of its row and of the run. A NaN on either side differs infinitely. */
+static double row_error(const float *got, const float *wanted, int n, double run_rms, int *column) {
+    double worst = 0, least = MAX(sqrt(mean_square(wanted, n)), run_rms);
     for (int i = 0; i < n; i++) {
-        double difference = fabs((double)got[i] - wanted[i]);
-        if (!isfinite(difference)) return *column = i, INFINITY;
-        if (difference > worst) worst = difference, *column = i;
-        squares += (double)wanted[i] * wanted[i];
+        double error = fabs((double)got[i] - wanted[i]) / MAX(fabsf(wanted[i]), least);
+        if (!isfinite(error) || !isfinite(least)) error = INFINITY;
+        if (error > worst) worst = error, *column = i;
     }
-    return squares > 0 ? worst / sqrt(squares / n) : INFINITY;
+    return worst;
 }
 
 static void compare_logits(const struct trace *got, const struct trace *wanted, struct check_result *result) {
+    double run_rms = trace_rms(wanted);
     int compared = 0;
     for (int i = 0; i < got->sequences * got->context; i++) {
         const struct trace_row *row = &got->rows[i];
@@ -48,7 +62,7 @@ static void compare_logits(const struct trace *got, const struct trace *wanted, 
         if (!row->logits || !logits) continue;
         compared++;
         int column = 0;
-        double error = row_error(row->logits, logits, got->n_tokens, &column);
+        double error = row_error(row->logits, logits, got->n_tokens, run_rms, &column);
         if (error <= result->error) continue;
         result->error = error;
         error_set(&result->detail,

@@ -9,7 +9,7 @@ enum check_status { CHECK_PASSED, CHECK_FAILED, CHECK_SKIPPED /* the device does
 
 struct check_result {
     enum check_status status;
-    double error;        /* the worst logit's, over the rms of its row; or a count; infinite if the run broke off */
+    double error;        /* the worst logit's, relative; or a count of tokens; infinite if the run broke off */
     double tolerance;    /* 0 where results must be exact */
     struct error detail; /* of a failure: where the worst row was, or what the back end said */
 };

@@ -5,11 +5,14 @@
 #include "base/random.h"
 
 #define OUTLIER 0x1p18f
+#define BLOCK_RMS 0.6f /* roughly, of what a block adds to the stream */
 
 struct builder {
     struct recipe recipe;
     struct program program;
     int stream;
+    int blocks;   /* added to it so far */
+    float anchor; /* 0, or the size of its channel 0, which then dwarfs the rest */
     uint64_t draws;
 };
 
@@ -28,11 +31,13 @@ static float *norm(struct builder *b, int n, float gain) {
     return vector(b, n, 0.96f * gain, 0.28f * gain); /* the rms is `gain` */
 }
 
-/* Channel 0 of a stream with an outlier takes over the rms, which the weights make up for. */
+/* An anchor takes over the rms, which the weights make up for. */
 static const float *stream_norm(struct builder *b, float gain) {
-    if (b->recipe.outliers != OUTLIERS_STREAM) return norm(b, b->recipe.hidden, gain);
-    float *weights = norm(b, b->recipe.hidden, gain * OUTLIER);
-    weights[0] = gain / sqrtf((float)b->recipe.hidden);
+    int n = b->recipe.hidden;
+    if (b->anchor == 0) return norm(b, n, gain);
+    float size = b->blocks ? sqrtf((float)(n * b->blocks)) * BLOCK_RMS : 1; /* of the other channels together */
+    float *weights = norm(b, n, gain * b->anchor / size);
+    weights[0] = gain / sqrtf((float)n);
     return weights;
 }
 
@@ -119,6 +124,7 @@ static void project(struct builder *b, float gain, const struct matrix *const *p
 static void add_to_stream(struct builder *b, int feature, float loud) {
     struct matrix *m = loud_matrix(b, b->recipe.hidden, b->program.values[feature].width, 1, 1 / loud);
     b->stream = add_linear(b, "output", (struct linear_op){.in = feature, .parts = {m}, .residual = b->stream});
+    b->blocks++;
 }
 
 static void add_feed_forward(struct builder *b) {
@@ -187,10 +193,25 @@ static void add_deltanet(struct builder *b) {
     add_to_stream(b, program_add(&b->program, (struct op){.kind = OP_DELTANET, .name = "deltanet", .deltanet = op}), 1);
 }
 
+/* A mixer's output is nearly zero in some rows, as where q is at right angles to k, and the last norm would magnify
+ * their rounding errors without bound. So a program of mixers has an anchor too, which makes that norm a constant. */
+static float anchor_of(const struct recipe *r) {
+    if (r->outliers == OUTLIERS_STREAM) return OUTLIER;
+    return strpbrk(r->blocks, "AD") && !strchr(r->blocks, 'F') ? 64 : 0;
+}
+
+static const struct matrix *anchored_table(struct builder *b, int rows) {
+    struct matrix *m = program_allocate(&b->program, 1, sizeof *m);
+    *m = (struct matrix){rows, b->recipe.hidden, layout_default(16), MATRIX_MEMORY, .stored = layout_default(16)};
+    store_floats(b, m, 1, 1);
+    for (int row = 0; row < rows; row++)
+        put(DTYPE_BF16, m->at.data, (size_t)row * m->cols, row % 2 ? b->anchor : -b->anchor);
+    return m;
+}
+
 static void add_embed(struct builder *b) {
-    struct matrix *table = matrix(b, b->recipe.vocabulary + b->recipe.padding);
-    for (int row = 0; b->recipe.outliers == OUTLIERS_STREAM && row < table->rows; row++)
-        put(table->stored.floats, table->at.data, (size_t)row * table->cols, row % 2 ? OUTLIER : -OUTLIER);
+    int rows = b->recipe.vocabulary + b->recipe.padding;
+    const struct matrix *table = b->anchor != 0 ? anchored_table(b, rows) : matrix(b, rows);
     b->stream = program_add(&b->program, (struct op){.kind = OP_EMBED, .name = "embed", .embed = {table}});
 }
 
@@ -229,7 +250,7 @@ static struct recipe with_defaults(struct recipe r) {
 }
 
 struct program recipe_build(const struct recipe *recipe) {
-    struct builder b = {.recipe = with_defaults(*recipe)};
+    struct builder b = {.recipe = with_defaults(*recipe), .anchor = anchor_of(recipe)};
     b.program.epsilon = b.recipe.epsilon;
     add_embed(&b);
     for (const char *block = recipe->blocks; *block; block++) {

@@ -24,26 +24,27 @@ static double f32(void) {
     return 8192 * rounding(0x1p-23);
 }
 
-/* The step is a group's largest value over 127. That is about 3 times the rms for 64 normal values, and about 5 times
- * for features, which are products of two. */
-static double int8(enum value_kind input) {
-    return rounding((input == VALUE_STREAM ? 3.0 : 5.0) / 127);
+/* The step is a group's largest value over 127. That is about 3 times the rms for 64 normal values. Features are
+ * products with long tails, so in the worst row one of them makes up the whole rms. */
+static double int8(enum value_kind input, int group) {
+    return rounding((input == VALUE_STREAM ? 3 : sqrt(group)) / 127);
 }
 
 static double linear(const struct program *p, const struct op *op, struct arithmetic a, double input) {
     struct layout layout = op->linear.parts[0]->layout;
     double variance = input + bf16(a.bf16_operands);
-    if (layout.group && a.int8_inputs) variance += int8(p->values[op->linear.in].kind);
+    if (layout.group && a.int8_inputs) variance += int8(p->values[op->linear.in].kind, layout.group);
     if (!layout_equal(layout, layout_default(16))) variance += bf16(a.bf16_operands); /* the weights */
     if (op->linear.residual == NO_VALUE) variance += bf16(a.bf16_operands);           /* the projection */
     return op->linear.swiglu ? 2 * variance : variance;                               /* two factors */
 }
 
-/* An error in q or k is multiplied by the size of the scores, and becomes a relative error of the weights. Then come
- * v, the weights' own rounding, and the gate. */
-static double attention(struct arithmetic a, double input) {
+/* An error in q or k is multiplied by the size of the scores, and becomes a relative error of the weights. A head's
+ * outputs all share it, so with few heads it averages out less. Then come v, the weights' rounding, and the gate. */
+static double attention(const struct attention_op *op, struct arithmetic a, double input) {
     double q = input + bf16(a.bf16_operands), kv = input + bf16(a.bf16_kv);
-    return SCORE_DEVIATION * SCORE_DEVIATION * (q + kv) + kv + bf16(a.bf16_operands) + input;
+    double scores = SCORE_DEVIATION * SCORE_DEVIATION * (q + kv);
+    return scores * (1 + 1.0 / op->heads) + kv + bf16(a.bf16_operands) + input;
 }
 
 /* Six factors: q, v, z, the two gates together, and k twice. The chunked form rounds as many operands. */
@@ -58,7 +59,9 @@ double tolerance_of(const struct program *p, struct arithmetic arithmetic) {
         switch (op->kind) {
         case OP_EMBED: break;
         case OP_LINEAR: variance[i] = linear(p, op, arithmetic, variance[op->linear.in]) + f32(); break;
-        case OP_ATTENTION: variance[i] = attention(arithmetic, variance[op->attention.q.value]) + f32(); break;
+        case OP_ATTENTION:
+            variance[i] = attention(&op->attention, arithmetic, variance[op->attention.q.value]) + f32();
+            break;
         case OP_DELTANET: variance[i] = deltanet(arithmetic, variance[op->deltanet.qkv.value]) + f32(); break;
         case OP_SELECT: variance[i] = variance[op->select.in]; break;
         case OP_SAMPLE: variance[i] = variance[op->sample.logits]; break;

@@ -10,5 +10,5 @@ struct arithmetic {
     bool bf16_operands; /* of every product, mixers' included, and projections */
 };
 
-/* For the error of any one logit over the rms of its row, in a program made by recipe_build(). */
+/* For the relative error of any one logit, in a program made by recipe_build(). */
 double tolerance_of(const struct program *p, struct arithmetic arithmetic);
