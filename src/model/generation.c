@@ -31,8 +31,8 @@ static bool read_sampling(const json *settings, struct sampling *s, struct error
               json_read_int(settings, "top_k", -1, INT32_MAX, &s->top_k, err) &&
               json_read_float(settings, "top_p", 1e-9f, 1, &s->top_p, err) &&
               json_read_float(settings, "min_p", 0, 1, &s->min_p, err) &&
-              json_read_float(settings, "presence_penalty", -100, 100, &s->presence_penalty, err) &&
-              json_read_float(settings, "frequency_penalty", -100, 100, &s->frequency_penalty, err) &&
+              json_read_float(settings, "presence_penalty", -2, 2, &s->presence_penalty, err) &&
+              json_read_float(settings, "frequency_penalty", -2, 2, &s->frequency_penalty, err) &&
               json_read_float(settings, "repetition_penalty", 0.01f, 100, &s->repetition_penalty, err);
     s->top_k = MAX(s->top_k, 0); /* -1 is vLLM's way to turn it off */
     if (!draws) s->temperature = 0;

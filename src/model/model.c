@@ -80,10 +80,7 @@ static bool load(struct model *model, const struct config *c, const char *path, 
         model->checkpoint = checkpoint_open(path, c->root, err);
         if (!model->checkpoint || !generation_read(model, c, path, err)) return false;
     }
-    if (!build_program(model, c, options, err)) return false;
-    return options->n_tokens <= c->vocabulary ||
-           fail(err, "%s: the tokenizer has %d tokens but \"vocab_size\" is %d; use the model's own tokenizer.json",
-                path, options->n_tokens, c->vocabulary);
+    return build_program(model, c, options, err);
 }
 
 struct model *model_load(const char *path, const struct model_options *options, struct error *err) {
