@@ -13,13 +13,18 @@ struct reply {
     void *context;
     enum reply_part part;
     bool may_open;  /* the next token is the first, and the tags count */
-    bool after_tag; /* nothing but white space has come since a tag */
+    bool after_tag; /* nothing but padding has come since a tag */
     struct utf8_stream characters;
     struct buf pending; /* between tokens, only the white space that ends the reasoning so far */
 };
 
 static bool is_space(char c) {
     return c == ' ' || (c >= '\t' && c <= '\r');
+}
+
+/* Text may open with an indented line, so it loses only newlines. */
+static bool is_padding(enum reply_part part, char c) {
+    return part == REPLY_TEXT ? c == '\n' : is_space(c);
 }
 
 bool reply_starts_in_reasoning(struct str prompt) {
@@ -50,7 +55,7 @@ static void hand_over(struct reply *r, size_t n) {
 }
 
 static void add_bytes(struct reply *r, struct str bytes) {
-    while (r->after_tag && bytes.n && is_space(bytes.p[0])) bytes = str_slice(bytes, 1, bytes.n);
+    while (r->after_tag && bytes.n && is_padding(r->part, bytes.p[0])) bytes = str_slice(bytes, 1, bytes.n);
     if (bytes.n) r->after_tag = false;
     size_t held = r->pending.n;
     utf8_stream_add(&r->characters, bytes, &r->pending);

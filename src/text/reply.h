@@ -15,8 +15,8 @@ struct reply;
 bool reply_starts_in_reasoning(struct str prompt);
 
 /* The reply is reasoning from where the prompt, or its own first token, opens <think>, until the first </think>. The
- * tags, the white space next to them and special tokens are left out. With `raw`, all but special tokens is text,
- * as it is where the tokenizer has no </think> token. */
+ * tags, the white space inside them, the newlines after them and special tokens are left out. With `raw`, all but
+ * special tokens is text, as it is where the tokenizer has no </think> token. */
 struct reply *reply_open(const struct tokenizer *t, struct str prompt, bool raw, reply_sink *sink, void *context);
 void reply_add(struct reply *r, int token);
 void reply_close(struct reply *r); /* hands over what was held back, and frees; accepts NULL */

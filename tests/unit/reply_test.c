@@ -68,6 +68,7 @@ static void reasoning_is_told_from_text_however_it_is_cut(void **state) {
         const char *generated, *reasoning, *text;
     } cases[] = {
         {THINKING, false, "\nSo.\n\n  Yes. \n</think>\n\nIt is\n so.\n<|im_end|>", "So.\n\n  Yes.", "It is\n so.\n"},
+        {THINKING, false, "So.\n</think>\n\n    indented", "So.", "    indented"},
         {THINKING, false, "</think>\n\nNo thought", "", "No thought"},
         {THINKING, false, "a <think> b</think>c </think> <think>d", "a <think> b", "c </think> <think>d"},
         {THINKING, false, "<think>\nagain</think>", "again", ""},
