@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -83,10 +82,9 @@ size_t platform_free_memory(void) {
     return (size_t)fmax(0, fmin(available, cgroup_limit(memory_in)));
 }
 
+/* Not getrusage(), whose figure starts from that of the process that launched this one. */
 size_t platform_peak_memory(void) {
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    return (size_t)usage.ru_maxrss * 1024;
+    return (size_t)fmax(0, 1024 * find_number("/proc/self", "status", "VmHWM:", 0));
 }
 
 void platform_cpu_name(char *out, size_t size) {
