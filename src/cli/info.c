@@ -35,7 +35,7 @@ static int stored_bits(const char *path) {
 
 /* Without the weights, random ones of the same width stand in. */
 static struct model *load_shape(const char *name, struct model_options *options, struct error *err) {
-    char *path = resolve_with_progress(name, llm_needs(false), err);
+    char *path = resolve_with_progress(name, (struct hub_options){.need = HUB_SETTINGS}, err);
     if (!path) return NULL;
     if (!options->random_weights && !weights_on_disk(name)) {
         int stored = stored_bits(path);

@@ -24,7 +24,8 @@ void warn_user(const char *text) {
 
 struct llm *load_model(const char *name, struct llm_options options, struct error *err) {
     options.runner.warn = warn_user;
-    char *path = resolve_with_progress(name, llm_needs(!options.runner.model.random_weights), err);
+    enum hub_need need = options.runner.model.random_weights ? HUB_SETTINGS : HUB_WEIGHTS;
+    char *path = resolve_with_progress(name, (struct hub_options){.need = need}, err);
     struct llm *llm = path ? llm_open(path, &options, err) : NULL;
     free(path);
     return llm;

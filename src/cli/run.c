@@ -99,7 +99,7 @@ static bool take_turn(struct run *run, struct str text, bool goes_on, struct err
                        : prompt_of_chat(run->llm->codec, run->messages, run->think, goes_on, &prompt, err);
     ok = ok && (run->llm->runner || llm_start(run->llm, err)) &&
          answer_show(run->llm, &prompt, &run->reply, run->json, &answer, err);
-    run->interrupted = answer.finish == FINISH_CANCELLED;
+    run->interrupted = ok && answer.finish == FINISH_CANCELLED;
     struct str said = buf_str(&answer.parts[REPLY_TEXT]), thought = buf_str(&answer.parts[REPLY_REASONING]);
     if (ok && (said.n || thought.n || !run->interrupted)) messages_add(run->messages, "assistant", said, thought);
     else messages_cut(run->messages, n_before);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "llm/llm.h"
+#include "weights/hub.h"
 
 struct ridge_model {
     struct llm *llm;
@@ -40,8 +41,7 @@ static bool load(struct ridge_model *model, const char *name, const struct ridge
                                              .threads = o.threads,
                                              .model.quant_bits = o.quant_bits,
                                              .engine = {.context = o.context, .memory = o.memory}}};
-    struct hub_options needs = llm_needs(true);
-    char *path = hub_resolve(name, &needs, err);
+    char *path = hub_resolve(name, &(struct hub_options){.need = HUB_WEIGHTS, .accept = model_check_config}, err);
     model->llm = path ? llm_open(path, &options, err) : NULL;
     free(path);
     return model->llm && llm_start(model->llm, err);

@@ -5,17 +5,6 @@
 
 #include "base/platform.h"
 
-static bool can_run(const char *folder, struct error *err) {
-    struct model *model = model_load(folder, &(struct model_options){.random_weights = true, .quant_bits = 16}, err);
-    bool ok = model;
-    model_free(model);
-    return ok;
-}
-
-struct hub_options llm_needs(bool weights) {
-    return (struct hub_options){.need = weights ? HUB_WEIGHTS : HUB_SETTINGS, .accept = can_run};
-}
-
 static bool open_codec(struct llm *llm, const char *template_file, struct error *err) {
     llm->codec = codec_load(llm->options.model.random_weights ? NULL : llm->path, template_file, err);
     if (llm->codec) llm->options.model.n_tokens = llm->codec->n_tokens;

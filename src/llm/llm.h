@@ -10,7 +10,6 @@
 #include "llm/codec.h"
 #include "llm/runner.h"
 #include "text/reply.h"
-#include "weights/hub.h"
 
 struct llm_options {
     struct runner_options runner;
@@ -24,9 +23,6 @@ struct llm {
     struct runner *runner; /* NULL until started */
     bool broken;           /* the device failed, and every further reply will */
 };
-
-/* What to ask of hub_resolve(): only the files needed, and no weights for a model that Ridge cannot run. */
-struct hub_options llm_needs(bool weights);
 
 struct llm *llm_open(const char *path, const struct llm_options *options, struct error *err);
 bool llm_start(struct llm *llm, struct error *err);
