@@ -1,7 +1,10 @@
 """What the tests of the binary share. RIDGE names the binary; the default is build/ridge."""
 
+import json
 import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,3 +46,33 @@ def refusal():
         return result.stderr
 
     return run
+
+
+@pytest.fixture(scope="session")
+def answer():
+    """The object that `ridge run --json` prints, greedy unless the arguments say otherwise."""
+
+    def run(model, *args, **options):
+        return json.loads(run_ridge("run", model, "--json", "--temperature", 0, *args, **options).stdout)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def toy_q4(tmp_path_factory):
+    """The toy model as `mlx_lm.convert -q` writes it."""
+    folder = tmp_path_factory.mktemp("mlx") / "toy-q4"
+    convert = [sys.executable, "-m", "mlx_lm", "convert", "-q", "--hf-path", TOY, "--mlx-path", folder]
+    subprocess.run(convert, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def toy_copy(tmp_path):
+    return Path(shutil.copytree(TOY, tmp_path / "toy", copy_function=shutil.copyfile))
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))

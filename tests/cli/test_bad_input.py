@@ -1,0 +1,121 @@
+"""Bad models and prompts, end to end: status 1 and one line that names the cause. test_pull.py has bad downloads."""
+
+import json
+import struct
+
+import pytest
+from conftest import TOY, edit_json
+
+SHARD = "model.safetensors-00002-of-00002.safetensors"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 123\n"
+
+
+def cut_shard(folder):
+    (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1000])
+
+
+def offsets_outside_the_file(folder):
+    data = (folder / SHARD).read_bytes()
+    (length,) = struct.unpack_from("<Q", data)
+    header = json.loads(data[8 : 8 + length])
+    tensor = next(entry for name, entry in header.items() if name != "__metadata__")
+    tensor["data_offsets"] = [offset + 2**40 for offset in tensor["data_offsets"]]
+    text = json.dumps(header).encode()
+    (folder / SHARD).write_bytes(struct.pack("<Q", len(text)) + text + data[8 + length :])
+
+
+def with_config(text_config=(), **keys):
+    def change(config):
+        config.update(keys)
+        config["text_config"].update(text_config)
+
+    return lambda folder: edit_json(folder / "config.json", change)
+
+
+def with_file(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def without(*names):
+    return lambda folder: [(folder / name).unlink() for name in names]
+
+
+DAMAGES = {
+    "cut shard": (cut_shard, [SHARD, "download"]),
+    "missing shard": (without(SHARD), [SHARD, "download"]),
+    "pointer for a shard": (with_file(SHARD, POINTER), [SHARD, "git lfs pull"]),
+    "pointer for the tokenizer": (with_file("tokenizer.json", POINTER), ["tokenizer.json", "git lfs pull"]),
+    "no tokenizer": (without("tokenizer.json"), ["tokenizer.json"]),
+    "not a model's folder": (without("config.json", "tokenizer.json"), ["config.json"]),
+    "unknown architecture": (with_config({"model_type": "mamba"}, model_type="mamba"), ["mamba", "qwen3_5"]),
+    "unknown quantization": (with_config(quantization_config={"quant_method": "gptq"}), ["gptq"]),
+    "shape against the config": (with_config({"intermediate_size": 768}), ["mlp.gate_proj", "768", "512"]),
+    "offsets outside the file": (offsets_outside_the_file, [SHARD]),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGES)
+def test_damaged_model(refusal, toy_copy, name):
+    damage, words = DAMAGES[name]
+    damage(toy_copy)
+    line = refusal("run", toy_copy, "Hello")
+    assert all(word in line for word in words), line
+
+
+@pytest.mark.parametrize("command", [["run", "Hello"], ["bench"], ["perplexity", TOY / "README.md"]])
+def test_model_too_large_for_the_memory(refusal, toy_copy, command):
+    """Some 4 TB: allocating first would not end in a message."""
+    with_config({"hidden_size": 2**15, "intermediate_size": 2**17, "num_hidden_layers": 160, "layer_types": None})(
+        toy_copy
+    )
+    line = refusal(command[0], toy_copy, *command[1:], "--random-weights", "--quant", "bf16", "--device", "cpu")
+    assert "memory" in line and "--quant" in line
+
+
+def test_memory_flag_is_a_limit(refusal):
+    assert "allowed" in refusal("run", TOY, "Hello", "--memory", "1.5M", "--device", "cpu")
+
+
+def test_prompt_longer_than_the_context(refusal):
+    line = refusal("run", TOY, "a b " * 100, "--context", 64)
+    assert "64" in line and "--context" in line
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% if",
+    ],
+)
+def test_template_that_never_ends(refusal, tmp_path, template):
+    path = tmp_path / "endless.jinja"
+    path.write_text(template)
+    assert "endless.jinja" in refusal("run", TOY, "Hello", "--chat-template", path)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
+def test_text_that_is_not_utf8(refusal, tmp_path, encoding):
+    path = tmp_path / "text.txt"
+    path.write_text("un café", encoding=encoding)
+    assert f"{path}: line 1 is not UTF-8" in refusal("perplexity", TOY, path)
+    assert "standard input: line 1" in refusal("run", TOY, "-", stdin=path.read_text(errors="surrogateescape"))
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["run", TOY, "caf\udce9"], "UTF-8"),
+        (["run", TOY, "", "--raw"], "empty"),
+        (["run", TOY, "Hello", "--device", "abacus"], "--device abacus"),
+        (["run", TOY, "Hello", "--logit-bias", "4026=1"], "4026"),
+        (["run", TOY, "Hello", "--chat-template", "missing.jinja"], "missing.jinja"),
+        (["run", TOY / "config.json", "Hello"], "--random-weights"),
+        (["perplexity", TOY, "missing.txt"], "missing.txt"),
+        (["perplexity", TOY, "/dev/null"], "too short"),
+        (["bench", TOY, "--context", 100], "--context"),
+    ],
+)
+def test_other_refusals(refusal, args, words):
+    assert words in refusal(*args)

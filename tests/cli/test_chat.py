@@ -1,0 +1,193 @@
+"""The chat of `ridge run`: scripted through a pipe, and typed on a pseudo-terminal."""
+
+import fcntl
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import termios
+
+import pytest
+from conftest import RIDGE, TOY
+from tokenizers import Tokenizer
+
+TOKENIZER = Tokenizer.from_file(str(TOY / "tokenizer.json"))
+TURNS = ["The code word is window.", '"""\nRepeat this exactly:\nSome text in between.\n"""', "What is the code word?"]
+CHAT = ["run", TOY, "--temperature", "0"]
+needs_libedit = pytest.mark.skipif(b"el_gets" not in RIDGE.read_bytes(), reason="built without RIDGE_EDIT")
+
+
+def prompt_of(turn):
+    return TOKENIZER.decode(turn["prompt_token_ids"], skip_special_tokens=False)
+
+
+@pytest.fixture
+def chat(ridge):
+    def run(messages, *args):
+        result = ridge(*CHAT, "--json", "--max-tokens", 40, *args, stdin="\n".join(messages))
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize("think", ["off", "on"])
+def test_earlier_turns_are_not_computed_again(chat, think):
+    """This template rewrites each reply, so what lasts ends where the reply's <think> began."""
+    turns = chat(TURNS, "--think", think)
+    assert [turn["text"] for turn in turns] == ["OK.", "Some text in between.", "The code word is window."]
+    lasting = [turn["prompt_token_ids"].index(TOKENIZER.token_to_id("<think>")) for turn in turns]
+    assert [turn["timings"]["cache_n"] for turn in turns] == [0, *lasting[:-1]]
+    assert all(t["timings"]["cache_n"] + t["timings"]["prompt_n"] == len(t["prompt_token_ids"]) for t in turns)
+
+
+def test_a_template_that_keeps_reasoning_also_spares_the_replies(chat, tmp_path):
+    template = tmp_path / "keeping.jinja"
+    template.write_text("{%- set preserve_thinking = true %}\n" + (TOY / "chat_template.jinja").read_text())
+    first, second = chat(TURNS[:2], "--chat-template", template)
+    assert first["reasoning"] and first["reasoning"] in prompt_of(second)
+    assert second["timings"]["cache_n"] == len(first["prompt_token_ids"]) + len(first["token_ids"]) - 1
+
+
+def test_clear_keeps_only_the_system_message_and_exit_ends(chat):
+    _, asked = chat([TURNS[0], "", "/clear\r", TURNS[2], "/exit", TURNS[2]], "--system", "Be brief.")
+    assert asked["text"] == "I was given no code word."
+    assert "Be brief." in prompt_of(asked)
+
+
+def test_a_script_is_told_of_a_refused_message(refusal):
+    assert "context" in refusal(*CHAT, "--context", 16, stdin="word " * 50)
+
+
+class Terminal:
+    """The binary, in a session of its own, on a terminal that turns Ctrl-C into a signal."""
+
+    def __init__(self, args):
+        self.fd, child = pty.openpty()
+        self.process = subprocess.Popen(
+            [RIDGE, *map(str, args)],
+            stdin=child,
+            stdout=child,
+            stderr=child,
+            env=os.environ | {"TERM": "xterm", "LC_ALL": "C"},
+            start_new_session=True,
+            preexec_fn=self.take_control,
+        )
+        os.close(child)
+        self.unread = b""
+
+    @staticmethod
+    def take_control():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def expect(self, text):
+        """Returns what was shown up to and including `text`."""
+        while text.encode() not in self.unread:
+            assert select.select([self.fd], [], [], 120)[0], self.unread
+            self.unread += os.read(self.fd, 65536)
+        before, found, self.unread = self.unread.partition(text.encode())
+        return (before + found).decode()
+
+    def send(self, keys):
+        os.write(self.fd, keys.encode())
+
+    def wait_for_prompt(self):
+        """Keys that come before the program sleeps in its read would meet the terminal's own line editing."""
+        self.expect("> ")
+        with open(f"/proc/{self.process.pid}/stat") as stat:
+            while stat.read().rpartition(") ")[2][0] != "S":
+                stat.seek(0)
+
+    def type(self, keys):
+        self.wait_for_prompt()
+        self.send(keys)
+
+    def turn(self):
+        self.expect('{"text":')
+        return json.loads('{"text":' + self.expect("}}\r\n"))
+
+
+@pytest.fixture
+def terminal():
+    opened = []
+
+    def start(*args):
+        opened.append(Terminal([*CHAT, *args]))
+        return opened[-1]
+
+    yield start
+    for t in opened:
+        t.process.kill()
+        t.process.wait()
+        os.close(t.fd)
+
+
+def test_reasoning_is_dim_and_text_is_not(terminal):
+    t = terminal()
+    t.type("The code word is window.\r")
+    shown = t.expect("prompt: ")
+    assert re.search(r"\x1b\[2m.+\x1b\[0m", shown)
+    assert re.sub(r"\x1b\[2m.*?\x1b\[0m", "", shown, flags=re.DOTALL).endswith("\r\n\r\nOK.\r\n\x1b[2mprompt: ")
+    t.type("\x04")
+    assert t.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("mode", [[], ["--json"]])
+def test_control_characters_do_not_reach_the_terminal(terminal, mode):
+    (escape,) = TOKENIZER.encode("\x1b").ids
+    t = terminal("Hello", "--think=off", "--max-tokens", 3, f"--logit-bias={escape}=100", *mode)
+    assert "\x1b" not in t.expect("\\u001b" * 3)
+
+
+def test_ctrl_c_ends_only_the_reply(terminal):
+    t = terminal("--think=off")
+    t.type("The code word is window.\r")
+    t.expect("OK.")
+    t.type("never sent")
+    t.expect("sent")
+    t.send("\x03")
+    t.type("Say hello forever\r")
+    t.expect("hello hello")
+    t.send("\x03")
+    t.expect("interrupted")
+    t.type("What is the code word?\r")
+    assert re.search(r"The code word is window\.\s+\S*prompt: \d+ tokens after \d+ cached", t.expect("tok/s"))
+    t.type("/exit\r")
+    assert t.process.wait(60) == 0
+
+
+def catches_sigint(process):
+    with open(f"/proc/{process.pid}/status") as status:
+        return int(re.search(r"SigCgt:\s+(\w+)", status.read())[1], 16) >> (signal.SIGINT - 1) & 1
+
+
+def test_ctrl_c_ends_a_long_prefill_and_then_the_script(terminal):
+    t = terminal("a b " * 30_000, "--json")
+    while not catches_sigint(t.process):
+        assert t.process.poll() is None
+    t.send("\x03")
+    turn = t.turn()
+    assert (turn["finish_reason"], turn["token_ids"]) == ("cancelled", [])
+    assert t.process.wait(60) == -signal.SIGINT
+
+
+def test_a_person_may_go_on_after_a_refused_message(terminal):
+    t = terminal("--context", 40, "--think=off")
+    t.type("a b " * 30 + "\r")
+    assert "context" in t.expect("ridge: ") + t.expect("\n")
+    t.type("The code word is window.\r")
+    t.expect("OK.")
+
+
+@needs_libedit
+def test_editing_history_and_paste(terminal):
+    t = terminal("--json", "--think=off", "--max-tokens", 1)
+    t.type("afé 你x好\x1b[D\x7f\x01c\r")  # left, backspace, start of line
+    assert "user\ncafé 你好<|im_end|>" in prompt_of(t.turn())
+    t.type("\x1b[A!\r")
+    assert "user\ncafé 你好!<|im_end|>" in prompt_of(t.turn())
+    t.type("\x1b[200~one\r\ttwo\r\n\r/exit\x1b[201~.\r")
+    assert "user\none\n\ttwo\n\n/exit.<|im_end|>" in prompt_of(t.turn())
