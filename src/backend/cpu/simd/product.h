@@ -79,26 +79,29 @@ INLINE const char *dot_block(enum codes form, const char *at, const struct block
 /* A group adds scale * x.scale * (codes . x.codes) for each of its blocks, and then bias * x.sum. */
 INLINE void code_tile(enum codes form, struct layout layout, const char *at, int cols, const struct block *x,
                       size_t stride, int rows, float *sums) {
-    for (const struct block *end = x + cols / BLOCK; x < end;) {
-        const char *factors = at;
-        floats scales[2] = {0}, biases[2];
-        at += FACTOR_BYTES;
-        if (form != UNPACKED) __builtin_prefetch(factors + PREFETCH_BYTES);
-        for (int left = layout.group; left; left -= BLOCK, x++) {
-            ints dots[CODE_TILE][2];
-            at = dot_block(form, at, x, stride, rows, dots);
-            widen_panel(layout.floats, factors, scales);
-            UNROLLED for (int i = 0; i < 2 * rows; i++) {
-                ints dot = form == BYTES ? dots[i / 2][i % 2] : nibble_total(dots[i / 2][i % 2]);
-                floats scale = scales[i % 2] * x[i / 2 * stride].scale;
-                store(sums + i * LANES, fused(__builtin_convertvector(dot, floats), scale, load(sums + i * LANES)));
-            }
+    floats tile[2 * CODE_TILE];
+    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = load(sums + i * LANES);
+    const char *factors = at;
+    for (int col = 0; col < cols; col += BLOCK, x++) {
+        if (!(col & (layout.group - 1))) {
+            if (form != UNPACKED) __builtin_prefetch(at + PREFETCH_BYTES);
+            factors = at;
+            at += FACTOR_BYTES;
         }
+        ints dots[CODE_TILE][2];
+        floats scales[2], biases[2];
+        at = dot_block(form, at, x, stride, rows, dots);
+        widen_panel(layout.floats, factors, scales);
+        UNROLLED for (int i = 0; i < 2 * rows; i++) {
+            ints dot = form == BYTES ? dots[i / 2][i % 2] : nibble_total(dots[i / 2][i % 2]);
+            tile[i] = fused(__builtin_convertvector(dot, floats), scales[i % 2] * x[i / 2 * stride].scale, tile[i]);
+        }
+        if ((col + BLOCK) & (layout.group - 1)) continue;
         widen_panel(layout.floats, factors + FACTOR_BYTES / 2, biases);
         for (int i = 0; form == BYTES && BYTE_ZERO && i < 2; i++) biases[i] += scales[i] * (float)BYTE_ZERO;
-        UNROLLED for (int i = 0; i < 2 * rows; i++)
-            store(sums + i * LANES, fused(biases[i % 2], splat((x - 1)[i / 2 * stride].sum), load(sums + i * LANES)));
+        UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = fused(biases[i % 2], splat(x[i / 2 * stride].sum), tile[i]);
     }
+    UNROLLED for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, tile[i]);
 }
 
 INLINE void code_tiles(enum codes form, struct layout layout, const char *at, int cols, const struct block *x,

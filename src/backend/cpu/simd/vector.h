@@ -13,7 +13,11 @@
 #include "backend/cpu/kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 enum { PANEL = 2 * LANES };
 
