@@ -70,6 +70,12 @@ if(RIDGE_EDIT AND libedit_FOUND)
   set_source_files_properties(src/cli/editor.c PROPERTIES COMPILE_DEFINITIONS RIDGE_EDIT)
 endif()
 
+# What `ridge doctor` says of this build.
+string(JOIN " " build_options $<CONFIG> cuda=$<TARGET_EXISTS:ridge-cuda> curl=$<TARGET_EXISTS:PkgConfig::download_libraries>
+  edit=$<TARGET_EXISTS:PkgConfig::libedit> sanitize=$<BOOL:${RIDGE_SANITIZE}>)
+set_property(SOURCE src/cli/doctor.c PROPERTY COMPILE_DEFINITIONS
+  "RIDGE_COMPILER=\"${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}\"" "RIDGE_OPTIONS=\"${build_options}\"")
+
 add_library(ridge_library SHARED src/library/ridge.c)
 target_link_libraries(ridge_library PRIVATE ridge_core)
 target_link_options(ridge_library PRIVATE LINKER:--exclude-libs,ALL)

@@ -25,14 +25,13 @@ static bool opens(const char *device, const char *otherwise) {
 
 /* Returns the number of failures. */
 static int run_check(int index, const char *const *devices, int n) {
-    static const char *const words[] = {[CHECK_PASSED] = "ok", [CHECK_FAILED] = "FAILED", [CHECK_SKIPPED] = "skipped"};
     struct check_result results[COUNT(all_devices)];
     int failures = 0;
     check_run(index, devices, n, THREADS, results);
     for (int i = 0; i < n; i++) {
         const struct check_result *r = &results[i];
-        printf("%-7s %-12s %-52s error %-9.3g tolerance %.3g\n", words[r->status], devices[i], check_name(index),
-               r->error, r->tolerance);
+        printf("%-7s %-12s %-52s error %-9.3g tolerance %.3g\n", check_status_name(r->status), devices[i],
+               check_name(index), r->error, r->tolerance);
         if (r->status == CHECK_FAILED) printf("        %s\n", r->detail.text), failures++;
     }
     fflush(stdout);
@@ -46,7 +45,7 @@ int main(int argc, char **argv) {
         else filter = argv[i];
     }
     int n = 0, ran = 0, failures = 0;
-    if (named && !opens(named, "FAILED ")) return EXIT_FAILURE;
+    if (named && !opens(named, "failed ")) return EXIT_FAILURE;
     if (named) devices[n++] = named;
     for (int i = 0; !named && i < COUNT(all_devices); i++)
         if (strstr(all_devices[i], family) && opens(all_devices[i], "skipped")) devices[n++] = all_devices[i];

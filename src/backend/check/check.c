@@ -117,6 +117,10 @@ const char *check_name(int index) {
     return checks[index].name;
 }
 
+const char *check_status_name(enum check_status status) {
+    return status == CHECK_PASSED ? "passed" : status == CHECK_FAILED ? "failed" : "skipped";
+}
+
 void check_run(int index, const char *const *devices, int n, int threads, struct check_result *results) {
     const struct check *check = &checks[index];
     struct program program = recipe_build(&check->recipe);

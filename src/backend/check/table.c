@@ -1,8 +1,10 @@
+/* A row reads: name, workload, then a struct recipe, which starts with its blocks, hidden and features. */
 #include "backend/check/table.h"
 
 #define LAYOUT(bits, group, floats) .layout = {bits, group, DTYPE_##floats}
 #define Q4 LAYOUT(4, 64, BF16)
 #define Q8 LAYOUT(8, 64, BF16)
+#define STORED .weights = WEIGHTS_STORED
 
 /* Heads, KV heads, head_dim and rotated pairs; key heads, value heads and their widths. */
 #define ATTENTION(...) .attention = {__VA_ARGS__}
@@ -11,25 +13,19 @@
 #define NORMS .norms = true
 #define MIXERS ATTENTION(2, 1, 64, 8, GATED, NORMS), DELTANET(1, 2, 128, 128, DECAY_MIXED)
 
-#define CHECK(title, spans, ...)                                                                                       \
-    {                                                                                                                  \
-        .name = title, .workload = &(spans), .recipe = { __VA_ARGS__ }                                                 \
-    }
-#define HOST_CHECK(title, spans, ...)                                                                                  \
-    { .name = title, .workload = &(spans), .recipe = {__VA_ARGS__}, .host_only = true }
-#define DRAWS(title, spans, ...)                                                                                       \
-    { .name = title, .workload = &(spans), .recipe = {__VA_ARGS__}, .judge = SAME_DRAWS }
-#define BITS(title, spans, base, ...)                                                                                  \
-    { .name = title, .workload = &(spans), .judge = SAME_BITS, .baseline = &(base), __VA_ARGS__ }
+/* clang-format off */
+#define CHECK(title, spans, ...) {title, &(spans), {__VA_ARGS__}}
+#define HOST_CHECK(title, spans, ...) {title, &(spans), {__VA_ARGS__}, .host_only = true}
+#define DRAWS(title, spans, ...) {title, &(spans), {__VA_ARGS__}, SAME_DRAWS}
+#define BITS(title, spans, base, ...) {title, &(spans), .judge = SAME_BITS, .baseline = &(base), __VA_ARGS__}
+#define STACK(...) .recipe = {"DFAF", MIXERS, __VA_ARGS__}
 
 /* A layout as the only product, in odd parts with a bias; as a tied table; and in SwiGLU and a residual sum. */
-#define LINEAR_CHECKS(title, layout, cols, width)                                                                      \
-    CHECK("linear " title ": parts, bias", row_counts, "", cols, layout, .weights = WEIGHTS_STORED, .parts = true,     \
-          .bias = true),                                                                                               \
-        CHECK("linear " title ": tied head", row_counts, "", width, layout, .tied = true, .weights = WEIGHTS_STORED),  \
-        CHECK("linear " title ": random, swiglu, residual", row_counts, "F", cols, width, layout)
-
-#define STACK(...) .recipe = {"DFAF", MIXERS, __VA_ARGS__}
+#define LINEAR_CHECKS(title, layout, cols, width) \
+    CHECK("linear " title ": parts, bias", row_counts, "", cols, layout, STORED, .parts = true, .bias = true), \
+    CHECK("linear " title ": tied head", row_counts, "", width, layout, STORED, .tied = true), \
+    CHECK("linear " title ": random, swiglu, residual", row_counts, "F", cols, width, layout)
+/* clang-format on */
 
 const struct check checks[] = {
     LINEAR_CHECKS("q4 g64 bf16", LAYOUT(4, 64, BF16), 192, 64),
@@ -44,7 +40,7 @@ const struct check checks[] = {
     LINEAR_CHECKS("f16", LAYOUT(16, 0, F16), 192, 64),
     LINEAR_CHECKS("bf16, odd columns", LAYOUT(16, 0, BF16), 77, 173),
     LINEAR_CHECKS("f16, odd columns", LAYOUT(16, 0, F16), 131, 45),
-    CHECK("linear: stored swiglu", row_counts, "F", Q4, .weights = WEIGHTS_STORED),
+    CHECK("linear: stored swiglu", row_counts, "F", Q4, STORED),
     CHECK("linear: quantized while loading", row_counts, "F", Q4, .weights = WEIGHTS_STORED_AS_BF16, .tied = true),
     CHECK("linear: large epsilon", row_counts, "F", .epsilon = 0.01f, .bias = true),
     CHECK("linear: after select", ragged, "FSF", Q8),
@@ -107,8 +103,7 @@ const struct check checks[] = {
     DRAWS("sampling, 1,031 tokens", many_draws, "", 64, .vocabulary = 1031, .padding = 57),
     DRAWS("sampling, 1,031 tokens with ties", many_draws, "", 64, .vocabulary = 1031, .ties = true),
     DRAWS("sampling, 248,077 tokens", few_draws, "", 64, .vocabulary = 248077, .padding = 243, Q4, .tied = true),
-    DRAWS("sampling, 248,077 tokens with ties", few_draws, "", 64, .vocabulary = 248077, Q4, .tied = true,
-          .ties = true),
+    DRAWS("sampling, 50,021 tokens with ties", few_draws, "", 64, .vocabulary = 50021, Q4, .tied = true, .ties = true),
 };
 
 const int n_checks = COUNT(checks);

@@ -1,0 +1,165 @@
+/* ridge doctor: this build, this machine's devices and whether their kernels are right, as a report for a bug. */
+#include <stdlib.h>
+#include <sys/utsname.h>
+
+#include "backend/backend.h"
+#include "backend/check/check.h"
+#include "cli/options.h"
+#include "cli/output.h"
+#include "cli/progress.h"
+
+enum { MAX_DEVICES = 32 };
+
+/* The devices that opened. */
+struct patients {
+    const char *names[MAX_DEVICES];
+    json *records[MAX_DEVICES];
+    int n;
+};
+
+static const char *text(const json *object, const char *key) {
+    return json_str(json_get(object, key)).p;
+}
+
+static double number(const json *object, const char *key) {
+    return json_object_get_double(json_get(object, key));
+}
+
+static void put_build(json *report) {
+    struct utsname host = {0};
+    uname(&host);
+    char *system = format("%s %s %s", host.sysname, host.release, host.machine);
+    put_text(report, "version", STR(RIDGE_VERSION));
+    put_text(report, "compiler", STR(RIDGE_COMPILER));
+    put_text(report, "options", STR(RIDGE_OPTIONS));
+    put_text(report, "system", str_of(system));
+    free(system);
+}
+
+/* Lists the device if it opens, or else if `expected`. */
+static bool add_device(json *devices, const char *name, bool expected, struct patients *patients, struct error *err) {
+    struct backend *b = backend_open(name, 0, err);
+    if (!b && !expected) return false;
+    json *device = json_object_new_object();
+    json_object_array_add(devices, device);
+    put_text(device, "device", str_of(name));
+    put_bool(device, "available", b);
+    if (!b) {
+        put_text(device, "reason", str_of(err->text));
+        return false;
+    }
+    put_text(device, "description", str_of(b->description));
+    put_int(device, "free_bytes", (int64_t)b->calls->free_memory(b));
+    double bandwidth = b->calls->read_bandwidth(b);
+    put_real(device, "read_bytes_per_second", bandwidth > 0 ? bandwidth : NAN);
+    backend_close(b);
+    patients->names[patients->n] = text(device, "device");
+    patients->records[patients->n++] = device;
+    return true;
+}
+
+static bool add_devices(json *devices, const char *choice, struct patients *patients, struct error *err) {
+    if (strcmp(choice, "auto") != 0) return add_device(devices, choice, true, patients, err);
+    if (!add_device(devices, "cpu", true, patients, err)) return false;
+    for (int i = 0, found = true; found && patients->n < MAX_DEVICES; i++) {
+        char *name = format("cuda:%d", i);
+        found = add_device(devices, name, i == 0, patients, err);
+        free(name);
+    }
+    return true;
+}
+
+static json *record_of(const char *name, const struct check_result *result) {
+    json *record = json_object_new_object();
+    put_text(record, "name", str_of(name));
+    put_text(record, "status", str_of(check_status_name(result->status)));
+    put_real(record, "error", result->error);
+    put_real(record, "tolerance", result->tolerance);
+    if (result->status == CHECK_FAILED) put_text(record, "detail", str_of(result->detail.text));
+    return record;
+}
+
+/* Returns the number of failures. */
+static int add_checks(const struct patients *patients, const char *only) {
+    struct check_result results[MAX_DEVICES];
+    int failures = 0;
+    for (int i = 0; i < patients->n; i++) put(patients->records[i], "checks", json_object_new_array());
+    for (int check = 0; check < check_count(); check++) {
+        if (!strstr(check_name(check), only)) continue;
+        check_run(check, patients->names, patients->n, 0, results);
+        for (int i = 0; i < patients->n; i++) {
+            json_object_array_add(json_get(patients->records[i], "checks"), record_of(check_name(check), &results[i]));
+            failures += results[i].status == CHECK_FAILED;
+        }
+    }
+    return failures;
+}
+
+static void print_machine(const json *report) {
+    const json *devices = json_get(report, "devices");
+    printf("%-12s %s, %s, %s\n", "ridge", text(report, "version"), text(report, "compiler"), text(report, "options"));
+    printf("%-12s %s\n", "system", text(report, "system"));
+    for (int i = 0; i < json_count(devices); i++) {
+        const json *d = json_at(devices, i);
+        double bandwidth = number(d, "read_bytes_per_second");
+        printf("%-12s ", text(d, "device"));
+        if (json_get(d, "reason")) printf("unavailable: %s", text(d, "reason"));
+        else printf("%s; %s free", text(d, "description"), size_text((int64_t)number(d, "free_bytes")).text);
+        if (bandwidth > 0) printf("; reads %.1f GB/s", bandwidth / 1e9);
+        putchar('\n');
+    }
+    putchar('\n');
+    fflush(stdout); /* the checks take a while, and a broken driver may end the process */
+}
+
+static int count_status(const json *checks, enum check_status status) {
+    int n = 0;
+    for (int i = 0; i < json_count(checks); i++)
+        n += json_equals(json_get(json_at(checks, i), "status"), check_status_name(status));
+    return n;
+}
+
+static void print_checks(const json *device) {
+    const json *checks = json_get(device, "checks");
+    printf("%-12s checks: %d passed, %d failed, %d skipped\n", text(device, "device"),
+           count_status(checks, CHECK_PASSED), count_status(checks, CHECK_FAILED), count_status(checks, CHECK_SKIPPED));
+    for (int i = 0; i < json_count(checks); i++) {
+        const json *c = json_at(checks, i);
+        if (!json_get(c, "detail")) continue;
+        printf("  %s: error %.3g, tolerance %.3g\n    %s\n", text(c, "name"),
+               json_get(c, "error") ? number(c, "error") : INFINITY, number(c, "tolerance"), text(c, "detail"));
+    }
+}
+
+static bool names_a_check(const char *part) {
+    for (int i = 0; i < check_count(); i++)
+        if (strstr(check_name(i), part)) return true;
+    return false;
+}
+
+bool command_doctor(struct call *call, struct error *err) {
+    const char *device = "auto", *only = "";
+    bool as_json = false;
+    const struct option options[] = {
+        {"--device", "NAME", "cpu, cuda, cuda:N or ref (the CPU and every GPU)", option_text, &device},
+        {"--only", "TEXT", "run only the checks with TEXT in their names, such as attention", option_text, &only},
+        {"--json", NULL, "print one JSON object, with every check", option_flag, &as_json},
+    };
+    options_parse(call, options, COUNT(options));
+    if (!names_a_check(only)) wrong_call(call, "--only: no check has \"%.80s\" in its name", only);
+
+    json *report = json_object_new_object();
+    struct patients patients = {0};
+    put_build(report);
+    bool ok = add_devices(put(report, "devices", json_object_new_array()), device, &patients, err);
+    if (ok) {
+        if (!as_json) print_machine(report);
+        int failures = add_checks(&patients, only);
+        put_int(report, "failures", failures);
+        if (as_json) output_json(json_object_get(report));
+        for (int i = 0; !as_json && i < patients.n; i++) print_checks(patients.records[i]);
+        if (failures) ok = fail(err, "%d of the checks failed; please report this, with the output above", failures);
+    }
+    json_object_put(report);
+    return ok;
+}
