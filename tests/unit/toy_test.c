@@ -27,7 +27,7 @@ static int open_toy(void **state) {
     t->cases = json_get(t->expected, "cases");
     assert_in_range(json_count(t->cases), 1, MAX_CASES);
     assert_ok(t->model = model_load(setting("RIDGE_TEST_MODEL", "data/toy-qwen3.5"), &(struct model_options){0}, &err));
-    assert_ok(t->backend = backend_open(setting("RIDGE_TEST_DEVICE", "cpu"), 0, &err));
+    assert_ok(t->backend = backend_open(setting("RIDGE_TEST_DEVICE", "cpu"), 1, &err));
     struct engine_options options = {.slots = MAX_CASES, .context = CONTEXT};
     assert_ok(t->engine = engine_open(t->backend, &t->model->program, &options, &err));
     return 0;
