@@ -5,7 +5,7 @@
 #include "base/file.h"
 #include "text/jinja/jinja.h"
 
-/* A conversation of 2,000 messages and 30 MB with 200 tools takes about a tenth of each. */
+/* A conversation of 2,000 messages and 30 MB with 200 tools fits several times over. */
 static const struct jinja_limits limits = {.work = (size_t)4 << 30, .memory = 512 << 20};
 
 struct chat_template {

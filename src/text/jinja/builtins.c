@@ -180,7 +180,10 @@ struct value builtin_call(struct run *r, const struct builtin *b, struct value s
 
 /* Undefined if there is no such method. */
 static struct value find_method(struct run *r, struct value v, struct str name) {
-    static const struct builtin *const tables[KIND_FUNCTION + 1] = {[KIND_STRING] = string_methods, [KIND_LIST] = list_methods, [KIND_TUPLE] = list_methods, [KIND_DICT] = dict_methods};
+    static const struct builtin *const tables[KIND_FUNCTION + 1] = {[KIND_STRING] = string_methods,
+                                                                    [KIND_LIST] = list_methods,
+                                                                    [KIND_TUPLE] = list_methods,
+                                                                    [KIND_DICT] = dict_methods};
     const struct builtin *method = tables[v.kind] ? find(r, tables[v.kind], name) : NULL;
     if (!method) return UNDEFINED(name);
     struct value *self = run_allocate(r, 1, sizeof *self);

@@ -27,8 +27,8 @@ struct builtin {
     const char *parameters[MAX_PARAMETERS]; /* {"*"} takes anything, and leaves it in `all` */
 };
 
-extern const struct builtin string_methods[], string_filters[]; /* strings.c */
-extern const struct builtin value_filters[], list_methods[], dict_methods[];    /* filters.c */
+extern const struct builtin string_methods[], string_filters[];              /* strings.c */
+extern const struct builtin value_filters[], list_methods[], dict_methods[]; /* filters.c */
 
 /* NULL if there is none. */
 const struct builtin *find_filter(struct run *r, struct str name);

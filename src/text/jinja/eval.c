@@ -1,6 +1,6 @@
 /* Walks the tree. Statements write to the run's text; a macro or a captured block takes back what it wrote.
- * Each pass of a loop frees what it allocated. Only a namespace can carry a value out of one, so setting a member is
- * the one place that keeps memory. */
+ * Those two, and each pass of a loop, free what they allocated. Only a namespace can carry a value out of them, so
+ * setting a member is the one place that keeps memory. */
 #include "text/jinja/tree.h"
 
 enum flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE };
@@ -31,9 +31,11 @@ static enum flow execute_and_close(struct run *r, const struct node *statements,
 }
 
 static struct value capture(struct run *r, const struct node *statements, struct scope *s) {
-    size_t mark = r->text.n;
+    const struct block *mark = r->blocks;
+    size_t start = r->text.n;
     execute_and_close(r, statements, s);
-    return STRING(run_take(r, mark));
+    run_release(r, mark);
+    return STRING(run_take(r, start));
 }
 
 static struct value look_up(struct run *r, struct str name, const struct scope *s) {
@@ -186,6 +188,7 @@ static void assign(struct run *r, const struct node *target, struct value v, str
 
 /* Whether the loop has an item at `index`. */
 static bool loop_reaches(struct run *r, struct loop *loop, size_t index) {
+    run_enter(r);
     while (loop->items.n <= index && loop->waiting.n) {
         const struct block *mark = r->blocks;
         struct value item = *loop->waiting.p++;
@@ -195,6 +198,7 @@ static bool loop_reaches(struct run *r, struct loop *loop, size_t index) {
         if (value_truth(evaluate(r, loop->node->d, &s))) loop->items.p[loop->items.n++] = item;
         run_release(r, mark);
     }
+    run_leave(r);
     return index < loop->items.n;
 }
 

@@ -8,8 +8,9 @@
 #include "text/jinja/jinja.h"
 
 enum {
-    STEP = 32,       /* the work of one small operation, in bytes touched */
-    MAX_DEPTH = 1000 /* of blocks, macros, expressions and values together */
+    STEP = 32, /* the work of one small operation, in bytes touched */
+    MAX_DEPTH =
+        600 /* of blocks, macros, expressions and values together: under 512 KiB of stack, as a thread may have */
 };
 
 struct run {
