@@ -47,5 +47,7 @@ bool load_text(const char *path, struct buf *out, struct error *err) {
         memmove(out->p, out->p + mark.n, out->n - mark.n);
         buf_cut(out, out->n - mark.n);
     }
-    return check_utf8(buf_str(out), err) || fail_in(err, "%s", strcmp(path, "-") ? path : "standard input");
+    const char *name = strcmp(path, "-") ? path : "standard input";
+    if (!out->n) return fail(err, "%s is empty", name);
+    return check_utf8(buf_str(out), err) || fail_in(err, "%s", name);
 }

@@ -25,5 +25,5 @@ struct llm *load_model(const char *name, struct llm_options options, struct erro
 
 void warn_user(const char *text); /* one line on standard error */
 
-/* Reads UTF-8 text, without a byte order mark, into an empty buffer. "-" is standard input. */
+/* Reads UTF-8 text, without a byte order mark, into an empty buffer. No text is an error. "-" is standard input. */
 bool load_text(const char *path, struct buf *out, struct error *err);

@@ -103,6 +103,10 @@ def test_text_that_is_not_utf8(refusal, tmp_path, encoding):
     assert "standard input: line 1" in refusal("run", TOY, "-", stdin=path.read_text(errors="surrogateescape"))
 
 
+def test_text_of_one_token(refusal):
+    assert "too short" in refusal("perplexity", TOY, "-", stdin="a")
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [
@@ -113,7 +117,8 @@ def test_text_that_is_not_utf8(refusal, tmp_path, encoding):
         (["run", TOY, "Hello", "--chat-template", "missing.jinja"], "missing.jinja"),
         (["run", TOY / "config.json", "Hello"], "--random-weights"),
         (["perplexity", TOY, "missing.txt"], "missing.txt"),
-        (["perplexity", TOY, "/dev/null"], "too short"),
+        (["perplexity", TOY, "/dev/null"], "/dev/null is empty"),
+        (["run", TOY, "-"], "standard input is empty"),
         (["bench", TOY, "--context", 100], "--context"),
     ],
 )
