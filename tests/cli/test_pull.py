@@ -495,6 +495,26 @@ def test_partial_snapshot_of_python_is_completed(hub, pulled, python, states):
     assert hub.downloaded() == sorted(NEEDED)
 
 
+def test_info_takes_no_weights(ridge, hub, states):
+    ridge("info", ID)
+    assert hub.downloaded() == ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer_config.json"]
+    assert states() == {ID: "partial"}
+
+
+def test_run_completes_its_own_commit_and_then_needs_no_hub(ridge, hub, repo, python):
+    toy = contents(TOY)
+    hub.commit(toy)
+    commit = hub.main
+    for name in toy.keys() - {"chat_template.jinja"}:
+        huggingface_hub.hf_hub_download(filename=name, **python)
+    hub.commit(NEEDED)
+    ridge("run", ID, "Hello", "--max-tokens", 1)
+    assert contents(repo / "snapshots" / commit) == toy
+    hub.seen.clear()
+    ridge("run", ID, "Hello", "--max-tokens", 1)
+    assert not hub.seen
+
+
 def test_list(ridge, hub, cache, repo, pulled):
     assert ridge("list").stdout == "" and ridge("list", "--json").stdout == "[]\n"
     pulled()
