@@ -67,9 +67,9 @@ static struct value evaluate_dict(struct run *r, const struct node *n, struct sc
 }
 
 static struct arguments evaluate_arguments(struct run *r, const struct node *first, struct scope *s) {
-    struct arguments args = {0};
+    if (!first) return (struct arguments){0};
     size_t n = count_nodes(first);
-    if (n) args = (struct arguments){list_create(r, n), dict_create(r, n)};
+    struct arguments args = {list_create(r, n), dict_create(r, n)};
     for (const struct node *arg = first; arg; arg = arg->next) {
         if (arg->kind == NODE_KEYWORD) dict_put(r, &args.named, STRING(arg->name), evaluate(r, arg->a, s));
         else args.positional.p[args.positional.n++] = evaluate(r, arg, s);

@@ -7,11 +7,10 @@
 
 #include "text/jinja/jinja.h"
 
-enum {
-    STEP = 32, /* the work of one small operation, in bytes touched */
-    MAX_DEPTH =
-        600 /* of blocks, macros, expressions and values together: under 512 KiB of stack, as a thread may have */
-};
+enum { STEP = 32 }; /* the work of one small operation, in bytes touched */
+
+/* Of blocks, macros, expressions and values together. It fits in 512 KiB of stack, which is all a thread may have. */
+enum { MAX_DEPTH = 600 };
 
 struct run {
     const char *name; /* of the template, and */
