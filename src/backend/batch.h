@@ -36,4 +36,9 @@ struct span {
 struct batch {
     const struct span *spans;
     int n_spans;
+
+    /* If set, submit() calls it once before it reads any mask, and as late as it can: where the device runs ahead, the
+     * host then works out the masks while the model runs. */
+    void (*fill_masks)(void *context);
+    void *context;
 };

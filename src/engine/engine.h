@@ -61,6 +61,8 @@ struct request {
     int checkpoint;
     bool cold; /* reuse nothing */
 
+    struct steer *steer; /* NULL, or from steer.h: the engine takes it over, even if it refuses the request */
+
     void (*sink)(void *context, const struct token_event *event);
     void *context;
 };

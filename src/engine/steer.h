@@ -1,0 +1,30 @@
+/* What steers a reply's tokens: its phase (reasoning, text or call), the thinking budget, min_tokens and the grammar.
+ * It is a machine over tokens inside the engine, so no text depends on the timing of a socket. */
+#pragma once
+
+#include "text/tokenizer.h"
+#include "text/tools.h"
+
+/* What a model's requests share: the vocabulary, and a bounded cache of compiled grammars. Threads may share it. */
+struct steering;
+
+/* The tokenizer outlives it. `n_tokens` is the width of a mask, as in struct sample_op. */
+struct steering *steering_open(const struct tokenizer *t, int n_tokens, const int *stop_tokens, int n_stop_tokens);
+void steering_close(struct steering *s); /* accepts NULL */
+
+struct steer_options {
+    struct reply_rules rules;
+    bool in_reasoning;   /* the prompt ends inside <think> */
+    int thinking_budget; /* or -1 */
+    int min_tokens;
+};
+
+/* One reply's machine, for struct request. */
+struct steer;
+
+bool steer_needed(const struct steer_options *options); /* if not, the request runs faster without one */
+
+/* Compiles the grammar, which can take seconds, so call it from another thread than the engine's. It keeps nothing of
+ * `options`. Refuses a schema that is invalid or that nothing satisfies, naming the tool or the response format. */
+struct steer *steer_create(struct steering *s, const struct steer_options *options, struct error *err);
+void steer_free(struct steer *steer); /* accepts NULL */

@@ -1,0 +1,110 @@
+/* The one request type and the one stream of events beneath the API dialects. A dialect only translates: it sees no
+ * socket, tokenizer or engine, and nothing below it knows which was spoken. */
+#pragma once
+
+#include "llm/llm.h"
+#include "text/tools.h"
+
+enum { ASK_MAX_STOPS = 16, ASK_MAX_STOP_BYTES = 1024, ASK_MAX_TOOLS = 512 };
+
+enum ask_kind {
+    ASK_REPLY,
+    ASK_COUNT, /* only the prompt's length: one EVENT_START, then EVENT_END */
+};
+
+/* Start from ask_default(). It owns its json values and biases, which ask_free() releases; strs point into the
+ * request's body, which outlives it. */
+struct ask {
+    enum ask_kind kind;
+    bool stream;
+    const char *model; /* as the client named it, or NULL */
+
+    /* A chat, in OpenAI's shape but as loose as clients send it: conversation_normalize() comes later. */
+    json *messages;
+    json *tools;     /* all that the prompt shows, or NULL */
+    json *variables; /* chat_template_kwargs, or NULL; they win over the next two */
+    enum think think;
+    const char *effort; /* NULL, or none, minimal, low, medium, high, xhigh, max */
+
+    /* Or, with no messages, a raw prompt: a string, or an array of token ids. */
+    json *prompt;
+
+    struct reply_options options;
+    int min_tokens;      /* stop tokens are not drawn before this many */
+    int thinking_budget; /* tokens of reasoning before it is closed, or -1 for no limit */
+    bool cold;           /* reuse no cached prefix */
+    struct str stops[ASK_MAX_STOPS];
+    int n_stops;
+
+    enum tool_choice choice;
+    const char *forced_tool; /* with TOOLS_REQUIRED, the only one that may be called; or NULL for any */
+    bool single_call;
+    json *schema; /* as in struct reply_rules */
+};
+
+struct ask ask_default(void);
+void ask_free(struct ask *ask);
+
+enum refusal_kind {
+    REFUSED_INVALID,     /* 400 */
+    REFUSED_CONTEXT,     /* 400: the prompt is too long, which each agent recognizes by its own words */
+    REFUSED_KEY,         /* 401 */
+    REFUSED_ORIGIN,      /* 403 */
+    REFUSED_NOT_FOUND,   /* 404 */
+    REFUSED_METHOD,      /* 405 */
+    REFUSED_TOO_LARGE,   /* 413 */
+    REFUSED_BUSY,        /* 429 */
+    REFUSED_UNAVAILABLE, /* 503: loading, draining, or the engine has died */
+};
+
+struct refusal {
+    enum refusal_kind kind;
+    struct error why;           /* starts with the field at fault, if there is one */
+    int prompt_tokens, context; /* for REFUSED_CONTEXT */
+};
+
+enum ending { ENDED_STOP_TOKEN, ENDED_STOP_STRING, ENDED_CALLS, ENDED_LENGTH };
+
+/* A reply is START; any number of the kinds up to WAITING; then END or FAILED. Between CALL and its CALL_END come only
+ * ARGUMENTS, TOKEN and WAITING. A call that is cut off gets no CALL_END, and the reply ends with ENDED_LENGTH. */
+enum event_kind {
+    EVENT_START,     /* the request is accepted: `model`, `prompt` and n_prompt are set, here and from here on */
+    EVENT_TOKEN,     /* `token` and its bytes in `text`, before the events that it causes */
+    EVENT_REASONING, /* `text` is valid UTF-8 and never empty, in this and the next three */
+    EVENT_TEXT,
+    EVENT_CALL,      /* `text` is the tool's name */
+    EVENT_ARGUMENTS, /* `text` is the next piece of one JSON object */
+    EVENT_CALL_END,
+    EVENT_WAITING, /* nothing has been sent for ten seconds */
+    EVENT_END,     /* `ending`, `timings` and n_reasoning; `text` is the stop string, if one ended it */
+    EVENT_FAILED,  /* `refusal` */
+};
+
+struct reply_event {
+    enum event_kind kind;
+    struct str text;
+    const char *model;
+    const int *prompt;
+    int n_prompt;
+    const struct token_event *token;
+    struct str best[ENGINE_MAX_LOGPROBS]; /* the bytes of token->best */
+    enum ending ending;
+    struct timings timings; /* so far */
+    int n_reasoning;        /* of timings.predicted_n */
+    const struct refusal *refusal;
+};
+
+struct dialect {
+    /* Reads a request's body, an object that outlives the reply. Returns the state of its writer, or NULL. */
+    void *(*open)(json *body, struct ask *ask, struct refusal *refusal);
+
+    /* Appends whole server-sent events if the ask streams. If not, it appends nothing until EVENT_END, and then the
+     * whole JSON reply; such an ask gets neither WAITING nor FAILED, since a refusal can still be sent. */
+    void (*write)(void *writer, const struct reply_event *event, struct buf *out);
+    void (*close)(void *writer);
+
+    void (*refuse)(const struct refusal *refusal, struct buf *out); /* the JSON body of an error */
+};
+
+extern const struct dialect chat_dialect, completions_dialect, responses_dialect, messages_dialect,
+    count_tokens_dialect;

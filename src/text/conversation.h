@@ -1,0 +1,20 @@
+/* Makes what agents really send acceptable to a model's stock template, without moving text that came earlier: a
+ * conversation that only grows renders to a prompt that only grows, as far as the template allows. */
+#pragma once
+
+#include "base/json.h"
+
+/* Takes OpenAI-shaped messages and returns a new array, or NULL with the field at fault:
+ *
+ *   - leading system and developer messages become one system message; later ones join the user or tool text before
+ *     them, or become user text after an assistant turn;
+ *   - content becomes one string. An image, or any other part that is not text, is an error in the newest user message
+ *     and a short note anywhere else;
+ *   - `reasoning` and inline <think> text of an assistant turn move to reasoning_content;
+ *   - a call's arguments become an object in their own order, even if they were stored broken;
+ *   - tool results are put in the order of their calls. */
+json *conversation_normalize(const json *messages, struct error *err);
+
+/* The template variables for a request: `given` (or NULL), and whatever that leaves open from `think` (below 0 for the
+ * template's default), from `effort` (or NULL), and from whether it has tools. Returns a new object, or NULL. */
+json *conversation_variables(const json *given, int think, const char *effort, bool has_tools, struct error *err);
