@@ -98,12 +98,16 @@ bool llm_reply(struct llm *llm, const struct prompt *prompt, const struct reply_
     int64_t id = engine_add(engine, &request, err);
     if (!id) return false;
 
-    relay.reply =
-        reply_open(llm->codec->tokenizer, buf_str(&prompt->text), prompt->raw, listener->text, listener->context);
+    relay.reply = reply_open(&(struct reply_setup){.tokenizer = llm->codec->tokenizer,
+                                                   .prompt = buf_str(&prompt->text),
+                                                   .raw = prompt->raw,
+                                                   .sink = listener->text,
+                                                   .context = listener->context});
     while (!llm->broken && !engine_idle(engine)) {
         if (*listener->cancel) engine_cancel(engine, id);
         llm->broken = !engine_step(engine, err);
     }
-    reply_close(relay.reply);
+    reply_end(relay.reply, !llm->broken && last->finish == FINISH_STOP);
+    reply_free(relay.reply);
     return !llm->broken;
 }

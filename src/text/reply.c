@@ -12,6 +12,7 @@ struct reply {
     reply_sink *sink;
     void *context;
     enum reply_part part;
+    struct reply_tally tally;
     bool may_open;  /* the next token is the first, and the tags count */
     bool after_tag; /* nothing but padding has come since a tag */
     struct utf8_stream characters;
@@ -32,13 +33,14 @@ bool reply_starts_in_reasoning(struct str prompt) {
     return str_ends(prompt, THINK);
 }
 
-struct reply *reply_open(const struct tokenizer *t, struct str prompt, bool raw, reply_sink *sink, void *context) {
-    bool has_tags = !raw && tokenizer_find(t, THINK_END) >= 0;
-    bool reasoning = has_tags && reply_starts_in_reasoning(prompt);
+struct reply *reply_open(const struct reply_setup *setup) {
+    const struct tokenizer *t = setup->tokenizer;
+    bool has_tags = !setup->raw && tokenizer_find(t, THINK_END) >= 0;
+    bool reasoning = has_tags && reply_starts_in_reasoning(setup->prompt);
     struct reply *r = allocate(1, sizeof *r);
     *r = (struct reply){.tokenizer = t,
-                        .sink = sink,
-                        .context = context,
+                        .sink = setup->sink,
+                        .context = setup->context,
                         .part = reasoning ? REPLY_REASONING : REPLY_TEXT,
                         .may_open = has_tags,
                         .after_tag = reasoning,
@@ -72,18 +74,27 @@ static void pass_tag(struct reply *r, enum reply_part next) {
     r->after_tag = true;
 }
 
-void reply_add(struct reply *r, int token) {
+bool reply_add(struct reply *r, int token) {
     struct str piece = tokenizer_piece(r->tokenizer, token);
+    r->tally.n_reasoning += r->part == REPLY_REASONING;
     if (r->may_open && str_equal(piece, THINK)) pass_tag(r, REPLY_REASONING);
     else if (r->part == REPLY_REASONING && str_equal(piece, THINK_END)) pass_tag(r, REPLY_TEXT);
     else if (!tokenizer_is_special(r->tokenizer, token)) add_bytes(r, piece);
     r->may_open = false;
+    return true;
 }
 
-void reply_close(struct reply *r) {
-    if (!r) return;
+void reply_end(struct reply *r, bool whole) {
     utf8_stream_end(&r->characters, &r->pending);
     hand_over(r, r->pending.n);
+}
+
+struct reply_tally reply_tally(const struct reply *r) {
+    return r->tally;
+}
+
+void reply_free(struct reply *r) {
+    if (!r) return;
     buf_free(&r->pending);
     free(r);
 }

@@ -36,7 +36,7 @@ static void hear(void *context, enum reply_part part, struct str text) {
 
 static struct reply *listen_to(const struct tokenizer *t, const char *prompt, bool raw, struct heard *heard) {
     *heard = (struct heard){{{.cap = 1 << 16}, {.cap = 1 << 16}}};
-    return reply_open(t, str_of(prompt), raw, hear, heard);
+    return reply_open(&(struct reply_setup){t, str_of(prompt), raw, .sink = hear, .context = heard});
 }
 
 static void assert_heard(const struct heard *heard, struct str reasoning, struct str text) {
@@ -46,7 +46,8 @@ static void assert_heard(const struct heard *heard, struct str reasoning, struct
 }
 
 static void finish(struct reply *r, struct heard *heard, struct str reasoning, struct str text) {
-    reply_close(r);
+    reply_end(r, true);
+    reply_free(r);
     assert_heard(heard, reasoning, text);
     for (int i = 0; i < COUNT(heard->parts); i++) buf_free(&heard->parts[i]);
 }
