@@ -59,6 +59,8 @@ if(RIDGE_CURL AND download_libraries_FOUND)
   set_source_files_properties(src/weights/hub.c PROPERTIES COMPILE_DEFINITIONS RIDGE_CURL)
 endif()
 
+target_sources(ridge_core PRIVATE src/text/grammar/rules.c src/text/grammar/absent.c)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(ridge ${cli_sources})
 target_link_libraries(ridge ridge_core)

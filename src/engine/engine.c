@@ -2,7 +2,8 @@
  *
  * Where the back end runs ahead, a step of decode rows has the next one queued behind it, so the device never waits for
  * the host. A step with prompt work runs alone: it is long, so the gap is small beside it; a cancelled prompt stops at
- * once; its state can be saved; and the time of a first token is not blurred by the second. */
+ * once; its state can be saved; and the time of a first token is not blurred by the second. So does a step whose
+ * tokens decide the masks of the next. */
 #include "engine/engine.h"
 
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 #include "base/platform.h"
 #include "engine/plan.h"
 #include "engine/scheduler.h"
+#include "engine/steer.h"
 
 enum { MAX_SLOTS = 4096 };
 
@@ -83,9 +85,22 @@ bool engine_idle(const struct engine *e) {
     return !e->scheduler.n;
 }
 
+struct engine_stats engine_stats(const struct engine *e) {
+    const struct scheduler *s = &e->scheduler;
+    struct engine_stats stats = {.running = s->n_running,
+                                 .waiting = s->n - s->n_running,
+                                 .pages_total = s->slots->pool.limit,
+                                 .preemptions = s->n_preemptions};
+    for (int i = 0; i < s->n_running; i++) stats.pages_used += s->sequences[i]->slot->table.n;
+    return stats;
+}
+
 int64_t engine_add(struct engine *e, const struct request *request, struct error *err) {
     struct sequence *q = sequence_create(request, e->program, e->context, err);
-    if (!q) return 0;
+    if (!q) {
+        steer_free(request->steer);
+        return 0;
+    }
     scheduler_add(&e->scheduler, q);
     return q->id = ++e->last_id;
 }
@@ -114,11 +129,17 @@ static struct step *next_step(struct engine *e) {
     return &e->steps[(e->oldest + e->n_queued) % BACKEND_QUEUE];
 }
 
+static void fill_masks(void *context) {
+    const struct step *step = context;
+    for (int i = 0; i < step->n; i++)
+        if (step->spans[i].masks) steer_mask(step->sequences[i]->request.steer, step->sequences[i]->mask);
+}
+
 static bool submit(struct engine *e, struct error *err) {
     struct step *step = next_step(e);
     step->started = clock_seconds();
     e->n_queued++;
-    return e->backend->calls->submit(e->backend, &(struct batch){step->spans, step->n}, err);
+    return e->backend->calls->submit(e->backend, &(struct batch){step->spans, step->n, fill_masks, step}, err);
 }
 
 static bool fill_queue(struct engine *e, struct error *err) {

@@ -19,7 +19,7 @@ struct engine_options {
 enum finish {
     FINISH_NOT_YET,
     FINISH_STOP,   /* a stop token */
-    FINISH_LENGTH, /* max_tokens, or the context is full */
+    FINISH_LENGTH, /* max_tokens, the context is full, or steering left no token to draw */
     FINISH_CANCELLED,
 };
 
@@ -36,7 +36,8 @@ struct logprob {
     float logprob;
 };
 
-/* Each token is one event. A request's last event has `finish` set, and a token unless it was cancelled. */
+/* Each token is one event. A request's last event has `finish` set, and a token unless it was cancelled or had none
+ * left to draw. */
 struct token_event {
     int token; /* or -1 */
     enum finish finish;
@@ -89,3 +90,11 @@ void engine_cancel(struct engine *e, int64_t id);
 /* Advances by one batch and calls the sinks. After a failure, which is the device's, only engine_close is allowed. */
 bool engine_step(struct engine *e, struct error *err);
 bool engine_idle(const struct engine *e);
+
+struct engine_stats {
+    int running, waiting;        /* requests; one that is preempted waits */
+    int pages_used, pages_total; /* of KV: held by running requests, and the most there can be */
+    int64_t preemptions;         /* since engine_open */
+};
+
+struct engine_stats engine_stats(const struct engine *e);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "engine/steer.h"
 #include "engine/swap.h"
 
 void scheduler_add(struct scheduler *s, struct sequence *q) {
@@ -49,12 +50,17 @@ static bool fail_alone(const struct scheduler *s, const struct sequence *q, stru
                 s->slots->backend->name, positions_needed(q));
 }
 
+static bool preempt_youngest(struct scheduler *s, struct error *err) {
+    s->n_preemptions++;
+    return swap_out(s->slots, s->sequences[--s->n_running], err);
+}
+
 static bool extend_or_preempt(struct scheduler *s, struct error *err) {
     for (int i = 0; i < s->n_running;) {
         struct sequence *q = s->sequences[i];
         if (slots_extend(s->slots, q->slot, positions_needed(q))) i++;
         else if (s->n_running == 1) return fail_alone(s, q, err);
-        else if (!swap_out(s->slots, s->sequences[--s->n_running], err)) return false;
+        else if (!preempt_youngest(s, err)) return false;
     }
     return true;
 }
@@ -125,7 +131,9 @@ bool scheduler_plan_ahead(struct scheduler *s, struct step *step) {
     if (could_admit(s)) return false;
     for (int i = 0; i < s->n_running; i++) {
         struct sequence *q = s->sequences[i];
-        if (sequence_wants_rows(q) && !slots_extend(s->slots, q->slot, positions_needed(q))) return false;
+        if (!sequence_wants_rows(q)) continue;
+        if (q->request.steer && !steer_is_steady(q->request.steer)) return false;
+        if (!slots_extend(s->slots, q->slot, positions_needed(q))) return false;
     }
     start_with_decode_rows(s, step);
     return step->n > 0;

@@ -13,6 +13,7 @@ struct scheduler {
     struct sequence **sequences; /* oldest first, and owned: n_running with a slot, then those that wait */
     int n, n_running, room;
     bool may_admit; /* a sequence has come or gone since admission was last tried */
+    int64_t n_preemptions;
 };
 
 /* One batch, with the sequence of each span. */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "engine/logprobs.h"
+#include "engine/steer.h"
 #include "engine/validate.h"
 
 static bool validate_request(struct request *r, const struct program *program, int context, struct error *err) {
@@ -34,6 +35,7 @@ struct sequence *sequence_create(const struct request *request, const struct pro
     for (int i = 0; i < r.sampling.n_biases; i++) q->biases[i] = r.sampling.biases[i];
     q->vocabulary = program_sampler(program)->n_tokens;
     if (r.logprobs) q->logits = allocate(BACKEND_QUEUE, sizeof *q->logits * q->vocabulary);
+    if (r.steer) q->mask = allocate(DIV_UP(q->vocabulary, 32), sizeof *q->mask);
     q->request = r;
     q->request.prompt = q->tokens;
     q->request.checkpoint = MIN(r.checkpoint, r.n_prompt);
@@ -43,6 +45,8 @@ struct sequence *sequence_create(const struct request *request, const struct pro
 }
 
 void sequence_free(struct sequence *q) {
+    steer_free(q->request.steer);
+    free(q->mask);
     free(q->logits);
     free(q->biases);
     free(q->tokens);
@@ -57,6 +61,7 @@ struct span sequence_advance(struct sequence *q, int n_rows) {
     span.n_out = 1;
     span.sampling = &q->request.sampling;
     span.sampled = q->tokens + q->pos;
+    if (q->request.steer && steer_restricts(q->request.steer)) span.masks = q->mask;
     if (q->logits) span.logits = q->logits + (size_t)(q->pos % BACKEND_QUEUE) * q->vocabulary;
     return span;
 }
@@ -79,11 +84,21 @@ static enum finish finish_after(const struct sequence *q, int token) {
     return q->request.n_prompt + q->timings.predicted_n == q->end ? FINISH_LENGTH : FINISH_NOT_YET;
 }
 
+static void finish_without_token(struct sequence *q, enum finish finish) {
+    q->finish = finish;
+    q->request.sink(q->request.context, &(struct token_event){.token = -1, .finish = finish, .timings = q->timings});
+}
+
 void sequence_receive(struct sequence *q, const struct span *span, double started, double ended) {
     q->in_flight--;
     if (q->finish || q->cancelling) return;
     update_timings(q, span, started, ended);
     if (!span->n_out) return;
+    if (q->request.steer && !steer_accept(q->request.steer, *span->sampled)) {
+        q->timings.predicted_n--;
+        finish_without_token(q, FINISH_LENGTH);
+        return;
+    }
     q->finish = finish_after(q, *span->sampled);
     struct token_event event = {.token = *span->sampled, .finish = q->finish, .timings = q->timings};
     if (span->logits) logprobs_fill(&event, span->logits, q->vocabulary, q->request.n_best);
@@ -91,6 +106,5 @@ void sequence_receive(struct sequence *q, const struct span *span, double starte
 }
 
 void sequence_finish_cancelled(struct sequence *q) {
-    q->finish = FINISH_CANCELLED;
-    q->request.sink(q->request.context, &(struct token_event){.token = -1, .finish = q->finish, .timings = q->timings});
+    finish_without_token(q, FINISH_CANCELLED);
 }

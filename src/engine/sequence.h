@@ -13,7 +13,8 @@ struct sequence {
     int pos;       /* rows submitted so far. The state and KV hold this many once nothing is in flight */
     int in_flight; /* its spans that have not been waited for */
 
-    float *logits; /* NULL, or [BACKEND_QUEUE, vocabulary] for log-probabilities */
+    float *logits;  /* NULL, or [BACKEND_QUEUE, vocabulary] for log-probabilities */
+    uint32_t *mask; /* NULL, or [DIV_UP(vocabulary, 32)] for request.steer to fill */
     int vocabulary;
 
     struct slot *slot; /* NULL while it waits */

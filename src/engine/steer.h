@@ -28,3 +28,15 @@ bool steer_needed(const struct steer_options *options); /* if not, the request r
  * `options`. Refuses a schema that is invalid or that nothing satisfies, naming the tool or the response format. */
 struct steer *steer_create(struct steering *s, const struct steer_options *options, struct error *err);
 void steer_free(struct steer *steer); /* accepts NULL */
+
+/* The rest is for the engine. For each token: steer_mask() if steer_restricts(), sample, then steer_accept(). */
+
+bool steer_restricts(const struct steer *steer); /* whether any token is ruled out as the next */
+
+/* Whether the token after the next has the same choices as the next, whichever that is: then a step may run ahead. */
+bool steer_is_steady(const struct steer *steer);
+
+/* Writes the choices, as in struct span. Where there is none it allows one token, which steer_accept() refuses. */
+void steer_mask(struct steer *steer, uint32_t *mask);
+
+bool steer_accept(struct steer *steer, int token); /* false if the reply cannot go on */

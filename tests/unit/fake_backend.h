@@ -122,6 +122,7 @@ static inline bool fake_submit(struct backend *b, const struct batch *batch, str
     struct fake *f = (struct fake *)b;
     if (!fake_call(f, err)) return false;
     batch_check(batch, f->program, &f->limits);
+    if (batch->fill_masks) batch->fill_masks(batch->context);
     assert_true(f->n_queued < (b->runs_ahead ? BACKEND_QUEUE : 1));
     if (f->observe) f->observe(f->context, batch);
     f->n_queued_behind += f->n_queued++;

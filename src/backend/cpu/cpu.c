@@ -93,6 +93,7 @@ static void begin_step(struct cpu *c, const struct batch *batch) {
 static bool submit(struct backend *b, const struct batch *batch, struct error *err) {
     struct cpu *c = (struct cpu *)b;
     batch_check(batch, c->program, &c->limits);
+    if (batch->fill_masks) batch->fill_masks(batch->context);
     begin_step(c, batch);
     for (int i = 0; i < c->program->n_ops && (c->n_out || !c->program->values[i].selected); i++) {
         double start = b->op_seconds ? clock_seconds() : 0;

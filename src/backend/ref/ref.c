@@ -93,6 +93,7 @@ static void run_span(struct ref *r, const struct span *s) {
 static bool submit(struct backend *b, const struct batch *batch, struct error *err) {
     struct ref *r = (struct ref *)b;
     batch_check(batch, r->program, &r->limits);
+    if (batch->fill_masks) batch->fill_masks(batch->context);
     for (int i = 0; i < batch->n_spans; i++) run_span(r, &batch->spans[i]);
     return true;
 }
