@@ -4,9 +4,11 @@
 #include <errno.h>
 #include <math.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -100,6 +102,17 @@ bool platform_has_nvidia_driver(void) {
 uint64_t platform_entropy(void) {
     uint64_t bits = 0;
     return getentropy(&bits, sizeof bits) == 0 ? bits : (uint64_t)(clock_seconds() * 1e9);
+}
+
+int platform_spawn_self(char *const *argv, int input, struct error *err) {
+    pid_t parent = getpid(), child = fork();
+    if (child < 0) return fail(err, "cannot start a process: %s", strerror(errno));
+    if (child) return child;
+    signal(SIGINT, SIG_IGN);
+    signal(SIGTERM, SIG_IGN);
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && dup2(input, STDIN_FILENO) >= 0)
+        execv("/proc/self/exe", argv);
+    _exit(127);
 }
 
 void *memory_map(size_t bytes, const char *what, struct error *err) {

@@ -16,6 +16,10 @@ void platform_cpu_name(char *out, size_t size);
 bool platform_has_nvidia_driver(void);
 uint64_t platform_entropy(void);
 
+/* Starts this same program with other arguments and `input` as its standard input. The child ignores SIGINT and
+ * SIGTERM, and is killed when the calling thread ends. Returns its process id, or 0. */
+int platform_spawn_self(char *const *argv, int input, struct error *err);
+
 /* Zeroed, page-aligned address space that takes memory only where it is touched. `what` names it in the error. */
 void *memory_map(size_t bytes, const char *what, struct error *err);
 void memory_unmap(void *memory, size_t bytes); /* accepts NULL */

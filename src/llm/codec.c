@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "text/reply.h"
+#include "text/utf8.h"
 
 struct codec *codec_load(const char *folder, const char *template_file, struct error *err) {
     struct codec *codec = allocate(1, sizeof *codec);
@@ -27,46 +28,93 @@ void codec_free(struct codec *codec) {
     free(codec);
 }
 
-bool prompt_of_text(const struct codec *codec, struct str text, struct prompt *out, struct error *err) {
-    *out = (struct prompt){.text.cap = PROMPT_MAX_BYTES, .raw = true, .thinks = reply_starts_in_reasoning(text)};
-    buf_add(&out->text, text);
-    if (out->text.overflow) return fail(err, "the prompt is larger than the limit of %d bytes", PROMPT_MAX_BYTES);
-    return tokenizer_encode(codec->tokenizer, text, true, &out->tokens, err) || fail_in(err, "the prompt");
+enum call_form codec_call_form(const struct codec *codec) {
+    static const char example[] =
+        "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"probe\", \"description\": \"\","
+        "  \"parameters\": {\"type\": \"object\", \"properties\": {}}}}],"
+        " \"messages\": [{\"role\": \"user\", \"content\": \"Go.\"}, {\"role\": \"assistant\", \"content\": \"\","
+        "  \"tool_calls\": [{\"type\": \"function\", \"function\": {\"name\": \"probe\", \"arguments\": {}}}]}]}";
+    if (tokenizer_find(codec->tokenizer, STR("<tool_call>")) < 0) return CALLS_NONE;
+    json *given = json_tokener_parse(example);
+    struct error ignored;
+    struct buf text = {.cap = PROMPT_MAX_BYTES};
+    struct chat chat = {.messages = json_get(given, "messages"), .tools = json_get(given, "tools")};
+    chat_render(codec->template, &chat, &text, &ignored);
+    enum call_form form = strstr(buf_str(&text).p, "<function=probe>")                    ? CALLS_XML
+                          : strstr(buf_str(&text).p, "<tool_call>\n{\"name\": \"probe\"") ? CALLS_JSON
+                                                                                          : CALLS_NONE;
+    buf_free(&text);
+    json_object_put(given);
+    return form;
 }
 
-static bool render(const struct codec *codec, json *messages, enum think think, struct prompt *out, struct error *err) {
+bool prompt_start_text(struct str text, struct prompt *out, struct error *err) {
+    *out = (struct prompt){.text.cap = PROMPT_MAX_BYTES, .raw = true, .thinks = reply_starts_in_reasoning(text)};
+    buf_add(&out->text, text);
+    return !out->text.overflow || fail(err, "the prompt is larger than the limit of %d bytes", PROMPT_MAX_BYTES);
+}
+
+bool prompt_start_chat(const struct codec *codec, const struct chat *chat, struct prompt *out, struct error *err) {
     *out = (struct prompt){.text.cap = PROMPT_MAX_BYTES};
-    struct chat chat = {.messages = messages, .variables = json_object_new_object(), .add_generation_prompt = true};
-    if (think != THINK_DEFAULT)
-        json_object_object_add(chat.variables, "enable_thinking", json_object_new_boolean(think == THINK_ON));
-    bool rendered = chat_render(codec->template, &chat, &out->text, err);
-    json_object_put(chat.variables);
-    if (!rendered) return false;
-    out->thinks = think == THINK_ON || reply_starts_in_reasoning(buf_str(&out->text));
-    return tokenizer_encode(codec->tokenizer, buf_str(&out->text), false, &out->tokens, err) ||
+    if (!chat_render(codec->template, chat, &out->text, err)) return false;
+    out->thinks = json_object_get_boolean(json_get(chat->variables, "enable_thinking")) ||
+                  reply_starts_in_reasoning(buf_str(&out->text));
+    return true;
+}
+
+bool prompt_tokenize(const struct codec *codec, struct prompt *prompt, struct error *err) {
+    return tokenizer_encode(codec->tokenizer, buf_str(&prompt->text), prompt->raw, &prompt->tokens, err) ||
            fail_in(err, "the prompt");
+}
+
+/* How many of a prompt's tokens another text starts with. Nothing merges across a special token, so only the stretch
+ * from the last one that the texts share to a little past their first difference is encoded. */
+static int shared_tokens(const struct tokenizer *t, const struct prompt *now, struct str next) {
+    enum { LOOK_AHEAD = 256 };
+    size_t same = 0, begin = now->text.n;
+    while (same < MIN(now->text.n, next.n) && now->text.p[same] == next.p[same]) same++;
+    int at = now->tokens.n;
+    while (at > 0) {
+        int id = now->tokens.ids[--at];
+        begin -= MIN(begin, tokenizer_piece(t, id).n); /* only nearly right, if the rest was not in NFC */
+        if (begin < same && tokenizer_is_special(t, id)) break;
+    }
+    struct str stretch = str_slice(next, at ? begin : 0, MIN(next.n, same + LOOK_AHEAD));
+    struct tokens ids = {0};
+    struct error ignored;
+    tokenizer_encode(t, str_slice(stretch, 0, utf8_valid_length(stretch)), false, &ids, &ignored);
+    for (int i = 0; i < ids.n && at < now->tokens.n && ids.ids[i] == now->tokens.ids[at]; i++) at++;
+    free(ids.ids);
+    return at;
 }
 
 /* Only the template knows what it will rewrite, so it is shown a made-up next turn. If it refuses that, the cost is
  * only that nothing is kept. */
-static int lasting_tokens(const struct codec *codec, json *messages, enum think think, const struct prompt *now) {
-    int n_messages = json_count(messages), same = 0;
-    messages_add(messages, "assistant", STR("Yes."), now->thinks ? STR("Well.") : STR(""));
-    messages_add(messages, "user", STR("Go on."), STR(""));
-    struct prompt next;
+void prompt_find_checkpoint(const struct codec *codec, const struct chat *chat, struct prompt *prompt) {
+    int n_messages = json_count(chat->messages);
+    messages_add(chat->messages, "assistant", STR("Yes."), prompt->thinks ? STR("Well.") : STR(""));
+    messages_add(chat->messages, "user", STR("Go on."), STR(""));
+    struct buf next = {.cap = PROMPT_MAX_BYTES};
     struct error ignored;
-    if (render(codec, messages, think, &next, &ignored))
-        while (same < MIN(now->tokens.n, next.tokens.n) && now->tokens.ids[same] == next.tokens.ids[same]) same++;
-    prompt_free(&next);
-    messages_cut(messages, n_messages);
-    return same;
+    if (chat_render(codec->template, chat, &next, &ignored))
+        prompt->checkpoint = shared_tokens(codec->tokenizer, prompt, buf_str(&next));
+    buf_free(&next);
+    messages_cut(chat->messages, n_messages);
+}
+
+bool prompt_of_text(const struct codec *codec, struct str text, struct prompt *out, struct error *err) {
+    return prompt_start_text(text, out, err) && prompt_tokenize(codec, out, err);
 }
 
 bool prompt_of_chat(const struct codec *codec, json *messages, enum think think, bool goes_on, struct prompt *out,
                     struct error *err) {
-    if (!render(codec, messages, think, out, err)) return false;
-    if (goes_on) out->checkpoint = lasting_tokens(codec, messages, think, out);
-    return true;
+    struct chat chat = {.messages = messages, .variables = json_object_new_object(), .add_generation_prompt = true};
+    if (think != THINK_DEFAULT)
+        json_object_object_add(chat.variables, "enable_thinking", json_object_new_boolean(think == THINK_ON));
+    bool ok = prompt_start_chat(codec, &chat, out, err) && prompt_tokenize(codec, out, err);
+    if (ok && goes_on) prompt_find_checkpoint(codec, &chat, out);
+    json_object_put(chat.variables);
+    return ok;
 }
 
 void prompt_free(struct prompt *prompt) {

@@ -4,6 +4,7 @@
 
 #include "text/chat.h"
 #include "text/tokenizer.h"
+#include "text/tools.h"
 
 enum { PROMPT_MAX_BYTES = 64 << 20 };
 
@@ -17,6 +18,8 @@ struct codec {
 /* With no `folder`, bytes stand in for the tokenizer. `template_file` may be NULL. */
 struct codec *codec_load(const char *folder, const char *template_file, struct error *err);
 void codec_free(struct codec *codec); /* accepts NULL */
+
+enum call_form codec_call_form(const struct codec *codec); /* learnt by rendering a call, so keep the answer */
 
 enum think { THINK_DEFAULT = -1, THINK_OFF, THINK_ON };
 
@@ -35,6 +38,12 @@ bool prompt_of_text(const struct codec *codec, struct str text, struct prompt *o
 bool prompt_of_chat(const struct codec *codec, json *messages, enum think think, bool goes_on, struct prompt *out,
                     struct error *err);
 void prompt_free(struct prompt *prompt);
+
+/* The stages of those two, for a caller that looks in between: one of the first two, the third, and maybe the last. */
+bool prompt_start_text(struct str text, struct prompt *out, struct error *err);
+bool prompt_start_chat(const struct codec *codec, const struct chat *chat, struct prompt *out, struct error *err);
+bool prompt_tokenize(const struct codec *codec, struct prompt *prompt, struct error *err);
+void prompt_find_checkpoint(const struct codec *codec, const struct chat *chat, struct prompt *prompt);
 
 /* Appends {role, content} to an array of messages. Empty `reasoning` is left out. */
 void messages_add(json *messages, const char *role, struct str content, struct str reasoning);

@@ -56,8 +56,7 @@ static struct sampling with_defaults(struct sampling s, const struct sampling *m
     return s;
 }
 
-static struct request request_of(const struct llm *llm, const struct prompt *prompt,
-                                 const struct reply_options *options) {
+struct request llm_request(const struct llm *llm, const struct prompt *prompt, const struct reply_options *options) {
     const struct model *model = llm->runner->model;
     struct request request = {.prompt = prompt->tokens.ids,
                               .n_prompt = prompt->tokens.n,
@@ -92,7 +91,7 @@ bool llm_reply(struct llm *llm, const struct prompt *prompt, const struct reply_
     if (llm->broken) return fail(err, "the device has failed; load the model again");
     struct engine *engine = llm->runner->engine;
     struct relay relay = {.listener = listener, .last = last};
-    struct request request = request_of(llm, prompt, options);
+    struct request request = llm_request(llm, prompt, options);
     request.sink = relay_event;
     request.context = &relay;
     int64_t id = engine_add(engine, &request, err);

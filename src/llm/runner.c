@@ -27,13 +27,32 @@ struct engine_options runner_engine_options(const struct runner_options *options
 
 struct launch {
     struct runner *runner;
-    struct engine_options options;
+    const struct runner_options *options;
 };
+
+/* A slot's recurrent state is paid for even while it is idle, so all of it gets an eighth of what the weights leave. */
+static int serving_slots(struct backend *backend, const struct program *program, size_t memory) {
+    enum { MOST = 32, CHUNK_ROWS_A_SLOT = 16 };
+    struct limits least = {.slots = 1, .context = PAGE_TOKENS, .pages = 1, .rows = 1, .out_rows = 1};
+    struct footprint size = backend->calls->footprint(backend, program, &least);
+    size_t budget = MIN(backend->calls->free_memory(backend), memory ? memory : SIZE_MAX);
+    size_t fit = (budget - MIN(budget, size.weights)) / 8 / MAX(size.state, 1);
+    return (int)MAX(1, MIN(fit, (size_t)MIN(MOST, backend->chunk_rows / CHUNK_ROWS_A_SLOT)));
+}
 
 static bool start_engine(void *context, struct backend *backend, struct error *err) {
     struct launch *launch = context;
-    launch->runner->engine = engine_open(backend, &launch->runner->model->program, &launch->options, err);
-    return launch->runner->engine;
+    struct runner *runner = launch->runner;
+    struct engine_options options = runner_engine_options(launch->options, runner->model);
+    if (launch->options->serving) {
+        if (!launch->options->engine.slots)
+            options.slots = serving_slots(backend, &runner->model->program, options.memory);
+        /* Running streams wait for each chunk, so it is shorter than the fastest one. */
+        if (!options.chunk_rows) options.chunk_rows = backend->chunk_rows / 4;
+    }
+    runner->slots = options.slots;
+    runner->engine = engine_open(backend, &runner->model->program, &options, err);
+    return runner->engine;
 }
 
 static void warn_of_context(const struct runner *runner, const struct runner_options *options) {
@@ -49,10 +68,7 @@ static void warn_of_context(const struct runner *runner, const struct runner_opt
 struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err) {
     struct runner *runner = allocate(1, sizeof *runner);
     runner->model = model_load(path, &options->model, err);
-    if (runner->model) {
-        struct launch launch = {runner, runner_engine_options(options, runner->model)};
-        runner->backend = device_start(options, start_engine, &launch, err);
-    }
+    if (runner->model) runner->backend = device_start(options, start_engine, &(struct launch){runner, options}, err);
     if (!runner->backend) {
         runner_close(runner);
         return NULL;

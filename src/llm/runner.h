@@ -12,6 +12,7 @@ struct runner_options {
     int threads;
     struct model_options model;
     struct engine_options engine; /* one slot and the model's whole context by default */
+    bool serving; /* many streams share the engine: by default, the slots and the prompt chunk suit the device */
 
     /* Told, in one line, when less is granted than was asked for. */
     void (*warn)(const char *text);
@@ -21,6 +22,7 @@ struct runner {
     struct model *model;
     struct backend *backend;
     struct engine *engine;
+    int slots;
 };
 
 struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err);
