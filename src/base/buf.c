@@ -41,6 +41,13 @@ void buf_cut(struct buf *b, size_t n) {
     if (b->p) b->p[n] = 0;
 }
 
+void buf_drop(struct buf *b, size_t n) {
+    assert(n <= b->n);
+    if (!n) return;
+    b->n -= n;
+    memmove(b->p, b->p + n, b->n + 1);
+}
+
 void buf_free(struct buf *b) {
     free(b->p);
     *b = (struct buf){.cap = b->cap};

@@ -15,8 +15,9 @@ struct buf {
 void buf_add(struct buf *b, struct str text);
 void buf_add_byte(struct buf *b, char byte);
 void buf_printf(struct buf *b, const char *pattern, ...) PRINTF_LIKE(2, 3);
-void buf_cut(struct buf *b, size_t n); /* keeps the first n bytes and clears `overflow` */
-void buf_free(struct buf *b);          /* leaves it empty and usable, with the same cap */
+void buf_cut(struct buf *b, size_t n);  /* keeps the first n bytes and clears `overflow` */
+void buf_drop(struct buf *b, size_t n); /* removes the first n bytes */
+void buf_free(struct buf *b);           /* leaves it empty and usable, with the same cap */
 
 static inline struct str buf_str(const struct buf *b) {
     return (struct str){b->p ? b->p : "", b->n};

@@ -32,3 +32,18 @@ static inline bool str_ends(struct str s, struct str suffix) {
 static inline bool str_equal(struct str a, struct str b) {
     return a.n == b.n && str_starts(a, b);
 }
+
+static inline bool ascii_is_space(char c) {
+    return c == ' ' || (c >= '\t' && c <= '\r');
+}
+
+static inline struct str str_trim_start(struct str s) {
+    size_t begin = 0;
+    while (begin < s.n && ascii_is_space(s.p[begin])) begin++;
+    return str_slice(s, begin, s.n);
+}
+
+static inline struct str str_trim_end(struct str s) {
+    while (s.n && ascii_is_space(s.p[s.n - 1])) s.n--;
+    return s;
+}

@@ -2,91 +2,152 @@
 
 #include <stdlib.h>
 
+#include "text/calls/scanner.h"
+#include "text/stops.h"
 #include "text/utf8.h"
 
 #define THINK STR("<think>")
 #define THINK_END STR("</think>")
 
+/* Bytes become characters. Those of the reasoning go to the sink, once `lookout` has seen that they are no call. The
+ * others go to `scanner`, and what it finds to be text goes through `stops`. */
 struct reply {
-    const struct tokenizer *tokenizer;
-    reply_sink *sink;
-    void *context;
-    enum reply_part part;
+    struct reply_setup setup;
     struct reply_tally tally;
+    bool reasoning;
     bool may_open;  /* the next token is the first, and the tags count */
     bool after_tag; /* nothing but padding has come since a tag */
-    struct utf8_stream characters;
-    struct buf pending; /* between tokens, only the white space that ends the reasoning so far */
+    bool over;
+    struct utf8_stream utf8;
+    struct buf characters; /* of one token */
+    struct scanner *lookout;
+    struct buf thought;      /* the end of the reasoning: white space, or calls that count if they end the turn */
+    struct scanner *scanner; /* NULL if no tool may be called */
+    struct stops *stops;
+    struct buf text; /* of one event */
 };
 
-static bool is_space(char c) {
-    return c == ' ' || (c >= '\t' && c <= '\r');
-}
-
-/* Text may open with an indented line, so it loses only newlines. */
-static bool is_padding(enum reply_part part, char c) {
-    return part == REPLY_TEXT ? c == '\n' : is_space(c);
-}
-
 bool reply_starts_in_reasoning(struct str prompt) {
-    while (prompt.n && is_space(prompt.p[prompt.n - 1])) prompt.n--;
-    return str_ends(prompt, THINK);
+    return str_ends(str_trim_end(prompt), THINK);
 }
+
+static void hand_over(const struct reply *r, enum reply_part part, struct str text) {
+    if (text.n || part == REPLY_CALL_END) r->setup.sink(r->setup.context, part, text);
+}
+
+static void hand_over_text(struct reply *r) {
+    hand_over(r, REPLY_TEXT, buf_str(&r->text));
+    buf_cut(&r->text, 0);
+}
+
+static void take_part(void *context, enum reply_part part, struct str text) {
+    struct reply *r = context;
+    if (r->over) return;
+    if (part == REPLY_TEXT) r->tally.stop = stops_add(r->stops, text, &r->text);
+    if (part == REPLY_CALL) stops_flush(r->stops, &r->text);
+    hand_over_text(r);
+    if (part != REPLY_TEXT) hand_over(r, part, text);
+    r->tally.in_call = part == REPLY_CALL || part == REPLY_ARGUMENTS;
+    r->tally.n_calls += part == REPLY_CALL_END;
+    r->over = r->tally.stop.n || (r->tally.n_calls && r->setup.rules.single_call);
+}
+
+static void ignore_part(void *context, enum reply_part part, struct str text) {}
 
 struct reply *reply_open(const struct reply_setup *setup) {
-    const struct tokenizer *t = setup->tokenizer;
-    bool has_tags = !setup->raw && tokenizer_find(t, THINK_END) >= 0;
-    bool reasoning = has_tags && reply_starts_in_reasoning(setup->prompt);
     struct reply *r = allocate(1, sizeof *r);
-    *r = (struct reply){.tokenizer = t,
-                        .sink = setup->sink,
-                        .context = setup->context,
-                        .part = reasoning ? REPLY_REASONING : REPLY_TEXT,
-                        .may_open = has_tags,
-                        .after_tag = reasoning,
-                        .pending = {.cap = SIZE_MAX}}; /* the context bounds it */
+    r->setup = *setup;
+    r->may_open = !setup->raw && tokenizer_find(setup->tokenizer, THINK_END) >= 0;
+    r->reasoning = r->after_tag = r->may_open && reply_starts_in_reasoning(setup->prompt);
+    r->characters.cap = r->thought.cap = r->text.cap = SIZE_MAX; /* the context bounds them */
+    r->stops = stops_create(setup->stops, setup->n_stops);
+
+    struct reply_rules *rules = &r->setup.rules;
+    if (setup->raw || rules->form == CALLS_NONE || rules->choice == TOOLS_NONE) rules->tools = NULL;
+    r->lookout = scanner_create(rules, ignore_part, NULL);
+    r->scanner = json_count(rules->tools) ? scanner_create(rules, take_part, r) : NULL;
     return r;
 }
 
-/* Hands over the first n pending bytes. */
-static void hand_over(struct reply *r, size_t n) {
-    if (!n) return;
-    r->sink(r->context, r->part, (struct str){r->pending.p, n});
-    memmove(r->pending.p, r->pending.p + n, r->pending.n - n);
-    buf_cut(&r->pending, r->pending.n - n);
+/* The first n bytes of `thought` are only reasoning. */
+static void settle_thought(struct reply *r, size_t n) {
+    hand_over(r, REPLY_REASONING, str_slice(buf_str(&r->thought), 0, n));
+    buf_drop(&r->thought, n);
+}
+
+static void take_characters(struct reply *r) {
+    struct str characters = buf_str(&r->characters);
+    if (!characters.n) return;
+    if (r->reasoning) {
+        buf_add(&r->thought, characters);
+        scanner_add(r->lookout, characters);
+        settle_thought(r, r->thought.n - scanner_unsettled(r->lookout));
+    } else {
+        settle_thought(r, r->thought.n);
+        if (r->scanner) scanner_add(r->scanner, characters);
+        else take_part(r, REPLY_TEXT, characters);
+    }
+    buf_cut(&r->characters, 0);
+}
+
+/* Text may open with an indented line, so it loses only newlines. */
+static bool is_padding(const struct reply *r, char c) {
+    return r->reasoning ? ascii_is_space(c) : c == '\n';
 }
 
 static void add_bytes(struct reply *r, struct str bytes) {
-    while (r->after_tag && bytes.n && is_padding(r->part, bytes.p[0])) bytes = str_slice(bytes, 1, bytes.n);
+    while (r->after_tag && bytes.n && is_padding(r, bytes.p[0])) bytes = str_slice(bytes, 1, bytes.n);
     if (bytes.n) r->after_tag = false;
-    size_t held = r->pending.n;
-    utf8_stream_add(&r->characters, bytes, &r->pending);
-    size_t ready = r->pending.n;
-    while (r->part == REPLY_REASONING && ready > held && is_space(r->pending.p[ready - 1])) ready--;
-    if (ready > held) hand_over(r, ready);
+    utf8_stream_add(&r->utf8, bytes, &r->characters);
+    take_characters(r);
 }
 
-static void pass_tag(struct reply *r, enum reply_part next) {
-    if (!r->characters.n) buf_cut(&r->pending, 0); /* held white space goes if it touches the tag */
-    utf8_stream_end(&r->characters, &r->pending);
-    hand_over(r, r->pending.n);
-    r->part = next;
+static void end_characters(struct reply *r) {
+    utf8_stream_end(&r->utf8, &r->characters);
+    take_characters(r);
+}
+
+/* Leaves in `thought` only the finished calls that the reasoning ends with. */
+static void end_reasoning(struct reply *r) {
+    r->reasoning = false;
+    if (!scanner_end(r->lookout, true)) settle_thought(r, r->thought.n);
+}
+
+static void pass_think_end(struct reply *r) {
+    end_characters(r);
+    buf_cut(&r->thought, str_trim_end(buf_str(&r->thought)).n);
+    end_reasoning(r);
     r->after_tag = true;
 }
 
+/* A file that a call writes may well hold control tokens, and some tokenizers count a call's tags among them. */
+static bool is_left_out(const struct reply *r, int token, struct str piece) {
+    if (!tokenizer_is_special(r->setup.tokenizer, token)) return false;
+    return !r->tally.in_call && !(r->scanner && str_ends(piece, STR("tool_call>")));
+}
+
 bool reply_add(struct reply *r, int token) {
-    struct str piece = tokenizer_piece(r->tokenizer, token);
-    r->tally.n_reasoning += r->part == REPLY_REASONING;
-    if (r->may_open && str_equal(piece, THINK)) pass_tag(r, REPLY_REASONING);
-    else if (r->part == REPLY_REASONING && str_equal(piece, THINK_END)) pass_tag(r, REPLY_TEXT);
-    else if (!tokenizer_is_special(r->tokenizer, token)) add_bytes(r, piece);
+    if (r->over) return false;
+    struct str piece = tokenizer_piece(r->setup.tokenizer, token);
+    bool opens = r->may_open && str_equal(piece, THINK);
     r->may_open = false;
-    return true;
+    r->tally.n_reasoning += opens || r->reasoning;
+    if (opens) r->reasoning = r->after_tag = true;
+    else if (r->reasoning && str_equal(piece, THINK_END)) pass_think_end(r);
+    else if (!is_left_out(r, token, piece)) add_bytes(r, piece);
+    return !r->over;
 }
 
 void reply_end(struct reply *r, bool whole) {
-    utf8_stream_end(&r->characters, &r->pending);
-    hand_over(r, r->pending.n);
+    end_characters(r);
+    if (r->reasoning) end_reasoning(r);
+    if (!whole) settle_thought(r, r->thought.n);
+    if (r->scanner) {
+        scanner_add(r->scanner, buf_str(&r->thought));
+        scanner_end(r->scanner, whole);
+    }
+    stops_flush(r->stops, &r->text);
+    hand_over_text(r);
 }
 
 struct reply_tally reply_tally(const struct reply *r) {
@@ -95,6 +156,11 @@ struct reply_tally reply_tally(const struct reply *r) {
 
 void reply_free(struct reply *r) {
     if (!r) return;
-    buf_free(&r->pending);
+    scanner_free(r->lookout);
+    scanner_free(r->scanner);
+    stops_free(r->stops);
+    buf_free(&r->characters);
+    buf_free(&r->thought);
+    buf_free(&r->text);
     free(r);
 }
