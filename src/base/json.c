@@ -78,8 +78,7 @@ const char *json_text(const json *value) {
     return json_object_to_json_string_ext((json *)value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
 }
 
-/* NaN, which fails every range check, unless it is a number. */
-static double number_of(const json *value) {
+double json_number(const json *value) {
     bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
     return numeric ? json_object_get_double(value) : NAN;
 }
@@ -95,7 +94,7 @@ bool json_read_bool(const json *object, const char *key, bool *out, struct error
 bool json_read_int(const json *object, const char *key, int low, int high, int *out, struct error *err) {
     const json *value = json_get(object, key);
     if (!value) return true;
-    double number = number_of(value);
+    double number = json_number(value);
     if (!(number >= low && number <= high && number == floor(number)))
         return fail(err, "\"%s\" must be a whole number from %d to %d", key, low, high);
     *out = (int)number;
@@ -105,7 +104,7 @@ bool json_read_int(const json *object, const char *key, int low, int high, int *
 bool json_read_float(const json *object, const char *key, float low, float high, float *out, struct error *err) {
     const json *value = json_get(object, key);
     if (!value) return true;
-    float number = (float)number_of(value);
+    float number = (float)json_number(value);
     if (!(number >= low && number <= high)) return fail(err, "\"%s\" must be a number from %g to %g", key, low, high);
     *out = number;
     return true;
