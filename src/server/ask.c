@@ -1,0 +1,14 @@
+#include "server/ask.h"
+
+#include <stdlib.h>
+
+struct ask ask_default(void) {
+    return (struct ask){.think = THINK_DEFAULT, .options = reply_options_default(), .thinking_budget = -1};
+}
+
+void ask_free(struct ask *ask) {
+    json *values[] = {ask->messages, ask->tools, ask->deferred, ask->variables, ask->prompt, ask->schema};
+    for (int i = 0; i < COUNT(values); i++) json_object_put(values[i]);
+    free((void *)ask->options.sampling.biases);
+    *ask = (struct ask){0};
+}

@@ -1,0 +1,13 @@
+/* OpenAI's chat completions, and its older completions of a raw prompt, whose replies differ only inside a choice. */
+#pragma once
+
+#include "server/dialects/openai.h"
+
+/* What a request asks of its writer. */
+struct completion_form {
+    bool chat, stream, logprobs;
+    bool token_ids;
+    bool usage, running_usage; /* in a stream: a last chunk of its own; in every chunk */
+};
+
+bool completion_read(const struct field *body, struct ask *ask, struct completion_form *form, struct error *err);

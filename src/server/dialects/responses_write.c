@@ -1,0 +1,267 @@
+#include "server/dialects/responses.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+#include "server/dialects/emit.h"
+#include "server/dialects/raw_input.h"
+
+enum item { ITEM_NONE, ITEM_REASONING, ITEM_MESSAGE, ITEM_FUNCTION, ITEM_CUSTOM };
+
+static const struct {
+    const char *type, *id_prefix;
+    const char *delta, *done; /* its events */
+    const char *key;          /* of its text */
+} items[] = {
+    [ITEM_REASONING] = {"reasoning", "rs_", "response.reasoning_text.delta", "response.reasoning_text.done", "text"},
+    [ITEM_MESSAGE] = {"message", "msg_", "response.output_text.delta", "response.output_text.done", "text"},
+    [ITEM_FUNCTION] = {"function_call", "fc_", "response.function_call_arguments.delta",
+                       "response.function_call_arguments.done", "arguments"},
+    [ITEM_CUSTOM] = {"custom_tool_call", "ctc_", "response.custom_tool_call_input.delta",
+                     "response.custom_tool_call_input.done", "input"},
+};
+
+/* Where a token's entry starts in `pending`, and the token's length. */
+struct mark {
+    size_t at, bytes;
+};
+
+struct writer {
+    bool stream, wants_logprobs;
+    json *routes;
+    struct buf head;   /* the members of the response that never change */
+    struct buf output; /* the closed items, as JSON */
+    int sequence;      /* of the next event */
+
+    enum item item; /* the open one */
+    int index;
+    struct id id;
+    struct buf callee; /* a call's call_id, name and namespace, as JSON */
+    struct buf text, logprobs;
+    struct raw_input input;
+
+    struct buf pending; /* log-probabilities of the tokens since the last delta */
+    struct mark *marks;
+    int n_marks, marks_room;
+};
+
+static void begin(struct writer *w, const char *type, struct buf *out) {
+    event_begin(out, type);
+    emit(out, ",'sequence_number':%d", w->sequence++);
+}
+
+static bool has_parts(const struct writer *w) {
+    return w->item == ITEM_REASONING || w->item == ITEM_MESSAGE;
+}
+
+static void begin_in_item(struct writer *w, const char *type, struct buf *out) {
+    begin(w, type, out);
+    emit(out, ",'item_id':%s,'output_index':%d", w->id.text, w->index);
+    if (has_parts(w)) emit(out, ",'content_index':0");
+}
+
+static void emit_part(struct buf *out, const struct writer *w) {
+    if (w->item == ITEM_REASONING) {
+        emit(out, "{'type':'reasoning_text','text':%q}", buf_str(&w->text));
+        return;
+    }
+    emit(out, "{'type':'output_text','text':%q,'annotations':[],'logprobs':[%r]}", buf_str(&w->text),
+         buf_str(&w->logprobs));
+}
+
+static void emit_item(struct buf *out, const struct writer *w, const char *status) {
+    emit(out, "{'id':%s,'type':%s,'status':%s,", w->id.text, items[w->item].type, status);
+    if (!has_parts(w)) {
+        emit(out, "%r,%s:%q}", buf_str(&w->callee), items[w->item].key, buf_str(&w->text));
+        return;
+    }
+    emit(out, w->item == ITEM_REASONING ? "'summary':[],'content':[" : "'role':'assistant','content':[");
+    if (w->text.n) emit_part(out, w);
+    emit(out, "]}");
+}
+
+static void write_item(struct writer *w, const char *type, const char *status, struct buf *out) {
+    begin(w, type, out);
+    emit(out, ",'output_index':%d,'item':", w->index);
+    emit_item(out, w, status);
+    event_end(out);
+}
+
+static void write_part(struct writer *w, const char *type, struct buf *out) {
+    if (!has_parts(w)) return;
+    begin_in_item(w, type, out);
+    emit(out, ",'part':");
+    emit_part(out, w);
+    event_end(out);
+}
+
+static void write_text(struct writer *w, const char *type, const char *key, struct str text, struct str logprobs,
+                       struct buf *out) {
+    begin_in_item(w, type, out);
+    emit(out, ",%s:%q", key, text);
+    if (w->item == ITEM_MESSAGE) emit(out, ",'logprobs':[%r]", logprobs);
+    event_end(out);
+}
+
+/* Codex runs a call as soon as its item is done, so one that was cut off is never said to be. */
+static void close_item(struct writer *w, bool whole, struct buf *out) {
+    if (!w->item) return;
+    const char *status = whole ? "completed" : "incomplete";
+    if (w->stream && (whole || has_parts(w))) {
+        write_text(w, items[w->item].done, items[w->item].key, buf_str(&w->text), buf_str(&w->logprobs), out);
+        write_part(w, "response.content_part.done", out);
+        write_item(w, "response.output_item.done", status, out);
+    }
+    emit_comma(&w->output);
+    emit_item(&w->output, w, status);
+    buf_cut(&w->text, 0);
+    buf_cut(&w->logprobs, 0);
+    w->item = ITEM_NONE;
+    w->index++;
+}
+
+static void open_item(struct writer *w, enum item item, struct buf *out) {
+    close_item(w, true, out);
+    w->item = item;
+    w->id = id_create(items[item].id_prefix);
+    if (!w->stream) return;
+    write_item(w, "response.output_item.added", "in_progress", out);
+    write_part(w, "response.content_part.added", out);
+}
+
+static void open_call(struct writer *w, struct str shown, struct buf *out) {
+    char *key = format("%.*s", (int)shown.n, shown.p);
+    const json *route = json_get(w->routes, key), *group = json_get(route, "namespace");
+    free(key);
+    buf_cut(&w->callee, 0);
+    emit(&w->callee, "'call_id':%s,'name':%q", id_create("call_").text,
+         route ? json_str(json_get(route, "name")) : shown);
+    if (group) emit(&w->callee, ",'namespace':%q", json_str(group));
+    w->input = (struct raw_input){0};
+    open_item(w, json_equals(json_get(route, "type"), "custom") ? ITEM_CUSTOM : ITEM_FUNCTION, out);
+}
+
+static void note_token(struct writer *w, const struct reply_event *event) {
+    if (!w->wants_logprobs) return;
+    emit_comma(&w->pending);
+    RESERVE(w->marks, w->marks_room, w->n_marks + 1);
+    w->marks[w->n_marks++] = (struct mark){w->pending.n, event->text.n};
+    openai_emit_logprobs(&w->pending, event);
+}
+
+/* A message's first text takes only the last tokens, as many as spell it: markup such as </think> came before them. */
+static struct str logprobs_of(const struct writer *w, struct str text) {
+    if (w->item != ITEM_MESSAGE || !w->n_marks) return STR("");
+    int first = w->text.n ? 0 : w->n_marks - 1;
+    for (size_t spelled = w->marks[first].bytes; first && spelled < text.n;) spelled += w->marks[--first].bytes;
+    return str_slice(buf_str(&w->pending), w->marks[first].at, w->pending.n);
+}
+
+static void add_to_item(struct writer *w, enum item item, struct str text, struct buf *out) {
+    if (w->item != item) open_item(w, item, out);
+    struct str logprobs = logprobs_of(w, text);
+    if (logprobs.n) emit_comma(&w->logprobs);
+    buf_add(&w->logprobs, logprobs);
+    size_t known = w->text.n;
+    if (item == ITEM_CUSTOM) raw_input_add(&w->input, text, &w->text);
+    else buf_add(&w->text, text);
+    if (w->stream && w->text.n > known)
+        write_text(w, items[item].delta, "delta", str_slice(buf_str(&w->text), known, w->text.n), logprobs, out);
+    buf_cut(&w->pending, 0);
+    w->n_marks = 0;
+}
+
+static void emit_usage(struct buf *out, const struct reply_event *event) {
+    const struct timings *t = &event->timings;
+    emit(out, ",'usage':{'input_tokens':%d,'output_tokens':%d,'total_tokens':%d,", event->n_prompt, t->predicted_n,
+         event->n_prompt + t->predicted_n);
+    emit(out, "'input_tokens_details':{'cached_tokens':%d,'cache_write_tokens':0},", t->cache_n);
+    emit(out, "'output_tokens_details':{'reasoning_tokens':%d}}", event->n_reasoning);
+}
+
+static void emit_response(struct buf *out, const struct writer *w, const char *status,
+                          const struct reply_event *event) {
+    bool ended = event->kind == EVENT_END;
+    emit(out, "{%r,'model':%s,'status':%s,'output':[%r],'error':", buf_str(&w->head), event->model, status,
+         buf_str(&w->output));
+    if (event->kind == EVENT_FAILED) openai_emit_error(out, event->refusal);
+    else emit(out, "null");
+    emit(out, ended && event->ending == ENDED_LENGTH ? ",'incomplete_details':{'reason':'max_output_tokens'}"
+                                                     : ",'incomplete_details':null");
+    if (ended) emit_usage(out, event);
+    emit(out, "}");
+}
+
+static void write_response(struct writer *w, const char *type, const char *status, const struct reply_event *event,
+                           struct buf *out) {
+    if (!w->stream) return;
+    begin(w, type, out);
+    emit(out, ",'response':");
+    emit_response(out, w, status, event);
+    event_end(out);
+}
+
+static void end(struct writer *w, const struct reply_event *event, struct buf *out) {
+    bool whole = event->ending != ENDED_LENGTH;
+    const char *status = whole ? "completed" : "incomplete";
+    close_item(w, whole, out);
+    if (w->stream) write_response(w, whole ? "response.completed" : "response.incomplete", status, event, out);
+    else emit_response(out, w, status, event);
+}
+
+static void write_event(void *writer, const struct reply_event *event, struct buf *out) {
+    struct writer *w = writer;
+    switch (event->kind) {
+    case EVENT_START: write_response(w, "response.created", "in_progress", event, out); /* fall through */
+    case EVENT_WAITING: write_response(w, "response.in_progress", "in_progress", event, out); break;
+    case EVENT_TOKEN: note_token(w, event); break;
+    case EVENT_REASONING: add_to_item(w, ITEM_REASONING, event->text, out); break;
+    case EVENT_TEXT: add_to_item(w, ITEM_MESSAGE, event->text, out); break;
+    case EVENT_CALL: open_call(w, event->text, out); break;
+    case EVENT_ARGUMENTS: add_to_item(w, w->item, event->text, out); break;
+    case EVENT_CALL_END: close_item(w, true, out); break;
+    case EVENT_END: end(w, event, out); break;
+    case EVENT_FAILED: write_response(w, "response.failed", "failed", event, out); break;
+    }
+}
+
+/* A response repeats its request's settings. */
+static void emit_head(struct buf *head, const json *body) {
+    static const char *const settings[][2] = {
+        {"instructions", "null"}, {"tools", "[]"},    {"tool_choice", "\"auto\""},   {"parallel_tool_calls", "true"},
+        {"temperature", "null"},  {"top_p", "null"},  {"max_output_tokens", "null"}, {"reasoning", "null"},
+        {"text", "null"},         {"metadata", "{}"},
+    };
+    emit(head, "'id':%s,'object':'response','store':false", id_create("resp_").text);
+    buf_printf(head, ",\"created_at\":%lld", (long long)time(NULL));
+    for (int i = 0; i < COUNT(settings); i++) {
+        const json *given = json_get(body, settings[i][0]);
+        emit(head, ",%s:%r", settings[i][0], str_of(given ? json_text(given) : settings[i][1]));
+    }
+}
+
+static void close_writer(void *writer) {
+    struct writer *w = writer;
+    struct buf *bufs[] = {&w->head, &w->output, &w->callee, &w->text, &w->logprobs, &w->pending};
+    for (int i = 0; i < COUNT(bufs); i++) buf_free(bufs[i]);
+    json_object_put(w->routes);
+    free(w->marks);
+    free(w);
+}
+
+static void *open_writer(json *body, struct ask *ask, struct refusal *refusal) {
+    struct writer *w = allocate(1, sizeof *w);
+    w->head = w->output = w->callee = w->text = w->logprobs = w->pending = REPLY_BUF;
+    w->routes = json_object_new_object();
+    refusal->kind = REFUSED_INVALID;
+    if (!responses_read(&(struct field){body}, ask, w->routes, &refusal->why)) {
+        close_writer(w);
+        return NULL;
+    }
+    w->stream = ask->stream;
+    w->wants_logprobs = ask->options.logprobs >= 0;
+    emit_head(&w->head, body);
+    return w;
+}
+
+const struct dialect responses_dialect = {open_writer, write_event, close_writer, openai_refuse};
