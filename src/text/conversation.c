@@ -1,0 +1,251 @@
+#include "text/conversation.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+#include "base/buf.h"
+
+#define THINK STR("<think>")
+#define THINK_END STR("</think>")
+
+enum role { SYSTEM, USER, ASSISTANT, TOOL };
+
+static const char *const role_names[] = {"system", "user", "assistant", "tool"};
+
+/* A message of the result, while later ones may still add to its text or come before it. */
+struct turn {
+    enum role role;
+    const json *source;
+    struct buf text;
+    json *calls; /* of an assistant; owned */
+    int run;     /* the index of the turn itself or, for a tool result, of the first of the results next to it */
+    int rank;    /* of a tool result: which call it answers, or INT_MAX */
+    int index;
+};
+
+struct conversation {
+    struct turn *turns;
+    int n;
+    json *ranks; /* of the latest assistant's calls, by id */
+};
+
+static bool is_string(const json *value) {
+    return json_object_is_type(value, json_type_string);
+}
+
+static void set_text(json *object, const char *key, struct str text) {
+    json_object_object_add(object, key, json_object_new_string_len(text.p, (int)text.n));
+}
+
+static void keep_string(json *to, const json *from, const char *key) {
+    if (is_string(json_get(from, key))) set_text(to, key, json_str(json_get(from, key)));
+}
+
+static bool read_role(const json *message, enum role *out, struct error *err) {
+    const json *role = json_get(message, "role");
+    for (*out = SYSTEM; *out <= TOOL; ++*out)
+        if (json_equals(role, role_names[*out])) return true;
+    *out = SYSTEM;
+    return json_equals(role, "developer") || fail(err, "role must be system, developer, user, assistant or tool");
+}
+
+/* Appends the pieces of one message, a line apart, and a blank line after what was there before. */
+struct joiner {
+    struct buf *text;
+    struct str gap;
+};
+
+static void join(struct joiner *j, struct str piece) {
+    if (!piece.n) return;
+    if (j->text->n) buf_add(j->text, j->gap);
+    buf_add(j->text, piece);
+    j->gap = STR("\n");
+}
+
+static bool join_part(struct joiner *j, const json *part, bool is_new, struct error *err) {
+    const json *type = json_get(part, "type");
+    const json *text = is_string(part) ? part : json_get(part, json_equals(type, "refusal") ? "refusal" : "text");
+    if (is_string(text)) {
+        join(j, json_str(text));
+        return true;
+    }
+    if (!is_string(type) || str_ends(json_str(type), STR("text")))
+        return fail(err, "a text part needs a string \"text\"");
+    bool image = strstr(json_str(type).p, "image");
+    if (is_new && image) return fail(err, "images are not supported yet");
+    if (is_new) return fail(err, "parts of type \"%.64s\" are not supported; send text", json_str(type).p);
+    join(j, image ? STR("[image omitted: this model reads only text]")
+                  : STR("[attachment omitted: this model reads only text]"));
+    return true;
+}
+
+static bool add_content(struct buf *text, const json *content, bool is_new, struct error *err) {
+    struct joiner j = {text, STR("\n\n")};
+    if (content && !is_string(content) && !json_object_is_type(content, json_type_array))
+        return fail(err, "content must be a string or an array of parts");
+    join(&j, json_str(content));
+    for (int i = 0; i < json_count(content); i++)
+        if (!join_part(&j, json_at(content, i), is_new, err)) return fail_in(err, "content[%d]", i);
+    return true;
+}
+
+/* What is no object is kept under one key, so that the model sees what it got wrong. */
+static json *arguments_of(json *stored) {
+    if (json_object_is_type(stored, json_type_object)) return json_object_get(stored);
+    struct str text = stored && !is_string(stored) ? str_of(json_text(stored)) : json_str(stored);
+    json *arguments;
+    struct error ignored;
+    if (json_parse(text, &arguments, &ignored) && json_object_is_type(arguments, json_type_object)) return arguments;
+    json_object_put(arguments);
+    arguments = json_object_new_object();
+    if (str_trim_end(text).n) set_text(arguments, "unparsed", text);
+    return arguments;
+}
+
+static bool add_calls(struct conversation *c, struct turn *turn, struct error *err) {
+    const json *calls = json_get(turn->source, "tool_calls");
+    if (calls && !json_object_is_type(calls, json_type_array)) return fail(err, "tool_calls must be an array");
+    json_object_put(c->ranks);
+    c->ranks = json_object_new_object();
+    turn->calls = json_object_new_array();
+    for (int i = 0; i < json_count(calls); i++) {
+        const json *given = json_at(calls, i), *given_function = json_get(given, "function");
+        if (!is_string(json_get(given_function, "name")))
+            return fail(err, "tool_calls[%d].function.name must be a string", i);
+        json *call = json_object_new_object(), *function = json_object_new_object();
+        keep_string(function, given_function, "name");
+        json_object_object_add(function, "arguments", arguments_of(json_get(given_function, "arguments")));
+        keep_string(call, given, "id");
+        set_text(call, "type", STR("function"));
+        json_object_object_add(call, "function", function);
+        json_object_array_add(turn->calls, call);
+        json_object_object_add(c->ranks, json_str(json_get(given, "id")).p, json_object_new_int(i));
+    }
+    return true;
+}
+
+static struct turn *add_turn(struct conversation *c, enum role role, const json *source) {
+    struct turn *turn = &c->turns[c->n];
+    *turn = (struct turn){.role = role, .source = source, .text.cap = SIZE_MAX, .run = c->n, .index = c->n};
+    if (role == TOOL) {
+        const json *rank = json_get(c->ranks, json_str(json_get(source, "tool_call_id")).p);
+        turn->rank = rank ? json_object_get_int(rank) : INT_MAX;
+        if (c->n && turn[-1].role == TOOL) turn->run = turn[-1].run;
+    }
+    c->n++;
+    return turn;
+}
+
+static bool add_message(struct conversation *c, const json *message, bool is_new, struct error *err) {
+    enum role role;
+    if (!read_role(message, &role, err)) return false;
+    struct turn *turn = c->n ? &c->turns[c->n - 1] : NULL;
+    if (role != SYSTEM || !turn) turn = add_turn(c, role, message);
+    else if (turn->role == ASSISTANT) turn = add_turn(c, USER, message);
+    return add_content(&turn->text, json_get(message, "content"), is_new, err) &&
+           (role != ASSISTANT || add_calls(c, turn, err));
+}
+
+static int compare_turns(const void *left, const void *right) {
+    const struct turn *a = left, *b = right;
+    return a->run != b->run ? a->run - b->run : a->rank != b->rank ? a->rank - b->rank : a->index - b->index;
+}
+
+/* reasoning_content is always set, or some templates would cut the text at any mention of </think>. */
+static void set_reply(json *message, const struct turn *turn) {
+    struct str text = buf_str(&turn->text), reasoning = json_str(json_get(turn->source, "reasoning_content"));
+    if (!reasoning.n) reasoning = json_str(json_get(turn->source, "reasoning"));
+    struct str start = str_trim_start(text);
+    const char *end = str_starts(start, THINK) ? memmem(start.p, start.n, THINK_END.p, THINK_END.n) : NULL;
+    if (end) {
+        if (!reasoning.n) reasoning = str_trim_end(str_trim_start(str_slice(start, THINK.n, end - start.p)));
+        text = str_slice(start, end - start.p + THINK_END.n, start.n);
+        while (str_starts(text, STR("\n"))) text = str_slice(text, 1, text.n);
+    }
+    set_text(message, "content", text);
+    set_text(message, "reasoning_content", reasoning);
+    if (json_count(turn->calls)) json_object_object_add(message, "tool_calls", json_object_get(turn->calls));
+}
+
+static json *message_of(const struct turn *turn) {
+    json *message = json_object_new_object();
+    set_text(message, "role", str_of(role_names[turn->role]));
+    if (turn->role == ASSISTANT) set_reply(message, turn);
+    else set_text(message, "content", buf_str(&turn->text));
+    keep_string(message, turn->source, "name");
+    keep_string(message, turn->source, "tool_call_id");
+    return message;
+}
+
+/* The last user message, unless it has been answered; or -1. */
+static int newest_question(const json *messages) {
+    for (int i = json_count(messages) - 1; i >= 0; i--) {
+        const json *role = json_get(json_at(messages, i), "role");
+        if (json_equals(role, "user")) return i;
+        if (json_equals(role, "assistant")) break;
+    }
+    return -1;
+}
+
+json *conversation_normalize(const json *messages, struct error *err) {
+    int n = json_count(messages), newest = newest_question(messages);
+    struct conversation c = {.turns = allocate(n, sizeof *c.turns)};
+    bool ok = n || fail(err, "messages must be an array of at least one message");
+    for (int i = 0; ok && i < n; i++)
+        ok = add_message(&c, json_at(messages, i), i == newest, err) || fail_in(err, "messages[%d]", i);
+    qsort(c.turns, c.n, sizeof *c.turns, compare_turns);
+
+    json *normal = ok ? json_object_new_array() : NULL;
+    for (int i = 0; i < c.n; i++) {
+        if (ok) json_object_array_add(normal, message_of(&c.turns[i]));
+        buf_free(&c.turns[i].text);
+        json_object_put(c.turns[i].calls);
+    }
+    json_object_put(c.ranks);
+    free(c.turns);
+    return normal;
+}
+
+/* The nearest of the three levels that Qwen's templates know; empty for no thinking, and NULL for an unknown name. */
+static const char *level_of(const char *effort) {
+    static const char *const levels[][2] = {{"none", ""},         {"minimal", "low"}, {"low", "low"},
+                                            {"medium", "medium"}, {"high", "xhigh"},  {"xhigh", "xhigh"},
+                                            {"max", "xhigh"}};
+    for (int i = 0; i < COUNT(levels); i++)
+        if (!strcmp(effort, levels[i][0])) return levels[i][1];
+    return NULL;
+}
+
+static bool set_switches(json *variables, const json *given, int think, const char *effort, bool has_tools,
+                         struct error *err) {
+    if (given && !json_object_is_type(given, json_type_object))
+        return fail(err, "chat_template_kwargs must be an object");
+    bool thinks = think > 0, preserves = true;
+    if (!json_read_bool(given, "enable_thinking", &thinks, err) ||
+        !json_read_bool(given, "preserve_thinking", &preserves, err) ||
+        !json_read_string(given, "reasoning_effort", &effort, err))
+        return fail_in(err, "chat_template_kwargs");
+    const char *level = effort ? level_of(effort) : NULL;
+    if (effort && !level) return fail(err, "reasoning_effort must be none, minimal, low, medium, high, xhigh or max");
+
+    if (think >= 0 || json_get(given, "enable_thinking") || (level && !*level))
+        json_object_object_add(variables, "enable_thinking", json_object_new_boolean(thinks));
+    if (has_tools || json_get(given, "preserve_thinking"))
+        json_object_object_add(variables, "preserve_thinking", json_object_new_boolean(preserves));
+    if (level && *level) set_text(variables, "reasoning_effort", str_of(level));
+    return true;
+}
+
+json *conversation_variables(const json *given, int think, const char *effort, bool has_tools, struct error *err) {
+    json *variables = json_object_new_object();
+    if (!set_switches(variables, given, think, effort, has_tools, err)) {
+        json_object_put(variables);
+        return NULL;
+    }
+    if (!given) return variables;
+    json_object_object_foreach((json *)given, key, value) {
+        if (value && !json_get(variables, key) && strcmp(key, "reasoning_effort") != 0)
+            json_object_object_add(variables, key, json_object_get(value));
+    }
+    return variables;
+}
