@@ -3,6 +3,8 @@ project(ridge VERSION 0.1.0 LANGUAGES C)
 
 option(RIDGE_CURL "Download models, if libcurl and libcrypto are found" ON)
 option(RIDGE_EDIT "Edit lines in a chat, if libedit is found" ON)
+option(RIDGE_GRAMMAR "Hold tool calls and JSON to their schemas, if xgrammar is found" ON)
+set(RIDGE_XGRAMMAR_DIR ${PROJECT_SOURCE_DIR}/.cache/xgrammar CACHE PATH "Where scripts/setup.sh built xgrammar")
 option(RIDGE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(RIDGE_WERROR "Treat warnings as errors" OFF)
 
@@ -37,7 +39,8 @@ pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libu
 
 # Everything but the command line and the CUDA module.
 file(GLOB core_sources CONFIGURE_DEPENDS
-  src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/weights/*.c src/model/*.c src/engine/*.c src/llm/*.c src/bench/*.c
+  src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
+  src/weights/*.c src/model/*.c src/engine/*.c src/llm/*.c src/bench/*.c
   src/weights/hub/cache.c src/weights/hub/snapshot.c
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)
 add_library(ridge_core STATIC ${core_sources})
@@ -59,7 +62,18 @@ if(RIDGE_CURL AND download_libraries_FOUND)
   set_source_files_properties(src/weights/hub.c PROPERTIES COMPILE_DEFINITIONS RIDGE_CURL)
 endif()
 
-target_sources(ridge_core PRIVATE src/text/grammar/rules.c src/text/grammar/absent.c)
+if(RIDGE_GRAMMAR AND EXISTS ${RIDGE_XGRAMMAR_DIR}/libxgrammar.a)
+  enable_language(CXX)
+  add_library(xgrammar STATIC IMPORTED)
+  set_target_properties(xgrammar PROPERTIES IMPORTED_LOCATION ${RIDGE_XGRAMMAR_DIR}/libxgrammar.a
+    INTERFACE_INCLUDE_DIRECTORIES ${RIDGE_XGRAMMAR_DIR}/include)
+  target_sources(ridge_core PRIVATE src/text/grammar/xgrammar/present.cc)
+  set_source_files_properties(src/text/grammar/xgrammar/present.cc PROPERTIES
+    COMPILE_OPTIONS "-std=c++17;-fvisibility=hidden;${c_flags}")
+  target_link_libraries(ridge_core PRIVATE xgrammar)
+else()
+  target_sources(ridge_core PRIVATE src/text/grammar/xgrammar/absent.c)
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(ridge ${cli_sources})
@@ -74,7 +88,7 @@ endif()
 
 # What `ridge doctor` says of this build.
 string(JOIN " " build_options $<CONFIG> cuda=$<TARGET_EXISTS:ridge-cuda> curl=$<TARGET_EXISTS:PkgConfig::download_libraries>
-  edit=$<TARGET_EXISTS:PkgConfig::libedit> sanitize=$<BOOL:${RIDGE_SANITIZE}>)
+  edit=$<TARGET_EXISTS:PkgConfig::libedit> grammar=$<TARGET_EXISTS:xgrammar> sanitize=$<BOOL:${RIDGE_SANITIZE}>)
 set_property(SOURCE src/cli/doctor.c PROPERTY COMPILE_DEFINITIONS
   "RIDGE_COMPILER=\"${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}\"" "RIDGE_OPTIONS=\"${build_options}\"")
 

@@ -25,6 +25,7 @@ need_for_build() {
     need libjson-c-dev pkg-config --exists json-c
     need libpcre2-dev pkg-config --exists libpcre2-8
     need libutf8proc-dev pkg-config --exists libutf8proc
+    need python3-pip python3 -m pip --version
     need libcurl4-openssl-dev pkg-config --exists libcurl
     need libssl-dev pkg-config --exists libcrypto
     need libedit-dev pkg-config --exists libedit
@@ -64,11 +65,13 @@ case ${1-} in
 build)
     need_for_build
     install_packages
+    scripts/build_xgrammar.sh || echo "Going on without grammars: tool calls will not be held to their schemas." >&2
     ;;
 test)
     need_for_build
     need_for_tests
     install_packages
+    scripts/build_xgrammar.sh
     install_python_tools
     ;;
 *)

@@ -27,3 +27,7 @@ target_link_options(allocation_test PRIVATE
   LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=mmap)
 
 target_link_libraries(library_test ridge_library)
+
+add_executable(grammar_bench EXCLUDE_FROM_ALL bench/grammar_bench.c)
+target_link_libraries(grammar_bench ridge_core)
+add_dependencies(tests grammar_bench)
