@@ -37,7 +37,7 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc)
 
-# Everything but the command line and the CUDA module.
+# Everything but the server, the command line and the CUDA module.
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
   src/weights/*.c src/model/*.c src/engine/*.c src/llm/*.c src/bench/*.c
@@ -75,9 +75,15 @@ else()
   target_sources(ridge_core PRIVATE src/text/grammar/xgrammar/absent.c)
 endif()
 
+# The server is apart, so that libridge does not need libevent.
+pkg_check_modules(libevent REQUIRED IMPORTED_TARGET libevent_core>=2.1 libevent_extra)
+file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/dialects/*.c)
+add_library(ridge_server STATIC ${server_sources})
+target_link_libraries(ridge_server PUBLIC ridge_core PkgConfig::libevent)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(ridge ${cli_sources})
-target_link_libraries(ridge ridge_core)
+target_link_libraries(ridge ridge_server)
 if(RIDGE_EDIT)
   pkg_check_modules(libedit IMPORTED_TARGET libedit)
 endif()

@@ -26,6 +26,7 @@ need_for_build() {
     need libpcre2-dev pkg-config --exists libpcre2-8
     need libutf8proc-dev pkg-config --exists libutf8proc
     need python3-pip python3 -m pip --version
+    need libevent-dev pkg-config --exists libevent_extra
     need libcurl4-openssl-dev pkg-config --exists libcurl
     need libssl-dev pkg-config --exists libcrypto
     need libedit-dev pkg-config --exists libedit

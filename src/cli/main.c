@@ -3,12 +3,14 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/options.h"
+#include "cli/load.h"
+#include "server/worker.h"
 
 static command_main command_help;
 
 static const struct command commands[] = {
     {"run", "MODEL [PROMPT]", 1, 2, "Answer PROMPT, or standard input if it is -; with none, chat", command_run},
+    {"serve", "MODEL", 1, 1, "Serve the OpenAI and Anthropic APIs over HTTP", command_serve},
     {"bench", "MODEL", 1, 1, "Time prefill and decode", command_bench},
     {"perplexity", "MODEL FILE", 2, 2, "Measure how well a model predicts a text", command_perplexity},
     {"info", "MODEL", 1, 1, "Show a model's shape and size, and where it fits", command_info},
@@ -37,6 +39,7 @@ static bool command_help(struct call *call, struct error *err) {
 int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN); /* a closed pipe is a failed write, like a full disk */
     if (argc < 2) wrong_call(NULL, "no command given");
+    if (!strcmp(argv[1], WORKER_COMMAND)) return worker_run(warn_user) ? STATUS_OK : STATUS_FAILURE;
     struct error err;
     if (!strcmp(argv[1], "--version")) {
         puts("ridge " RIDGE_VERSION);

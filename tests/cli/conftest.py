@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from serving import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "data"
@@ -65,6 +66,24 @@ def toy_q4(tmp_path_factory):
     convert = [sys.executable, "-m", "mlx_lm", "convert", "-q", "--hf-path", TOY, "--mlx-path", folder]
     subprocess.run(convert, check=True, capture_output=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def start_server():
+    """Starts `ridge serve` for a `with` block, on one thread and the device that RIDGE_TEST_DEVICE names."""
+
+    def start(model, *args, **options):
+        device = os.environ.get("RIDGE_TEST_DEVICE", "cpu")
+        return Server(RIDGE, model, "--device", device, "--threads", 1, *args, **options)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def server(start_server):
+    """One server of the toy model for all the tests that leave it as they found it."""
+    with start_server(TOY, "--context", 32768) as running:
+        yield running
 
 
 @pytest.fixture

@@ -1,0 +1,88 @@
+#include "server/crew.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { THREADS = 4 }; /* not for speed: so that a few slow tasks do not hold up the quick ones */
+
+struct crew {
+    pthread_mutex_t lock; /* of the next three */
+    pthread_cond_t changed;
+    STAILQ_HEAD(, task) waiting;
+    bool closing;
+
+    int done[2]; /* a pipe that carries the addresses of tasks */
+    int n_tasks; /* added and not yet taken */
+    pthread_t threads[THREADS];
+    int n_threads;
+};
+
+static struct task *next_task(struct crew *crew) {
+    pthread_mutex_lock(&crew->lock);
+    while (STAILQ_EMPTY(&crew->waiting) && !crew->closing) pthread_cond_wait(&crew->changed, &crew->lock);
+    struct task *task = STAILQ_FIRST(&crew->waiting);
+    if (task) STAILQ_REMOVE_HEAD(&crew->waiting, link);
+    pthread_mutex_unlock(&crew->lock);
+    return task;
+}
+
+static void *work(void *context) {
+    struct crew *crew = context;
+    for (struct task *task; (task = next_task(crew));) {
+        if (!task->unwanted) task->run(task);
+        while (write(crew->done[1], &task, sizeof task) < 0) assert(errno == EINTR);
+    }
+    return NULL;
+}
+
+struct crew *crew_create(struct error *err) {
+    struct crew *crew = allocate(1, sizeof *crew);
+    *crew = (struct crew){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .done = {-1, -1}};
+    STAILQ_INIT(&crew->waiting);
+    int problem = pipe2(crew->done, O_CLOEXEC) == 0 ? 0 : errno;
+    while (!problem && crew->n_threads < THREADS) {
+        problem = pthread_create(&crew->threads[crew->n_threads], NULL, work, crew);
+        crew->n_threads += !problem;
+    }
+    if (!problem) return crew;
+    error_set(err, "cannot start threads: %s", strerror(problem));
+    crew_free(crew, NULL);
+    return NULL;
+}
+
+void crew_free(struct crew *crew, void (*discard)(struct task *task)) {
+    if (!crew) return;
+    while (discard && crew->n_tasks) discard(crew_take(crew));
+    pthread_mutex_lock(&crew->lock);
+    crew->closing = true;
+    pthread_mutex_unlock(&crew->lock);
+    pthread_cond_broadcast(&crew->changed);
+    while (crew->n_threads) pthread_join(crew->threads[--crew->n_threads], NULL);
+    close(crew->done[0]);
+    close(crew->done[1]);
+    free(crew);
+}
+
+void crew_add(struct crew *crew, struct task *task) {
+    crew->n_tasks++;
+    pthread_mutex_lock(&crew->lock);
+    STAILQ_INSERT_TAIL(&crew->waiting, task, link);
+    pthread_mutex_unlock(&crew->lock);
+    pthread_cond_signal(&crew->changed);
+}
+
+int crew_descriptor(const struct crew *crew) {
+    return crew->done[0];
+}
+
+struct task *crew_take(struct crew *crew) {
+    struct task *task = NULL;
+    while (read(crew->done[0], &task, sizeof task) < 0) assert(errno == EINTR);
+    assert(task);
+    crew->n_tasks--;
+    return task;
+}

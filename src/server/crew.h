@@ -1,0 +1,25 @@
+/* A few threads that take slow work off a loop. One thread adds tasks, and gets each back when it has been done. */
+#pragma once
+
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "base/error.h"
+
+/* The first member of the owner's struct, of which only `unwanted` may be touched while the crew has it. */
+struct task {
+    void (*run)(struct task *task);
+    atomic_bool unwanted; /* if it has not been started, it comes back without being run */
+    STAILQ_ENTRY(task) link;
+};
+
+struct crew;
+
+struct crew *crew_create(struct error *err);
+
+/* Waits for the tasks that it still has, and hands each to `discard`. Accepts NULL. */
+void crew_free(struct crew *crew, void (*discard)(struct task *task));
+
+void crew_add(struct crew *crew, struct task *task);
+int crew_descriptor(const struct crew *crew); /* readable while a task is done */
+struct task *crew_take(struct crew *crew);    /* waits for one */

@@ -1,0 +1,59 @@
+/* HTTP/1.1 on libevent, with the limits and the notice of hang-ups that evhttp lacks. It knows no routes. */
+#pragma once
+
+#include <event2/buffer.h>
+#include <event2/event.h>
+
+#include "base/error.h"
+#include "base/str.h"
+
+enum {
+    HTTP_MAX_BODY = 32 << 20, /* the handler refuses more; past twice this, it is not asked */
+    HTTP_MAX_HEADERS = 64 << 10,
+    HTTP_MAX_UNSENT = 16 << 20, /* of a stream, beyond what the kernel holds; then the connection is closed */
+    HTTP_MAX_CONNECTIONS = 1000,
+};
+
+#define HTTP_JSON "application/json"
+
+struct httpd;
+
+/* One request, whole, and the way to its reply. It ends with exchange_reply(), exchange_end() or a hang-up. */
+struct exchange;
+
+struct httpd_options {
+    const char *host;
+    int port;         /* 0 for any */
+    int idle_seconds; /* how long a client may send nothing of a request, or take nothing of a reply */
+    void (*handle)(void *context, struct exchange *x);
+    void *context;
+};
+
+bool httpd_is_loopback(const char *host); /* whether listening there reaches only this machine */
+
+struct httpd *httpd_listen(struct event_base *loop, const struct httpd_options *options, struct error *err);
+void httpd_free(struct httpd *httpd); /* hangs up on whatever is open; accepts NULL */
+int httpd_port(const struct httpd *httpd);
+
+/* Ends the event loop as soon as every reply has been sent. */
+void httpd_drain(struct httpd *httpd);
+
+enum method { METHOD_GET, METHOD_POST, METHOD_OPTIONS, METHOD_OTHER }; /* HEAD is a GET whose body is not sent */
+
+enum method exchange_method(const struct exchange *x);
+const char *exchange_path(const struct exchange *x);                     /* without the query */
+const char *exchange_header(const struct exchange *x, const char *name); /* or NULL */
+struct evbuffer *exchange_body(const struct exchange *x);
+double exchange_seconds(const struct exchange *x); /* since it arrived */
+struct event_base *exchange_loop(const struct exchange *x);
+
+/* Told if the connection closes first, but never from within a call below. */
+void exchange_watch(struct exchange *x, void (*hung_up)(void *context), void *context);
+
+void exchange_add_header(struct exchange *x, const char *name, const char *value);
+void exchange_reply(struct exchange *x, int status, const char *type, struct str body); /* `type` may be NULL */
+
+/* A stream of server-sent events, with status 200. */
+void exchange_start_events(struct exchange *x);
+void exchange_send(struct exchange *x, struct str text);
+void exchange_end(struct exchange *x);

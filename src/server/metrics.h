@@ -1,0 +1,29 @@
+/* What a model has served, for Prometheus. Names are vLLM's where it has one, so that its dashboards work. */
+#pragma once
+
+#include "base/buf.h"
+#include "server/ask.h"
+
+enum { HISTOGRAM_BOUNDS = 16 };
+
+struct histogram {
+    int64_t counts[HISTOGRAM_BOUNDS + 1]; /* of values up to each bound, and above the last; not cumulative */
+    double sum;
+};
+
+enum outcome { OUTCOME_STOP, OUTCOME_LENGTH, OUTCOME_ABORT, OUTCOME_ERROR, N_OUTCOMES };
+
+/* Start from {0}. */
+struct metrics {
+    int64_t prompt_tokens, cached_tokens, generated_tokens;
+    int64_t outcomes[N_OUTCOMES];
+    int64_t statuses[600];                                                  /* replies, by HTTP status */
+    struct histogram first_token, per_token, queue, prefill, decode, whole; /* seconds */
+    struct histogram prompt_length, reply_length;                           /* tokens */
+};
+
+/* `seconds` have passed since the request arrived. */
+void metrics_add_token(struct metrics *m, const struct timings *so_far, double seconds);
+void metrics_add_reply(struct metrics *m, enum outcome outcome, const struct timings *timings, double seconds);
+
+void metrics_write(const struct metrics *m, const struct engine_stats *stats, const char *model, struct buf *out);

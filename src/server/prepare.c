@@ -1,0 +1,145 @@
+#include "server/prepare.h"
+
+#include <stdlib.h>
+
+#include "text/conversation.h"
+#include "text/utf8.h"
+
+static bool check_size(struct str text, struct refusal *refusal) {
+    int values = 0, objects = 0;
+    bool in_string = false;
+    for (size_t i = 0; i < text.n; i++) {
+        char c = text.p[i];
+        if (c == '"') in_string = !in_string;
+        else if (in_string) i += c == '\\';
+        else {
+            values += c == ',' || c == '[';
+            objects += c == '{';
+        }
+    }
+    if (values <= BODY_MAX_VALUES && objects <= BODY_MAX_OBJECTS) return true;
+    refusal->kind = REFUSED_TOO_LARGE;
+    return fail(&refusal->why, "the body has more than the limit of %d JSON values or %d objects", BODY_MAX_VALUES,
+                BODY_MAX_OBJECTS);
+}
+
+json *body_parse(struct str text, struct refusal *refusal) {
+    struct error *err = &refusal->why;
+    size_t valid = utf8_valid_length(text); /* json-c lets surrogates and overlong forms through */
+    json *body = NULL;
+    bool ok = (valid == text.n || fail(err, "the body is not valid UTF-8 at byte %zu", valid)) &&
+              check_size(text, refusal) && json_parse(text, &body, err) &&
+              (json_object_is_type(body, json_type_object) || fail(err, "the body must be a JSON object"));
+    if (ok) return body;
+    json_object_put(body);
+    return NULL;
+}
+
+bool read_token_ids(const json *array, const char *field, int vocabulary, struct tokens *out, struct error *err) {
+    if (!json_object_is_type(array, json_type_array)) return fail(err, "%s: must be an array of token ids", field);
+    for (int i = 0; i < json_count(array); i++) {
+        const json *value = json_at(array, i);
+        int id = json_object_is_type(value, json_type_int) ? json_object_get_int(value) : -1;
+        if (id < 0 || id >= vocabulary)
+            return fail(err, "%s[%d]: must be a token id of the vocabulary, from 0 to %d", field, i, vocabulary - 1);
+        tokens_add(out, id);
+    }
+    return true;
+}
+
+struct order order_of(const struct dialect *dialect) {
+    return (struct order){dialect, ask_default()};
+}
+
+void order_free(struct order *order) {
+    if (order->writer) order->dialect->close(order->writer);
+    ask_free(&order->ask);
+    json_object_put(order->chat.messages);
+    json_object_put(order->chat.variables);
+    prompt_free(&order->job.prompt);
+    json_object_put(order->job.steer.rules.tools);
+}
+
+static bool render(struct order *order, const struct codec *codec, struct error *err) {
+    const struct ask *ask = &order->ask;
+    struct chat *chat = &order->chat;
+    *chat = (struct chat){conversation_normalize(ask->messages, err), ask->tools, .add_generation_prompt = true};
+    if (!chat->messages) return false;
+    chat->variables = conversation_variables(ask->variables, ask->think, ask->effort, json_count(ask->tools), err);
+    return chat->variables && (prompt_start_chat(codec, chat, &order->job.prompt, err) || fail_in(err, "messages"));
+}
+
+bool order_read(struct order *order, const struct served *served, json *body, struct refusal *refusal) {
+    order->writer = order->dialect->open(body, &order->ask, refusal);
+    if (!order->writer) return false;
+    if (order->ask.messages) return render(order, served->codec, &refusal->why);
+    return prompt_start_text(json_str(order->ask.prompt), &order->job.prompt, &refusal->why);
+}
+
+static bool refuse_length(int n_tokens, int context, struct refusal *refusal) {
+    *refusal = (struct refusal){REFUSED_CONTEXT, .prompt_tokens = n_tokens, .context = context};
+    return fail(&refusal->why, "the prompt has %d tokens, which leaves no room for a reply in a context of %d",
+                n_tokens, context);
+}
+
+/* A text far longer than the context usually holds is judged by its start, and its length in tokens is estimated. */
+static bool check_start(const struct served *served, struct str text, struct refusal *refusal) {
+    enum { BYTES_A_TOKEN = 6, LEAST_BYTES = 1 << 20, CUT_TOKENS = 256 }; /* the last: more than a cut can add */
+    int context = served->capacity.context;
+    size_t n = MAX((size_t)BYTES_A_TOKEN * context, LEAST_BYTES);
+    if (text.n < 2 * n) return true;
+    struct str start = str_slice(text, 0, utf8_valid_length(str_slice(text, 0, n)));
+    struct tokens tokens = {0};
+    bool ok = tokenizer_encode(served->codec->tokenizer, start, false, &tokens, &refusal->why);
+    free(tokens.ids);
+    if (!ok || tokens.n < context + CUT_TOKENS) return ok;
+    return refuse_length((int)((double)tokens.n * (double)text.n / (double)start.n), context, refusal);
+}
+
+static bool tokenize(struct order *order, const struct served *served, struct refusal *refusal) {
+    struct prompt *prompt = &order->job.prompt;
+    if (json_object_is_type(order->ask.prompt, json_type_array))
+        return read_token_ids(order->ask.prompt, "prompt", served->capacity.vocabulary, &prompt->tokens, &refusal->why);
+    return (order->ask.kind == ASK_COUNT || check_start(served, buf_str(&prompt->text), refusal)) &&
+           prompt_tokenize(served->codec, prompt, &refusal->why);
+}
+
+static void add_callable(json *callable, const json *tools, const char *only) {
+    for (int i = 0; i < json_count(tools); i++) {
+        json *tool = json_at(tools, i);
+        if (!only || json_equals(json_get(json_get(tool, "function"), "name"), only))
+            json_object_array_add(callable, json_object_get(tool));
+    }
+}
+
+static bool make_rules(const struct ask *ask, enum call_form form, struct reply_rules *rules, struct error *err) {
+    *rules = (struct reply_rules){form, json_object_new_array(), ask->choice, ask->single_call, ask->schema};
+    add_callable(rules->tools, ask->tools, ask->forced_tool);
+    add_callable(rules->tools, ask->deferred, ask->forced_tool);
+    if (json_count(rules->tools) && form != CALLS_NONE) return true;
+    json_object_put(rules->tools);
+    *rules = (struct reply_rules){.schema = ask->schema};
+    return ask->choice != TOOLS_REQUIRED ||
+           fail(err, "tool_choice: %s",
+                form == CALLS_NONE ? "this model's template and tokenizer know no tool calls"
+                                   : "it requires a call, but no such tool is declared");
+}
+
+bool order_finish(struct order *order, const struct served *served, struct refusal *refusal) {
+    const struct ask *ask = &order->ask;
+    struct job *job = &order->job;
+    if (!tokenize(order, served, refusal)) return false;
+    if (ask->kind == ASK_COUNT) return true;
+    if (!job->prompt.tokens.n) return fail(&refusal->why, "prompt: it is empty; give at least one token");
+    if (job->prompt.tokens.n >= served->capacity.context)
+        return refuse_length(job->prompt.tokens.n, served->capacity.context, refusal);
+
+    job->options = ask->options;
+    job->cold = ask->cold || served->cold;
+    job->steer = (struct steer_options){.in_reasoning = reply_starts_in_reasoning(buf_str(&job->prompt.text)),
+                                        .thinking_budget = ask->thinking_budget,
+                                        .min_tokens = ask->min_tokens};
+    if (ask->messages && served->capacity.recurrent && !served->cold)
+        prompt_find_checkpoint(served->codec, &order->chat, &job->prompt);
+    return make_rules(ask, served->form, &job->steer.rules, &refusal->why);
+}

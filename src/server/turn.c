@@ -1,0 +1,227 @@
+#include "server/turn.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "server/prepare.h"
+
+enum { KEEP_ALIVE_SECONDS = 10 };
+
+struct turn {
+    struct task task;
+    struct served *served;
+    struct exchange *exchange; /* not for the crew, and not once the task is unwanted */
+    bool with_crew;
+
+    /* What the crew reads and makes. */
+    service_call *service;
+    struct evbuffer *text; /* of the body, until it is parsed */
+    json *body;
+    struct order order;
+    struct buf job; /* for the instance, until it is submitted */
+    bool prepared;
+    struct refusal refusal;
+
+    /* From its acceptance on. */
+    struct ticket ticket;
+    struct reply *reply;
+    struct timings timings;
+    struct event *keep_alive; /* only of a stream */
+    struct buf out;           /* not yet handed to the exchange */
+};
+
+static void turn_free(struct turn *turn) {
+    turn->served->n_turns--;
+    ticket_cancel(&turn->ticket);
+    if (turn->text) evbuffer_free(turn->text);
+    if (turn->keep_alive) event_free(turn->keep_alive);
+    reply_free(turn->reply);
+    order_free(&turn->order);
+    json_object_put(turn->body);
+    buf_free(&turn->job);
+    buf_free(&turn->out);
+    free(turn);
+}
+
+/* ---- The reply ---- */
+
+static void tell(struct turn *turn, struct reply_event *event) {
+    event->model = turn->served->id;
+    event->prompt = turn->order.job.prompt.tokens.ids;
+    event->n_prompt = turn->order.job.prompt.tokens.n;
+    event->timings = turn->timings;
+    if (turn->reply) event->n_reasoning = reply_tally(turn->reply).n_reasoning;
+    turn->order.dialect->write(turn->order.writer, event, &turn->out);
+}
+
+static void flush(struct turn *turn) {
+    if (!turn->keep_alive || !turn->out.n) return;
+    exchange_send(turn->exchange, buf_str(&turn->out));
+    buf_cut(&turn->out, 0);
+    event_add(turn->keep_alive, &(struct timeval){KEEP_ALIVE_SECONDS});
+}
+
+static void send_rest(struct turn *turn) {
+    flush(turn);
+    if (turn->keep_alive) exchange_end(turn->exchange);
+    else exchange_reply(turn->exchange, 200, HTTP_JSON, buf_str(&turn->out));
+    turn_free(turn);
+}
+
+static void record(struct turn *turn, int status, enum outcome outcome, const char *ending) {
+    const struct timings *t = &turn->timings;
+    metrics_add_reply(&turn->served->metrics, outcome, t, exchange_seconds(turn->exchange));
+    char detail[256];
+    snprintf(detail, sizeof detail, "%d prompt tokens (%d cached) in %.0f ms, %d generated at %.1f tok/s, %s",
+             turn->order.job.prompt.tokens.n, t->cache_n, t->prompt_ms, t->predicted_n,
+             t->predicted_ms > 0 ? 1e3 * (t->predicted_n - 1) / t->predicted_ms : 0, ending);
+    served_log(turn->served, turn->exchange, status, detail);
+}
+
+/* `whole` is false if the reply was cut off. Tokens that the engine made after this one are not counted. */
+static void finish(struct turn *turn, bool whole) {
+    static const char *const names[] = {"stop token", "stop string", "tool calls", "length"};
+    reply_end(turn->reply, whole);
+    struct reply_tally tally = reply_tally(turn->reply);
+    enum ending ending = tally.stop.n              ? ENDED_STOP_STRING
+                         : !whole || tally.in_call ? ENDED_LENGTH
+                         : tally.n_calls           ? ENDED_CALLS
+                                                   : ENDED_STOP_TOKEN;
+    tell(turn, &(struct reply_event){EVENT_END, tally.stop, .ending = ending});
+    record(turn, 200, ending == ENDED_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP, names[ending]);
+    send_rest(turn);
+}
+
+static void on_part(void *context, enum reply_part part, struct str text) {
+    static const enum event_kind kinds[] = {[REPLY_REASONING] = EVENT_REASONING,
+                                            [REPLY_TEXT] = EVENT_TEXT,
+                                            [REPLY_CALL] = EVENT_CALL,
+                                            [REPLY_ARGUMENTS] = EVENT_ARGUMENTS,
+                                            [REPLY_CALL_END] = EVENT_CALL_END};
+    tell(context, &(struct reply_event){kinds[part], text});
+}
+
+static void on_token(void *context, const struct token_event *token) {
+    struct turn *turn = context;
+    const struct tokenizer *tokenizer = turn->served->codec->tokenizer;
+    turn->timings = token->timings;
+    bool whole = token->finish == FINISH_STOP;
+    if (token->token >= 0) {
+        metrics_add_token(&turn->served->metrics, &token->timings, exchange_seconds(turn->exchange));
+        struct reply_event event = {EVENT_TOKEN, tokenizer_piece(tokenizer, token->token), .token = token};
+        for (int i = 0; i < token->n_best; i++) event.best[i] = tokenizer_piece(tokenizer, token->best[i].token);
+        tell(turn, &event);
+        whole = whole || !reply_add(turn->reply, token->token);
+    }
+    if (whole || token->finish) finish(turn, whole);
+    else flush(turn);
+}
+
+static void on_silence(evutil_socket_t unused, short what, void *turn) {
+    tell(turn, &(struct reply_event){EVENT_WAITING});
+    flush(turn);
+}
+
+static void on_accepted(void *context) {
+    struct turn *turn = context;
+    const struct order *order = &turn->order;
+    turn->reply = reply_open(&(struct reply_setup){.tokenizer = turn->served->codec->tokenizer,
+                                                   .prompt = buf_str(&order->job.prompt.text),
+                                                   .raw = order->job.prompt.raw,
+                                                   .rules = order->job.steer.rules,
+                                                   .stops = order->ask.stops,
+                                                   .n_stops = order->ask.n_stops,
+                                                   .sink = on_part,
+                                                   .context = turn});
+    if (order->ask.stream) {
+        exchange_start_events(turn->exchange);
+        turn->keep_alive = event_new(exchange_loop(turn->exchange), -1, EV_PERSIST, on_silence, turn);
+        event_add(turn->keep_alive, &(struct timeval){KEEP_ALIVE_SECONDS});
+    }
+    tell(turn, &(struct reply_event){EVENT_START});
+    flush(turn);
+}
+
+static void on_failed(void *context, const struct refusal *refusal) {
+    struct turn *turn = context;
+    if (turn->keep_alive) {
+        tell(turn, &(struct reply_event){EVENT_FAILED, .refusal = refusal});
+        record(turn, 200, OUTCOME_ERROR, "failed");
+        send_rest(turn);
+        return;
+    }
+    if (turn->reply) metrics_add_reply(&turn->served->metrics, OUTCOME_ERROR, &turn->timings, 0);
+    served_refuse(turn->served, turn->exchange, turn->order.dialect, *refusal);
+    turn_free(turn);
+}
+
+static void on_hang_up(void *context) {
+    struct turn *turn = context;
+    if (turn->reply) record(turn, STATUS_HUNG_UP, OUTCOME_ABORT, "connection closed");
+    else served_log(turn->served, turn->exchange, STATUS_HUNG_UP, "connection closed");
+    if (turn->with_crew) turn->task.unwanted = true;
+    else turn_free(turn);
+}
+
+/* ---- Before it ---- */
+
+static bool prepare_order(struct turn *turn) {
+    struct order *order = &turn->order;
+    if (!order_read(order, turn->served, turn->body, &turn->refusal) ||
+        !order_finish(order, turn->served, &turn->refusal))
+        return false;
+    if (order->ask.kind == ASK_REPLY) wire_add_job(&turn->job, &order->job);
+    else {
+        tell(turn, &(struct reply_event){EVENT_START});
+        tell(turn, &(struct reply_event){EVENT_END});
+    }
+    return true;
+}
+
+/* On a thread of the crew. */
+static void prepare(struct task *task) {
+    struct turn *turn = (struct turn *)task;
+    struct str text = {(const char *)evbuffer_pullup(turn->text, -1), evbuffer_get_length(turn->text)};
+    turn->body = body_parse(text.n ? text : STR(""), &turn->refusal);
+    evbuffer_free(turn->text);
+    turn->text = NULL;
+    if (!turn->body) return;
+    turn->prepared =
+        turn->service ? turn->service(turn->served, turn->body, &turn->out, &turn->refusal) : prepare_order(turn);
+}
+
+void turn_start(struct served *served, struct crew *crew, struct exchange *x, const struct dialect *dialect,
+                service_call *service) {
+    struct turn *turn = allocate(1, sizeof *turn);
+    *turn = (struct turn){.task.run = prepare,
+                          .served = served,
+                          .exchange = x,
+                          .with_crew = true,
+                          .service = service,
+                          .text = evbuffer_new(),
+                          .order = order_of(dialect),
+                          .job.cap = SIZE_MAX,
+                          .ticket = {on_accepted, on_token, on_failed, turn},
+                          .out.cap = SIZE_MAX}; /* the context bounds it */
+    served->n_turns++;
+    evbuffer_add_buffer(turn->text, exchange_body(x));
+    exchange_watch(x, on_hang_up, turn);
+    crew_add(crew, &turn->task);
+}
+
+void turn_resume(struct task *task) {
+    struct turn *turn = (struct turn *)task;
+    struct instance *instance = turn->served->instance;
+    turn->with_crew = false;
+    if (task->unwanted) turn_free(turn);
+    else if (!turn->prepared) on_failed(turn, &turn->refusal);
+    else if (!turn->job.n) {
+        served_log(turn->served, turn->exchange, 200, "");
+        send_rest(turn);
+    } else if (instance->state != INSTANCE_READY) {
+        on_failed(turn, &(struct refusal){REFUSED_UNAVAILABLE, instance->fault});
+    } else {
+        instance_submit(instance, &turn->ticket, buf_str(&turn->job));
+        buf_free(&turn->job);
+    }
+}

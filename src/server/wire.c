@@ -1,0 +1,114 @@
+#include "server/wire.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+enum { ALIGNMENT = 8, READ_BYTES = 64 << 10 };
+
+struct header {
+    int64_t kind, job;
+    uint64_t size; /* of the parts */
+};
+
+static void add_part(struct buf *out, const void *bytes, uint64_t size) {
+    static const char padding[ALIGNMENT];
+    buf_add(out, (struct str){(const char *)&size, sizeof size});
+    buf_add(out, (struct str){bytes, size});
+    buf_add(out, (struct str){padding, ROUND_UP(size, ALIGNMENT) - size});
+}
+
+static void add_text(struct buf *out, const char *text) {
+    add_part(out, text, text ? strlen(text) + 1 : 0);
+}
+
+static void add_header(struct buf *out, struct header header) {
+    buf_add(out, (struct str){(const char *)&header, sizeof header});
+}
+
+void wire_add_frame(struct buf *out, enum frame_kind kind, int64_t job, struct str parts) {
+    add_header(out, (struct header){kind, job, parts.n});
+    buf_add(out, parts);
+}
+
+void wire_add_value(struct buf *out, enum frame_kind kind, int64_t job, const void *value, size_t size) {
+    add_header(out, (struct header){kind, job, sizeof(uint64_t) + ROUND_UP(size, ALIGNMENT)});
+    add_part(out, value, size);
+}
+
+bool wire_receive(struct inbox *in, int socket) {
+    if (in->begin) memmove(in->bytes, in->bytes + in->begin, in->end - in->begin);
+    in->end -= in->begin;
+    in->begin = 0;
+    RESERVE(in->bytes, in->room, in->end + READ_BYTES);
+    ssize_t n = read(socket, in->bytes + in->end, in->room - in->end);
+    in->end += MAX(n, 0);
+    return n > 0 || (n < 0 && (errno == EAGAIN || errno == EINTR));
+}
+
+bool wire_next(struct inbox *in, struct frame *frame) {
+    if (in->end - in->begin < sizeof(struct header)) return false;
+    const struct header *header = (const void *)(in->bytes + in->begin);
+    if (in->end - in->begin - sizeof *header < header->size) return false;
+    *frame = (struct frame){header->kind, header->job, {(const char *)(header + 1), header->size}};
+    in->begin += sizeof *header + header->size;
+    return true;
+}
+
+/* NULL for an empty part. */
+const void *wire_take(struct str *parts) {
+    const uint64_t *size = (const void *)parts->p;
+    *parts = str_slice(*parts, sizeof *size + ROUND_UP(*size, ALIGNMENT), parts->n);
+    return *size ? size + 1 : NULL;
+}
+
+void wire_add_model(struct buf *parts, const char *path, const struct llm_options *options) {
+    add_part(parts, options, sizeof *options);
+    add_text(parts, options->runner.device);
+    add_text(parts, options->template_file);
+    add_text(parts, path);
+}
+
+const char *wire_take_model(struct str *parts, struct llm_options *options) {
+    *options = *(const struct llm_options *)wire_take(parts);
+    options->runner.warn = NULL;
+    options->runner.device = wire_take(parts);
+    options->template_file = wire_take(parts);
+    return wire_take(parts);
+}
+
+void wire_add_job(struct buf *parts, const struct job *job) {
+    const struct sampling *sampling = &job->options.sampling;
+    const struct reply_rules *rules = &job->steer.rules;
+    bool steered = steer_needed(&job->steer);
+    add_part(parts, &steered, sizeof steered);
+    add_part(parts, job, sizeof *job);
+    add_part(parts, job->prompt.tokens.ids, sizeof(int) * job->prompt.tokens.n);
+    add_part(parts, sampling->biases, sizeof *sampling->biases * sampling->n_biases);
+    add_text(parts, steered && rules->tools ? json_text(rules->tools) : NULL);
+    add_text(parts, steered && rules->schema ? json_text(rules->schema) : NULL);
+}
+
+bool wire_job_is_steered(struct str parts) {
+    return *(const bool *)wire_take(&parts);
+}
+
+/* A dialect may have wrapped what it read in a few more levels. */
+static json *take_json(struct str *parts) {
+    const char *text = wire_take(parts);
+    if (!text) return NULL;
+    struct json_tokener *parser = json_tokener_new_ex(2 * JSON_MAX_DEPTH);
+    json *value = json_tokener_parse_ex(parser, text, -1);
+    json_tokener_free(parser);
+    return value;
+}
+
+struct job wire_take_job(struct str *parts) {
+    wire_take(parts);
+    struct job job = *(const struct job *)wire_take(parts);
+    job.prompt.text = (struct buf){0};
+    job.prompt.tokens.ids = (int *)wire_take(parts);
+    job.options.sampling.biases = wire_take(parts);
+    job.steer.rules.tools = take_json(parts);
+    job.steer.rules.schema = take_json(parts);
+    return job;
+}

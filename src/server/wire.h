@@ -1,0 +1,73 @@
+/* What the server and its worker process say to each other. Both run the same binary, so structs cross as their bytes.
+ * A frame is a header and a few parts, each a length and that many bytes, padded so that a part can be read in place.
+ *
+ *     server                      worker
+ *     OPEN                   ->
+ *                            <-   READY, or FAULT
+ *     JOB                    ->
+ *                            <-   REFUSED, or ACCEPTED and then a TOKEN for each event
+ *     CANCEL, at any time    ->   (frames of that job may still be on their way)
+ *                            <-   STATS, with every write; FAULT, before it exits
+ */
+#pragma once
+
+#include "engine/steer.h"
+#include "llm/llm.h"
+
+enum frame_kind {
+    FRAME_OPEN,   /* from wire_add_model() */
+    FRAME_JOB,    /* from wire_add_job() */
+    FRAME_CANCEL, /* no parts */
+    FRAME_READY,  /* struct capacity */
+    FRAME_FAULT,  /* struct error */
+    FRAME_STATS,  /* struct engine_stats */
+    FRAME_ACCEPTED,
+    FRAME_REFUSED, /* struct error */
+    FRAME_TOKEN,   /* struct token_event */
+};
+
+struct frame {
+    enum frame_kind kind;
+    int64_t job;      /* or 0 */
+    struct str parts; /* those that have not been taken */
+};
+
+/* What a worker has made of its model. */
+struct capacity {
+    int context, slots;
+    int vocabulary;
+    bool recurrent;
+    char device[16];
+};
+
+/* All that a worker needs to make a reply. */
+struct job {
+    struct prompt prompt; /* without its text */
+    struct reply_options options;
+    struct steer_options steer;
+    bool cold;
+};
+
+/* ---- Writing: to a buffer without a cap, since the limits on requests bound it ---- */
+
+void wire_add_frame(struct buf *out, enum frame_kind kind, int64_t job, struct str parts);
+void wire_add_value(struct buf *out, enum frame_kind kind, int64_t job, const void *value, size_t size); /* one part */
+void wire_add_model(struct buf *parts, const char *path, const struct llm_options *options);
+void wire_add_job(struct buf *parts, const struct job *job);
+
+/* ---- Reading ---- */
+
+/* Start from {0}, and release `bytes` with free(). */
+struct inbox {
+    char *bytes;
+    size_t begin, end, room;
+};
+
+bool wire_receive(struct inbox *in, int socket);       /* one read; false once the other side has gone */
+bool wire_next(struct inbox *in, struct frame *frame); /* the frame is valid until the next wire_receive() */
+
+/* What these return points into the parts. A job's tools and schema are new, and the caller releases them. */
+const void *wire_take(struct str *parts);
+const char *wire_take_model(struct str *parts, struct llm_options *options);
+struct job wire_take_job(struct str *parts);
+bool wire_job_is_steered(struct str parts); /* if not, it has neither */

@@ -1,0 +1,221 @@
+#include "server/worker.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/platform.h"
+#include "server/crew.h"
+#include "server/wire.h"
+
+/* Steps quicker than this share a write and a poll. Each write wakes the server, perhaps on a core that computes. */
+#define EXCHANGE_SECONDS 0.008
+
+enum { SOCKET = STDIN_FILENO };
+
+/* A job, from its frame to its last event. */
+struct errand {
+    struct task task;
+    struct worker *worker;
+    int64_t job;
+    int64_t id; /* the engine's, or 0 while the crew has it */
+    TAILQ_ENTRY(errand) link;
+
+    /* Until the engine has it. */
+    struct buf parts;
+    struct request request;
+    bool refused;
+    struct error why;
+};
+
+struct worker {
+    struct llm *llm;
+    struct steering *steering;
+    struct crew *crew;
+    TAILQ_HEAD(, errand) errands;
+    struct inbox inbox;
+    struct buf outbox;
+    bool urgent; /* the outbox holds the start or the end of a reply */
+    bool dismissed;
+};
+
+static void errand_free(struct errand *errand) {
+    TAILQ_REMOVE(&errand->worker->errands, errand, link);
+    buf_free(&errand->parts);
+    free(errand);
+}
+
+static void discard(struct task *task) {
+    struct errand *errand = (struct errand *)task;
+    steer_free(errand->request.steer);
+    errand_free(errand);
+}
+
+static void pass_event(void *context, const struct token_event *event) {
+    struct errand *errand = context;
+    wire_add_value(&errand->worker->outbox, FRAME_TOKEN, errand->job, event, sizeof *event);
+    errand->worker->urgent |= event->finish || event->timings.predicted_n == 1;
+    if (event->finish) errand_free(errand);
+}
+
+/* On a thread of the crew, if there is a grammar to compile. */
+static void make_request(struct task *task) {
+    struct errand *errand = (struct errand *)task;
+    struct str parts = buf_str(&errand->parts);
+    bool steered = wire_job_is_steered(parts);
+    struct job job = wire_take_job(&parts);
+    struct request *request = &errand->request;
+    *request = llm_request(errand->worker->llm, &job.prompt, &job.options);
+    request->cold = job.cold;
+    request->sink = pass_event;
+    request->context = errand;
+    if (steered) request->steer = steer_create(errand->worker->steering, &job.steer, &errand->why);
+    errand->refused = steered && !request->steer;
+    json_object_put(job.steer.rules.tools);
+    json_object_put(job.steer.rules.schema);
+}
+
+static void start(struct worker *w, struct errand *errand) {
+    if (!errand->refused) errand->id = engine_add(w->llm->runner->engine, &errand->request, &errand->why);
+    buf_free(&errand->parts);
+    if (errand->id) {
+        wire_add_frame(&w->outbox, FRAME_ACCEPTED, errand->job, STR(""));
+        return;
+    }
+    wire_add_value(&w->outbox, FRAME_REFUSED, errand->job, &errand->why, sizeof errand->why);
+    errand_free(errand);
+}
+
+static void take_job(struct worker *w, const struct frame *frame) {
+    struct errand *errand = allocate(1, sizeof *errand);
+    *errand = (struct errand){.task.run = make_request, .worker = w, .job = frame->job, .parts.cap = SIZE_MAX};
+    TAILQ_INSERT_TAIL(&w->errands, errand, link);
+    buf_add(&errand->parts, frame->parts);
+    if (wire_job_is_steered(frame->parts)) {
+        crew_add(w->crew, &errand->task);
+        return;
+    }
+    make_request(&errand->task);
+    start(w, errand);
+}
+
+static void cancel(struct worker *w, struct errand *errand) {
+    if (errand->id) engine_cancel(w->llm->runner->engine, errand->id);
+    else errand->task.unwanted = true;
+}
+
+static void read_frames(struct worker *w) {
+    w->dismissed |= !wire_receive(&w->inbox, SOCKET);
+    for (struct frame frame; wire_next(&w->inbox, &frame);) {
+        if (frame.kind == FRAME_JOB) take_job(w, &frame);
+        if (frame.kind != FRAME_CANCEL) continue;
+        for (struct errand *errand = TAILQ_FIRST(&w->errands); errand; errand = TAILQ_NEXT(errand, link))
+            if (errand->job == frame.job) cancel(w, errand);
+    }
+}
+
+/* Takes in all that has come: frames, and compiled grammars. */
+static void take_news(struct worker *w, bool wait) {
+    struct pollfd sources[] = {{SOCKET, POLLIN}, {crew_descriptor(w->crew), POLLIN}};
+    for (; !w->dismissed && poll(sources, COUNT(sources), wait ? -1 : 0) > 0; wait = false) {
+        if (sources[0].revents) read_frames(w);
+        if (!sources[1].revents) continue;
+        struct task *task = crew_take(w->crew);
+        if (task->unwanted) discard(task);
+        else start(w, (struct errand *)task);
+    }
+}
+
+static void send_outbox(struct worker *w) {
+    for (struct str rest = buf_str(&w->outbox); rest.n && !w->dismissed;) {
+        ssize_t n = write(SOCKET, rest.p, rest.n);
+        if (n >= 0) rest = str_slice(rest, n, rest.n);
+        else w->dismissed = errno != EINTR;
+    }
+    buf_cut(&w->outbox, 0);
+    w->urgent = false;
+}
+
+static void report(struct worker *w) {
+    struct engine_stats stats = engine_stats(w->llm->runner->engine);
+    wire_add_value(&w->outbox, FRAME_STATS, 0, &stats, sizeof stats);
+    send_outbox(w);
+}
+
+/* Steps until the next one would end after an exchange is due. */
+static bool compute(struct worker *w, struct error *err) {
+    struct engine *engine = w->llm->runner->engine;
+    for (double before = clock_seconds(), due = before + EXCHANGE_SECONDS;;) {
+        if (!engine_step(engine, err)) return false;
+        double now = clock_seconds();
+        if (w->urgent || engine_idle(engine) || now + (now - before) > due) return true;
+        before = now;
+    }
+}
+
+static bool serve(struct worker *w, struct error *err) {
+    for (;;) {
+        take_news(w, engine_idle(w->llm->runner->engine));
+        if (w->outbox.n) report(w);
+        if (w->dismissed) return true;
+        if (!compute(w, err)) return false;
+        report(w);
+    }
+}
+
+static bool load(struct worker *w, void (*warn)(const char *text), struct error *err) {
+    struct frame frame;
+    while (!wire_next(&w->inbox, &frame))
+        if (!wire_receive(&w->inbox, SOCKET)) return fail(err, "no server is listening");
+    struct llm_options options;
+    const char *path = wire_take_model(&frame.parts, &options);
+    options.runner.warn = warn;
+    w->llm = llm_open(path, &options, err);
+    return w->llm && llm_start(w->llm, err);
+}
+
+static bool get_ready(struct worker *w, struct error *err) {
+    const struct runner *runner = w->llm->runner;
+    struct reply_options defaults = reply_options_default();
+    struct request usual = llm_request(w->llm, &(struct prompt){0}, &defaults);
+    w->steering = steering_open(w->llm->codec->tokenizer, program_sampler(&runner->model->program)->n_tokens,
+                                usual.stop_tokens, usual.n_stop_tokens);
+    w->crew = crew_create(err);
+    if (!w->crew) return false;
+    struct capacity capacity = {engine_context(runner->engine), runner->slots, runner->model->vocabulary,
+                                runner->model->recurrent};
+    memcpy(capacity.device, runner->backend->name, sizeof capacity.device);
+    wire_add_value(&w->outbox, FRAME_READY, 0, &capacity, sizeof capacity);
+    send_outbox(w);
+    return true;
+}
+
+bool worker_run(void (*warn)(const char *text)) {
+    pthread_setname_np(pthread_self(), "ridge-worker");
+    struct worker w = {.outbox.cap = SIZE_MAX};
+    TAILQ_INIT(&w.errands);
+    struct error err;
+    bool ok = load(&w, warn, &err) && get_ready(&w, &err) && serve(&w, &err);
+    if (!ok) {
+        wire_add_value(&w.outbox, FRAME_FAULT, 0, &err, sizeof err);
+        send_outbox(&w);
+    }
+    for (struct errand *errand = TAILQ_FIRST(&w.errands); errand; errand = TAILQ_NEXT(errand, link))
+        errand->task.unwanted = true;
+    crew_free(w.crew, discard);
+    if (w.llm) { /* the engine's requests use the steering, which uses the tokenizer */
+        runner_close(w.llm->runner);
+        w.llm->runner = NULL;
+    }
+    steering_close(w.steering);
+    llm_free(w.llm);
+    for (struct errand *errand = TAILQ_FIRST(&w.errands), *next; errand; errand = next) {
+        next = TAILQ_NEXT(errand, link);
+        free(errand);
+    }
+    free(w.inbox.bytes);
+    buf_free(&w.outbox);
+    return ok;
+}
