@@ -2,8 +2,11 @@
 
 #include <limits.h>
 #include <math.h>
+#include <stdlib.h>
+#include <utf8proc.h>
 
 #include "base/file.h"
+#include "base/json_syntax.h"
 
 static int line_at(struct str text, size_t offset) {
     int line = 1;
@@ -11,8 +14,8 @@ static int line_at(struct str text, size_t offset) {
     return line;
 }
 
-bool json_parse(struct str text, json **out, struct error *err) {
-    *out = NULL;
+/* As json-c reads it, which takes NaN, Infinity, 'keys' and some broken UTF-8. */
+static bool parse_loosely(struct str text, json **out, struct error *err) {
     if (text.n > INT_MAX) return fail(err, "JSON text is larger than 2 GiB");
     struct json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
     json_tokener_set_flags(parser, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
@@ -31,11 +34,63 @@ bool json_parse(struct str text, json **out, struct error *err) {
                 status == json_tokener_success ? "more text after the value" : json_tokener_error_desc(status));
 }
 
+/* The code unit of a \u escape at `at`, or 0. */
+static int32_t escaped_unit(struct str text, size_t at) {
+    if (text.n - at < 6 || text.p[at] != '\\' || text.p[at + 1] != 'u') return 0;
+    char digits[5] = {0};
+    memcpy(digits, text.p + at + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? (int32_t)strtol(digits, NULL, 16) : 0;
+}
+
+/* json-c 0.16 reads the escaped surrogate pairs for U+xD800 to U+xDFFF as U+FFFD, so it is given UTF-8 instead. */
+static void unescape_pairs(struct str text, struct buf *out) {
+    size_t copied = 0;
+    for (size_t at = 0; at < text.n; at++) {
+        if (text.p[at] != '\\') continue;
+        int32_t high = escaped_unit(text, at), low = (high & 0xfc00) == 0xd800 ? escaped_unit(text, at + 6) : 0;
+        if ((low & 0xfc00) == 0xdc00) {
+            uint8_t bytes[4];
+            utf8proc_encode_char(0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff)), bytes);
+            buf_add(out, str_slice(text, copied, at));
+            buf_add(out, (struct str){(char *)bytes, sizeof bytes});
+            copied = at + 12;
+        }
+        at = MAX(at + 2, copied) - 1;
+    }
+    buf_add(out, str_slice(text, copied, text.n));
+}
+
+static bool check_strictly(struct str text, struct error *err) {
+    struct json_syntax syntax = {.max_depth = JSON_MAX_DEPTH};
+    for (size_t at = 0; at < text.n;) {
+        const uint8_t *bytes = (const uint8_t *)text.p + at;
+        utf8proc_ssize_t n =
+            *bytes < 0x80 ? 1 : utf8proc_iterate(bytes, (utf8proc_ssize_t)(text.n - at), &(int32_t){0});
+        if (n < 0 || !json_syntax_add(&syntax, text.p[at]))
+            return fail(err, "invalid JSON at line %d (%s)", line_at(text, at),
+                        n < 0 ? "invalid utf-8 string" : "unexpected character");
+        at += (size_t)n;
+    }
+    return json_syntax_whole(&syntax) || fail(err, "invalid JSON at line %d (number expected)", line_at(text, text.n));
+}
+
+bool json_parse(struct str text, json **out, struct error *err) {
+    struct buf plain = {.cap = text.n};
+    unescape_pairs(text, &plain);
+    *out = NULL;
+    bool ok = parse_loosely(buf_str(&plain), out, err) && check_strictly(text, err);
+    buf_free(&plain);
+    if (ok) return true;
+    json_object_put(*out);
+    *out = NULL;
+    return false;
+}
+
 static bool parse_file(const char *path, struct str text, json **out, struct error *err) {
     const struct str byte_order_mark = STR("\xef\xbb\xbf");
     if (str_starts(text, byte_order_mark)) text = str_slice(text, byte_order_mark.n, text.n);
     if (!file_check_not_pointer(path, text, err)) return false;
-    if (!json_parse(text, out, err)) return fail_in(err, "%s", path);
+    if (!parse_loosely(text, out, err)) return fail_in(err, "%s", path);
     return json_object_is_type(*out, json_type_object) || fail(err, "%s: expected a JSON object", path);
 }
 

@@ -11,10 +11,11 @@ typedef struct json_object json;
 
 enum { JSON_MAX_DEPTH = 128, JSON_MAX_FILE = 128 << 20 };
 
-/* Parses exactly one value of valid UTF-8. The error gives the line. */
+/* Parses exactly one value of valid UTF-8, and only what RFC 8259 allows. The error gives the line. */
 bool json_parse(struct str text, json **out, struct error *err);
 
-/* Reads a file that must hold an object. The error names the file. */
+/* Reads a file that must hold an object, which may have the NaN and Infinity that Python writes. The error names the
+ * file. */
 json *json_load(const char *path, struct error *err);
 
 /* The same with a cap below JSON_MAX_FILE, for files that are always small: values take far more memory than text. */

@@ -1,6 +1,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <math.h>
+
 #include "scratch.h"
 
 #include "base/file.h"
@@ -36,14 +38,37 @@ static void an_error_is_one_bounded_line(void **state) {
 }
 
 static void json_is_exactly_one_valid_value(void **state) {
-    const char *good[][2] = {{"12", "12"}, {"null", "null"}, {" [1, {\"a/b\": \"\\u00e9\"}]\n", "[1,{\"a/b\":\"é\"}]"}};
+    const char *good[][2] = {{"12", "12"},
+                             {"null", "null"},
+                             {"[-0.5E-3, 0, 1e2]", "[-0.5E-3,0,1e2]"},
+                             {"\"\\ud836\\udc00\\uD876\\uDC00\\ud83d\\ude00\"", "\"\U0001d800\U0002d800\U0001f600\""},
+                             {"\"\\\\ud83d\\ude00\"", "\"\\\\ud83d\ufffd\""},
+                             {" [1, {\"a/b\": \"\\u00e9\"}]\n", "[1,{\"a/b\":\"é\"}]"}};
     json *value;
     for (int i = 0; i < COUNT(good); i++) {
         assert_ok(json_parse(str_of(good[i][0]), &value, &err));
         assert_string_equal(json_text(value), good[i][1]);
         json_object_put(value);
     }
-    const char *bad[] = {"", "[1,]", "{\"a\":1", "{} {}", "1 2", "\"\xff\"", "[1] // note", "tru", "\"open"};
+    const char *bad[] = {"",
+                         "[1,]",
+                         "{\"a\":1",
+                         "{} {}",
+                         "1 2",
+                         "\"\xff\"",
+                         "[1] // note",
+                         "tru",
+                         "\"open",
+                         "NaN",
+                         "[-Infinity]",
+                         "{'a':1}",
+                         "1.",
+                         "-01",
+                         "\"a\nb\"",
+                         "\"\xc0\x80\"",
+                         "\"\xed\xa0\x80\"",
+                         "\"\xf4\x90\x80\x80\"",
+                         "\"\\ud83d\\ud"};
     for (int i = 0; i < COUNT(bad); i++) assert_fails(json_parse(str_of(bad[i]), &value, &err), "invalid JSON");
     assert_fails(json_parse(STR("{}\0{}"), &value, &err), "invalid JSON");
     assert_fails(json_parse(STR("[\n1,\n?]"), &value, &err), "line 3");
@@ -53,8 +78,9 @@ static void json_is_exactly_one_valid_value(void **state) {
 
 static void json_look_ups_check_types_and_ranges(void **state) {
     json *o;
-    assert_ok(json_parse(
-        STR("{\"n\":3.0,\"x\":0.5,\"big\":1e99,\"nan\":NaN,\"s\":\"a\\u0000b\",\"no\":null,\"l\":[7]}"), &o, &err));
+    assert_ok(
+        json_parse(STR("{\"n\":3.0,\"x\":0.5,\"big\":1e99,\"s\":\"a\\u0000b\",\"no\":null,\"l\":[7]}"), &o, &err));
+    json_object_object_add(o, "nan", json_object_new_double(NAN));
     int n = 9;
     float x = 0;
     bool flag;
