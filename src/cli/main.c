@@ -1,4 +1,5 @@
 /* Picks the command. Each has a file of its own in this folder. */
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,6 +12,7 @@ static command_main command_help;
 static const struct command commands[] = {
     {"run", "MODEL [PROMPT]", 1, 2, "Answer PROMPT, or standard input if it is -; with none, chat", command_run},
     {"serve", "MODEL", 1, 1, "Serve the OpenAI and Anthropic APIs over HTTP", command_serve},
+    {"launch", "AGENT [-- ARG...]", 1, INT_MAX, "Start claude, codex or opencode against a server", command_launch},
     {"bench", "MODEL", 1, 1, "Time prefill and decode", command_bench},
     {"perplexity", "MODEL FILE", 2, 2, "Measure how well a model predicts a text", command_perplexity},
     {"info", "MODEL", 1, 1, "Show a model's shape and size, and where it fits", command_info},
@@ -31,7 +33,7 @@ static bool command_help(struct call *call, struct error *err) {
     if (call->n_args) return dispatch(call->args[0], (char *[]){"--help"}, 1, err);
     puts("Ridge runs language models on this machine.\n\nUsage: ridge COMMAND [OPTION...]\n       ridge --version\n");
     for (int i = 0; i < COUNT(commands); i++)
-        printf("  %-10s %-14s  %s\n", commands[i].name, commands[i].operands, commands[i].summary);
+        printf("  %-10s %-17s  %s\n", commands[i].name, commands[i].operands, commands[i].summary);
     puts("\nMODEL is a Hugging Face id, such as Qwen/Qwen3.5-4B, or a folder.");
     return true;
 }

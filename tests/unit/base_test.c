@@ -1,7 +1,6 @@
+#include <math.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include <math.h>
 
 #include "scratch.h"
 
