@@ -91,7 +91,7 @@ static bool add_pattern(struct ebnf *e, struct buf *body, struct str pattern, bo
 static void add_lengths(struct buf *body, int least, int most) {
     const char *plain = "[^\"\\\\\\u0000-\\u001f]";
     buf_printf(body, "\"\\\"\" %s{%d,%d} \"\\\"\"", plain, least, most);
-    if (most) buf_printf(body, " | \"\\\"\" %s{0,%d} escape string_end", plain, most - 1);
+    if (most) buf_printf(body, " | \"\\\"\" %s{0,%d} \"\\\\\" escaped", plain, most - 1);
 }
 
 void scalar_string(struct ebnf *e, struct buf *body, const json *schema, bool bare) {
