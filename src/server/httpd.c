@@ -26,6 +26,7 @@ struct exchange {
     struct evhttp_request *request; /* until the handler has ended its reply */
     bool busy;                      /* until that reply has been sent */
     double arrived;
+    size_t held; /* bytes received and not yet answered */
     void (*hung_up)(void *context);
     void *context;
 };
@@ -39,6 +40,7 @@ struct httpd {
     struct evbuffer *scratch; /* empty between calls */
     LIST_HEAD(, exchange) connections;
     int n_connections, n_busy;
+    size_t held;
     bool draining;
 };
 
@@ -51,14 +53,22 @@ static void set_busy(struct exchange *x, bool busy) {
     if (httpd->draining && !httpd->n_busy) event_base_loopexit(httpd->loop, NULL);
 }
 
-/* A whole body may wait in the input, but not an endless line or pipeline. */
+static void set_held(struct exchange *x, size_t bytes) {
+    x->httpd->held += bytes - x->held;
+    x->held = bytes;
+}
+
+/* evhttp bounds headers and a body, but not the line before a chunk, a pipeline, or the sum over all connections. */
 static void limit_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
     struct exchange *x = context;
-    if (evbuffer_get_length(input) > MAX_READ_BODY + HTTP_MAX_HEADERS) event_active(x->chore, 0, 0);
+    if (!change->n_added) return;
+    set_held(x, x->held + change->n_added);
+    if (x->held > MAX_READ_BODY + HTTP_MAX_HEADERS || x->httpd->held > HTTP_MAX_HELD) event_active(x->chore, 0, 0);
 }
 
 static void forget(struct exchange *x) {
     LIST_REMOVE(x, link);
+    set_held(x, 0);
     if (x->httpd->n_connections-- >= HTTP_MAX_CONNECTIONS) event_active(x->httpd->resume, 0, 0);
     evbuffer_remove_cb(bufferevent_get_input(x->socket), limit_input, x);
     bufferevent_decref(x->socket);
@@ -123,6 +133,7 @@ static void on_sent(struct evhttp_request *request, void *context) {
     struct exchange *x = context;
     struct timeval idle = {x->httpd->options.idle_seconds};
     bufferevent_set_timeouts(x->socket, &idle, &idle);
+    set_held(x, evbuffer_get_length(bufferevent_get_input(x->socket)));
     set_busy(x, false);
 }
 

@@ -90,7 +90,7 @@ void router_handle(void *context, struct exchange *x) {
         served_log(router->served, x, 204, "");
         exchange_reply(x, 204, NULL, STR(""));
     } else if (!welcome || !admit(router, route, x, &refusal)) {
-        served_refuse(router->served, x, dialect_of(route, x), refusal);
+        served_refuse(router->served, x, dialect_of(route, x), &refusal);
     } else if (route->page) {
         show_page(router->served, route, x);
     } else {

@@ -2,8 +2,6 @@
 
 #include <stdio.h>
 
-#include "text/utf8.h"
-
 static const struct {
     int status;
     const char *detail;
@@ -25,14 +23,15 @@ void served_log(struct served *served, const struct exchange *x, int status, con
     served->log(line);
 }
 
-void served_refuse(struct served *served, struct exchange *x, const struct dialect *dialect, struct refusal refusal) {
-    int status = refusals[refusal.kind].status;
-    served_log(served, x, status, refusals[refusal.kind].detail);
-    if (refusal.kind == REFUSED_KEY) exchange_add_header(x, "WWW-Authenticate", "Bearer");
-    if (refusal.kind == REFUSED_BUSY || refusal.kind == REFUSED_UNAVAILABLE) exchange_add_header(x, "Retry-After", "1");
-    refusal.why.text[utf8_valid_length(str_of(refusal.why.text))] = 0; /* a quotation may have been cut anywhere */
+void served_refuse(struct served *served, struct exchange *x, const struct dialect *dialect,
+                   const struct refusal *refusal) {
+    int status = refusals[refusal->kind].status;
+    served_log(served, x, status, refusals[refusal->kind].detail);
+    if (refusal->kind == REFUSED_KEY) exchange_add_header(x, "WWW-Authenticate", "Bearer");
+    if (refusal->kind == REFUSED_BUSY || refusal->kind == REFUSED_UNAVAILABLE)
+        exchange_add_header(x, "Retry-After", "1");
     struct buf body = {.cap = SIZE_MAX};
-    dialect->refuse(&refusal, &body);
+    dialect->refuse(refusal, &body);
     exchange_reply(x, status, HTTP_JSON, buf_str(&body));
     buf_free(&body);
 }

@@ -24,4 +24,5 @@ struct served {
 
 /* Each request is logged once, by one of these. `detail` holds nothing that the client wrote. */
 void served_log(struct served *served, const struct exchange *x, int status, const char *detail);
-void served_refuse(struct served *served, struct exchange *x, const struct dialect *dialect, struct refusal refusal);
+void served_refuse(struct served *served, struct exchange *x, const struct dialect *dialect,
+                   const struct refusal *refusal);

@@ -1,9 +1,8 @@
 /* The server. One thread runs the event loop, which owns every socket; a crew renders and tokenizes; and a worker
  * process runs the engine, so that neither side ever waits for the other.
  *
- *    httpd -> routes -> turn -> prepare -> instance = wire = worker -> engine
- *               guard     |     (dialect, template, tokens)
- *               pages     +---- reply parser, dialect <- tokens */
+ *     httpd -> routes -> turn -> prepare (dialect, template, tokens) -> instance = wire = worker -> engine
+ *     httpd <- turn <- dialect <- reply parser <----------------------- instance = wire = worker <- tokens */
 #pragma once
 
 #include "server/guard.h"

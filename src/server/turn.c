@@ -151,7 +151,7 @@ static void on_failed(void *context, const struct refusal *refusal) {
         return;
     }
     if (turn->reply) metrics_add_reply(&turn->served->metrics, OUTCOME_ERROR, &turn->timings, 0);
-    served_refuse(turn->served, turn->exchange, turn->order.dialect, *refusal);
+    served_refuse(turn->served, turn->exchange, turn->order.dialect, refusal);
     turn_free(turn);
 }
 
