@@ -21,9 +21,10 @@ struct ask {
 
     /* A chat, in OpenAI's shape but as loose as clients send it: conversation_normalize() comes later. */
     json *messages;
-    json *tools;     /* all that the prompt shows, or NULL */
-    json *deferred;  /* NULL, or more tools that may be called, which the template is not given */
-    json *variables; /* chat_template_kwargs, or NULL; they win over the next two */
+    const char *messages_key; /* what the client calls them */
+    json *tools;              /* all that the prompt shows, or NULL */
+    json *deferred;           /* NULL, or more tools that may be called, which the template is not given */
+    json *variables;          /* chat_template_kwargs, or NULL; they win over the next two */
     enum think think;
     const char *effort; /* NULL, or none, minimal, low, medium, high, xhigh, max */
 

@@ -66,7 +66,8 @@ static bool render(struct order *order, const struct codec *codec, struct error 
     *chat = (struct chat){conversation_normalize(ask->messages, err), ask->tools, .add_generation_prompt = true};
     if (!chat->messages) return false;
     chat->variables = conversation_variables(ask->variables, ask->think, ask->effort, json_count(ask->tools), err);
-    return chat->variables && (prompt_start_chat(codec, chat, &order->job.prompt, err) || fail_in(err, "messages"));
+    return chat->variables &&
+           (prompt_start_chat(codec, chat, &order->job.prompt, err) || fail_in(err, "%s", ask->messages_key));
 }
 
 bool order_read(struct order *order, const struct served *served, json *body, struct refusal *refusal) {

@@ -62,30 +62,34 @@ static void join(struct joiner *j, struct str piece) {
     j->gap = STR("\n");
 }
 
-static bool join_part(struct joiner *j, const json *part, bool is_new, struct error *err) {
-    const json *type = json_get(part, "type");
-    const json *text = is_string(part) ? part : json_get(part, json_equals(type, "refusal") ? "refusal" : "text");
+static const json *text_of(const json *part) {
+    return is_string(part) ? part : json_get(part, json_equals(json_get(part, "type"), "refusal") ? "refusal" : "text");
+}
+
+static bool is_image(const json *part) {
+    return strstr(json_str(json_get(part, "type")).p, "image");
+}
+
+static bool join_part(struct joiner *j, const json *part, struct error *err) {
+    const json *type = json_get(part, "type"), *text = text_of(part);
     if (is_string(text)) {
         join(j, json_str(text));
         return true;
     }
     if (!is_string(type) || str_ends(json_str(type), STR("text")))
         return fail(err, "a text part needs a string \"text\"");
-    bool image = strstr(json_str(type).p, "image");
-    if (is_new && image) return fail(err, "images are not supported yet");
-    if (is_new) return fail(err, "parts of type \"%.64s\" are not supported; send text", json_str(type).p);
-    join(j, image ? STR("[image omitted: this model reads only text]")
-                  : STR("[attachment omitted: this model reads only text]"));
+    join(j, is_image(part) ? STR("[image omitted: this model reads only text]")
+                           : STR("[attachment omitted: this model reads only text]"));
     return true;
 }
 
-static bool add_content(struct buf *text, const json *content, bool is_new, struct error *err) {
+static bool add_content(struct buf *text, const json *content, struct error *err) {
     struct joiner j = {text, STR("\n\n")};
     if (content && !is_string(content) && !json_object_is_type(content, json_type_array))
         return fail(err, "content must be a string or an array of parts");
     join(&j, json_str(content));
     for (int i = 0; i < json_count(content); i++)
-        if (!join_part(&j, json_at(content, i), is_new, err)) return fail_in(err, "content[%d]", i);
+        if (!join_part(&j, json_at(content, i), err)) return fail_in(err, "content[%d]", i);
     return true;
 }
 
@@ -136,13 +140,13 @@ static struct turn *add_turn(struct conversation *c, enum role role, const json 
     return turn;
 }
 
-static bool add_message(struct conversation *c, const json *message, bool is_new, struct error *err) {
+static bool add_message(struct conversation *c, const json *message, struct error *err) {
     enum role role;
     if (!read_role(message, &role, err)) return false;
     struct turn *turn = c->n ? &c->turns[c->n - 1] : NULL;
     if (role != SYSTEM || !turn) turn = add_turn(c, role, message);
     else if (turn->role == ASSISTANT) turn = add_turn(c, USER, message);
-    return add_content(&turn->text, json_get(message, "content"), is_new, err) &&
+    return add_content(&turn->text, json_get(message, "content"), err) &&
            (role != ASSISTANT || add_calls(c, turn, err));
 }
 
@@ -187,12 +191,25 @@ static int newest_question(const json *messages) {
     return -1;
 }
 
+static bool check_only_text(const json *messages, int index, struct error *err) {
+    const json *content = json_get(json_at(messages, index), "content");
+    for (int i = 0; i < json_count(content); i++) {
+        const json *part = json_at(content, i), *field = json_get(part, "field");
+        if (is_string(text_of(part))) continue;
+        if (is_image(part)) error_set(err, "images are not supported yet");
+        else error_set(err, "parts of type \"%.64s\" are not supported; send text", json_str(json_get(part, "type")).p);
+        return field ? fail_in(err, "%s", json_str(field).p) : fail_in(err, "messages[%d].content[%d]", index, i);
+    }
+    return true;
+}
+
 json *conversation_normalize(const json *messages, struct error *err) {
-    int n = json_count(messages), newest = newest_question(messages);
+    int n = json_count(messages);
     struct conversation c = {.turns = allocate(n, sizeof *c.turns)};
     bool ok = n || fail(err, "messages must be an array of at least one message");
     for (int i = 0; ok && i < n; i++)
-        ok = add_message(&c, json_at(messages, i), i == newest, err) || fail_in(err, "messages[%d]", i);
+        ok = add_message(&c, json_at(messages, i), err) || fail_in(err, "messages[%d]", i);
+    ok = ok && check_only_text(messages, newest_question(messages), err);
     qsort(c.turns, c.n, sizeof *c.turns, compare_turns);
 
     json *normal = ok ? json_object_new_array() : NULL;

@@ -9,7 +9,7 @@
  *   - leading system and developer messages become one system message; later ones join the user or tool text before
  *     them, or become user text after an assistant turn;
  *   - content becomes one string. An image, or any other part that is not text, is an error in the newest user message
- *     and a short note anywhere else;
+ *     and a short note anywhere else. If the part has a `field`, the error gives that as its place;
  *   - `reasoning` and inline <think> text of an assistant turn move to reasoning_content;
  *   - a call's arguments become an object in their own order, even if they were stored broken;
  *   - tool results are put in the order of their calls. */

@@ -92,7 +92,7 @@ static void a_refusal_names_the_field(void **state) {
         {"[{'role':'user','content':7}]", "messages[0]: content must be"},
         {"[" PARTS("user", "{'type':'text','text':7}") "]", "messages[0]: content[0]: a text part"},
         {"[" PARTS("user", TEXT("a") "," IMAGE) "," SAYS("system", "b") "]",
-         "messages[0]: content[1]: images are not supported"},
+         "messages[0].content[1]: images are not supported"},
         {"[" PARTS("user", "{'type':'input_audio'}") "]", "\"input_audio\" are not supported"},
         {"[{'role':'assistant','tool_calls':{}}]", "messages[0]: tool_calls must be"},
         {"[" CALLS(CALL("1", "{}") ",{}") "]", "messages[0]: tool_calls[1].function.name"},
