@@ -9,7 +9,7 @@ export CMAKE_GENERATOR ?= Ninja
 
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv/bin
-SOURCES := $(shell find $(wildcard src include examples tests) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := $(shell find $(wildcard src include examples tests) -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 CONFIGURE := cmake --log-level=NOTICE $(CMAKE_FLAGS)
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 

@@ -113,7 +113,7 @@ static bool time_xml(const struct bench *b, struct error *err) {
 }
 
 static bool time_json(const struct bench *b, struct error *err) {
-    struct grammar *g = time_compile(b, CALLS_JSON, "JSON", err);
+    struct grammar *g = time_compile(b, CALLS_JSON, "then JSON", err);
     bool ok = g && time_masks(b, g, "a question",
                               format("\n{\"name\": \"ask_user\", \"arguments\": %s}\n</tool_call>", question), err);
     grammar_free(g);

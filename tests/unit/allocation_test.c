@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
+#include "engine/steer.h"
 #include "engine_client.h"
 #include "model/model.h"
 
@@ -28,6 +29,9 @@ static void decode_steps_allocate_nothing(void **state) {
     assert_ok(model = model_load("data/toy-qwen3.5", &(struct model_options){0}, &err));
     assert_ok(backend = backend_open("cpu", 2, &err));
     assert_ok(e = engine_open(backend, &model->program, &(struct engine_options){.slots = 3, .context = 256}, &err));
+    struct tokenizer *bytes = tokenizer_of_bytes();
+    struct steering *steering = steering_open(bytes, program_sampler(&model->program)->n_tokens, (int[]){0}, 1);
+    struct steer_options options = {.thinking_budget = -1, .min_tokens = 5};
     for (int ahead = 0; ahead < 2; ahead++) {
         backend->runs_ahead = ahead;
         int before = allocations, prompt[PAGE_TOKENS - 4] = {0};
@@ -38,6 +42,7 @@ static void decode_steps_allocate_nothing(void **state) {
                 (struct sampling){(float)i, 20 * (i % 2), 0.9f, .presence_penalty = 1, .repetition_penalty = 1.1f};
             r.logprobs = i;
             r.n_best = 5;
+            if (i == 1) assert_ok(r.steer = steer_create(steering, &options, &err));
             assert_ok(engine_add(e, &r, &err));
         }
         while (!answers[2].n) assert_ok(engine_step(e, &err));
@@ -48,6 +53,8 @@ static void decode_steps_allocate_nothing(void **state) {
         assert_int_equal(answers[2].n, 12);
     }
     engine_close(e);
+    steering_close(steering);
+    tokenizer_free(bytes);
     backend_close(backend);
     model_free(model);
 }

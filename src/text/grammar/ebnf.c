@@ -8,7 +8,8 @@ enum {
 
 /* White space is bounded, since a model that may write it for ever sometimes does. What follows (= only tells the
  * compiler what can come next, so that it settles most tokens ahead of time. A Regex is never inlined, so its masks
- * are worked out once however many rules start with it. */
+ * are worked out once however many rules start with it. Numbers are not one, because xgrammar 0.2.9 lets
+ * the usual expression match 01. */
 static const char common_rules[] =
     "ws ::= Regex(\"( |\\n[ \\t]{0,32})?\") (=[\\]\\[{}\",:0-9tfn\\-])\n"
     "colon ::= ws \":\" ws\n"
@@ -17,8 +18,8 @@ static const char common_rules[] =
     "string_end ::= \"\\\"\" | [^\"\\\\\\u0000-\\u001f] string_end | \"\\\\\" escaped\n"
     "string ::= \"\\\"\" string_end\n"
     "filled_string ::= \"\\\"\" ([^\"\\\\\\u0000-\\u001f] string_end | \"\\\\\" escaped)\n"
-    "integer ::= Regex(\"-?(0|[1-9][0-9]*)\")\n"
-    "number ::= Regex(\"-?(0|[1-9][0-9]*)([.][0-9]+)?([eE][-+]?[0-9]+)?\")\n"
+    "integer ::= \"-\"? (\"0\" | [1-9] [0-9]*)\n"
+    "number ::= integer (\".\" [0-9]+)? ([eE] [+\\-]? [0-9]+)?\n"
     "pair ::= string colon value\n"
     "object ::= \"{\" ws \"}\" | \"{\" ws pair (comma pair)* ws \"}\"\n"
     "array ::= \"[\" ws \"]\" | \"[\" ws value (comma value)* ws \"]\"\n"

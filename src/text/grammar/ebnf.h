@@ -9,7 +9,7 @@
 
 enum {
     EBNF_MAX_BYTES = 1 << 20,
-    EBNF_MAX_SPELLED = 64 << 10, /* bytes of names and enum values: each is a state with a mask of its own */
+    EBNF_MAX_SPELLED = 32 << 10, /* bytes of names and enum values: each is a state with a mask of its own */
 };
 
 struct ebnf {

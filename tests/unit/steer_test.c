@@ -1,0 +1,343 @@
+/* Steering: first the machine alone, with scripted replies, and then the toy model through the engine. */
+#include "engine/steer.h"
+
+#include "fake_backend.h"
+#include "model/model.h"
+#include "schema_check.h"
+#include "text/grammar.h"
+
+enum { N_TOKENS = 4096, CONTEXT = 1024 };
+
+#define ADD                                                                                                            \
+    "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n</function>\n</"     \
+    "tool_call>"
+#define END "<|im_end|>"
+
+static struct {
+    struct tokenizer *tokenizer;
+    struct model *model;
+    struct steering *steering;
+    json *expected, *tools, *schema;
+    struct backend *backend;
+    struct engine *engine;
+} toy;
+
+static const json *case_named(const char *name) {
+    const json *cases = json_get(toy.expected, "cases");
+    for (int i = 0; i < json_count(cases); i++)
+        if (json_equals(json_get(json_at(cases, i), "name"), name)) return json_at(cases, i);
+    fail_msg("no case is named %s", name);
+}
+
+static int open_toy(void **state) {
+    assert_ok(toy.tokenizer = tokenizer_load("data/toy-qwen3.5/tokenizer.json", &err));
+    assert_ok(toy.model = model_load("data/toy-qwen3.5", &(struct model_options){0}, &err));
+    assert_ok(toy.expected = json_load("data/toy-qwen3.5/expected.json", &err));
+    toy.steering = steering_open(toy.tokenizer, program_sampler(&toy.model->program)->n_tokens, toy.model->stop_tokens,
+                                 toy.model->n_stop_tokens);
+    toy.tools = json_get(case_named("call_typed"), "tools");
+    toy.schema = json_of("{'properties': {'ok': {'type': 'boolean'}, 'n': {'enum': [1, 2]}}, 'required': ['ok', 'n']}");
+    assert_ok(toy.backend = backend_open("cpu", 1, &err));
+    assert_ok(toy.engine = engine_open(toy.backend, &toy.model->program, &(struct engine_options){1, CONTEXT}, &err));
+    return 0;
+}
+
+static int close_toy(void **state) {
+    engine_close(toy.engine);
+    backend_close(toy.backend);
+    steering_close(toy.steering);
+    json_object_put(toy.schema);
+    json_object_put(toy.expected);
+    model_free(toy.model);
+    tokenizer_free(toy.tokenizer);
+    return 0;
+}
+
+static void needs_grammars(void) {
+    if (!grammar_available()) skip();
+}
+
+static struct steer_options with_tools(enum tool_choice choice) {
+    return (struct steer_options){{CALLS_XML, toy.tools, choice}, .thinking_budget = -1};
+}
+
+static struct steer *create(struct steer_options options) {
+    struct steer *steer;
+    assert_ok(steer = steer_create(toy.steering, &options, &err));
+    return steer;
+}
+
+/* Plays a reply, of which all must be allowed up to a "¦", and the token after that must not. It also holds
+ * steer_restricts() and steer_is_steady() to what the masks show. */
+static void play(struct steer_options options, const char *script) {
+    const char *bar = strstr(script, "¦");
+    struct tokens tokens = {0};
+    assert_ok(tokenizer_encode(toy.tokenizer, bar ? (struct str){script, bar - script} : str_of(script), false, &tokens,
+                               &err));
+    int n_allowed = tokens.n;
+    if (bar) assert_ok(tokenizer_encode(toy.tokenizer, str_of(bar + strlen("¦")), false, &tokens, &err));
+    struct steer *steer = create(options);
+    uint32_t mask[N_TOKENS / 32], last_mask[N_TOKENS / 32];
+    bool steady = false;
+    for (int i = 0; i < n_allowed + !!bar; i++) {
+        memset(mask, 0xff, sizeof mask);
+        if (steer_restricts(steer)) steer_mask(steer, mask);
+        if (steady) assert_memory_equal(mask, last_mask, sizeof mask);
+        if (allows(mask, tokens.ids[i]) != (i < n_allowed)) fail_msg("token %d is misjudged in: %s", i, script);
+        steady = steer_is_steady(steer);
+        memcpy(last_mask, mask, sizeof mask);
+        if (i < n_allowed) assert_true(steer_accept(steer, tokens.ids[i]));
+    }
+    steer_free(steer);
+    free(tokens.ids);
+}
+
+static void a_call_is_held_once_it_opens(void **state) {
+    needs_grammars();
+    struct steer_options o = with_tools(TOOLS_AUTO);
+    play(o, "Hello" END);
+    play(o, "Adding.\n\n" ADD "\n" ADD END);
+    play(o, ADD "\n<tool_call>\n<function=¦zip");
+    play(o, "<tool_call>\n<function=bash>\n<parameter=command>\nls¦" END);
+    play(o, "<think>a <tool_call> tag</think><tool_call>¦ tag");
+    play(o, "x<think><tool_call>¦ tag");
+    o.in_reasoning = true;
+    play(o, "a <tool_call> tag" END);
+    play(o, "a</think>\n\n<tool_call>¦ tag");
+    o.rules.single_call = true;
+    play(o, "a</think>\n\n" ADD END);
+    play(o, "a</think>\n\n" ADD "¦\n");
+}
+
+static void a_required_call_follows_the_reasoning(void **state) {
+    needs_grammars();
+    struct steer_options o = with_tools(TOOLS_REQUIRED);
+    play(o, ADD "\n" ADD END);
+    play(o, "<think>a</think>\n\n" ADD END);
+    play(o, "¦" END);
+    play(o, "¦Hello");
+    play(o, ADD "¦Hello");
+    o.in_reasoning = true;
+    play(o, "a¦" END);
+    play(o, "a" ADD "¦" END);
+    play(o, "a</think>\n\n¦" END);
+}
+
+static void a_schema_follows_the_reasoning(void **state) {
+    needs_grammars();
+    struct steer_options o = {
+        .rules.schema = toy.schema, .in_reasoning = true, .thinking_budget = -1, .min_tokens = 99};
+    play(o, "Any text</think>\n\n{\"n\": 2, \"ok\": true}" END END);
+    play(o, "a¦" END);
+    play(o, "</think>¦Hello");
+    play(o, "</think>{\"n\": 2¦" END);
+    play(o, "</think>{\"n\": 2, \"ok\": true}¦\n");
+    play(o, "</think>¦" ADD);
+    o = with_tools(TOOLS_AUTO);
+    o.rules.schema = toy.schema;
+    play(o, "{\"n\": 2, \"ok\": true}" END);
+    play(o, ADD END);
+    play(o, ADD "¦{");
+    play(o, "¦" END);
+}
+
+static void newlines_before_the_answer_are_bounded(void **state) {
+    needs_grammars();
+    struct steer *steer = create(with_tools(TOOLS_REQUIRED));
+    int newline = tokenizer_find(toy.tokenizer, STR("\n")), n = 0;
+    uint32_t mask[N_TOKENS / 32];
+    for (steer_mask(steer, mask); n < 10 && allows(mask, newline); steer_mask(steer, mask))
+        n += steer_accept(steer, newline);
+    assert_in_range(n, 1, 9);
+    steer_free(steer);
+}
+
+static void limits_need_no_grammar(void **state) {
+    play(with_tools(TOOLS_NONE), "a¦<tool_call>");
+    play(with_tools(TOOLS_NONE), "a" END);
+    struct steer_options o = {.thinking_budget = -1, .min_tokens = 3};
+    play(o, "12¦" END);
+    play(o, "123" END);
+    o = (struct steer_options){.in_reasoning = true, .thinking_budget = 3};
+    play(o, "12</think>Hello");
+    play(o, "123¦4");
+    play(o, "123\n</think>\n\nHello" END);
+    o.thinking_budget = 0;
+    play(o, "¦1");
+    play(o, "\n</think>\n\nHello");
+    o.in_reasoning = false;
+    play(o, "Hello");
+    play(o, "<think>¦1");
+}
+
+static void what_cannot_be_held_is_refused(void **state) {
+    struct steer_options o = with_tools(TOOLS_REQUIRED);
+    if (!grammar_available()) assert_fails(steer_create(toy.steering, &o, &err), "RIDGE_GRAMMAR");
+    o.rules.tools = NULL;
+    assert_fails(steer_create(toy.steering, &o, &err), "no tools");
+    o.rules.form = CALLS_NONE;
+    assert_fails(steer_create(toy.steering, &o, &err), "no way to call");
+    o.rules = (struct reply_rules){.schema = json_of("{'enum': []}")};
+    assert_fails(steer_create(toy.steering, &o, &err), "response format: no value");
+    json_object_put(o.rules.schema);
+    o = with_tools(TOOLS_AUTO);
+    assert_int_equal(steer_needed(&o), grammar_available());
+    o.rules.tools = NULL;
+    assert_false(steer_needed(&o));
+}
+
+/* The prompts of the cases with tools share their first 500 tokens, which are then computed only once. */
+static void add_case(struct engine *e, const char *name, struct steer *steer, struct sampling sampling, int max_tokens,
+                     struct answer *a) {
+    const json *ids = json_get(case_named(name), "prompt_ids");
+    int prompt[CONTEXT];
+    for (int i = 0; i < json_count(ids); i++) prompt[i] = json_object_get_int(json_at(ids, i));
+    struct request r = greedy_request(prompt, json_count(ids), max_tokens, a);
+    for (; r.n_stop_tokens < toy.model->n_stop_tokens; r.n_stop_tokens++)
+        r.stop_tokens[r.n_stop_tokens] = toy.model->stop_tokens[r.n_stop_tokens];
+    r.sampling = sampling;
+    r.checkpoint = sampling.temperature > 0 ? r.n_prompt - 1 : 500;
+    r.steer = steer;
+    assert_ok(engine_add(e, &r, &err));
+}
+
+static void assert_expected(const char *name, const struct answer *a) {
+    const json *ids = json_get(case_named(name), "output_ids");
+    assert_int_equal(a->n, json_count(ids));
+    for (int i = 0; i < a->n; i++) assert_int_equal(a->tokens[i], json_object_get_int(json_at(ids, i)));
+}
+
+static void valid_calls_keep_their_tokens(void **state) {
+    needs_grammars();
+    const json *cases = json_get(toy.expected, "cases");
+    int n_calls = 0;
+    for (int i = 0; i < json_count(cases); i++) {
+        struct str name = json_str(json_get(json_at(cases, i), "name"));
+        if (!str_starts(name, STR("call_"))) continue;
+        struct steer_options o = with_tools(TOOLS_REQUIRED);
+        o.in_reasoning = str_ends(name, STR("thinking"));
+        play(o, json_str(json_get(json_at(cases, i), "output_text")).p);
+        o.rules.choice = TOOLS_AUTO;
+        toy.backend->runs_ahead = true;
+        struct answer a;
+        add_case(toy.engine, name.p, create(o), SAMPLING_GREEDY, COUNT(a.tokens), &a);
+        run_until_idle(toy.engine);
+        assert_expected(name.p, &a);
+        n_calls++;
+    }
+    assert_true(n_calls > 0);
+}
+
+static void a_hot_model_makes_only_valid_calls(void **state) {
+    needs_grammars();
+    enum { TRIES = 10 };
+    int n_valid[2] = {0};
+    struct steer_options o = with_tools(TOOLS_REQUIRED);
+    o.rules.single_call = true;
+    for (int i = 0; i < 2 * TRIES; i++) {
+        bool steered = i % 2;
+        struct sampling hot = {2.5f, 20, 1, .repetition_penalty = 1, .seed = i / 2};
+        struct answer a;
+        add_case(toy.engine, "call_typed", steered ? create(o) : NULL, hot, 80, &a);
+        run_until_idle(toy.engine);
+        struct call_count count = count_calls(toy.tokenizer, o.rules, a.tokens, a.n);
+        if (steered) assert_true(!count.n_invalid && count.n_valid == (a.last.finish == FINISH_STOP));
+        n_valid[steered] += count.n_valid;
+    }
+    assert_true(n_valid[true] > n_valid[false]);
+}
+
+/* Each is made to think for a set time and then write JSON, which the toy knows nothing of. */
+static void steering_survives_neighbours_and_preemption(void **state) {
+    needs_grammars();
+    enum { N = 3 };
+    struct engine_options options = {.slots = N, .context = 2 * PAGE_TOKENS, .chunk_rows = 32};
+    struct backend *backend;
+    struct engine *e;
+    assert_ok(backend = backend_open("cpu", 1, &err));
+    options.memory = memory_for_pages(backend, &toy.model->program, options, 3);
+    assert_ok(e = engine_open(backend, &toy.model->program, &options, &err));
+    struct answer answers[2][N];
+    for (int together = 0; together < 2; together++) {
+        backend->runs_ahead = together;
+        for (int i = 0; i < N; i++) {
+            struct steer_options o = {.rules.schema = toy.schema, .in_reasoning = true, .thinking_budget = 40 + i};
+            add_case(e, "forever", create(o), SAMPLING_GREEDY, 110, &answers[together][i]);
+            if (!together) run_until_idle(e);
+        }
+        assert_int_equal(engine_stats(e).waiting, together ? N : 0);
+        assert_ok(engine_step(e, &err));
+        struct engine_stats stats = engine_stats(e); /* a third would leave the others no spare page */
+        assert_true(stats.running == 2 * together && stats.pages_used == stats.running && stats.pages_total == 3);
+        run_until_idle(e);
+        assert_int_equal(engine_stats(e).preemptions > 0, together);
+    }
+    for (int i = 0; i < N; i++) {
+        const struct answer *a = &answers[1][i];
+        assert_int_equal(a->n, answers[0][i].n);
+        assert_memory_equal(a->tokens, answers[0][i].tokens, sizeof *a->tokens * a->n);
+        assert_int_equal(a->tokens[40 + i + 1], tokenizer_find(toy.tokenizer, STR("</think>")));
+        assert_int_equal(a->last.finish, FINISH_STOP);
+    }
+    engine_close(e);
+    backend_close(backend);
+}
+
+static void steps_run_ahead_while_the_mask_is_known(void **state) {
+    enum { N = 20 };
+    struct program program = tiny_program(false);
+    struct steering *steering = steering_open(toy.tokenizer, TINY_TOKENS, (int[]){0}, 1);
+    struct fake *fake = fake_open(true);
+    struct engine *e;
+    assert_ok(e = engine_open(&fake->base, &program, &(struct engine_options){1, CONTEXT, 32}, &err));
+    struct answer a;
+    struct request r = greedy_request((int[]){1}, 1, N, &a);
+    assert_ok(r.steer = steer_create(steering, &(struct steer_options){.thinking_budget = -1, .min_tokens = 9}, &err));
+    assert_ok(engine_add(e, &r, &err));
+    run_until_idle(e);
+    /* All but the prompt's step, the one after it, and the first that may stop. */
+    assert_int_equal(fake->n_queued_behind, N - 3);
+    engine_close(e);
+    backend_close(&fake->base);
+    steering_close(steering);
+    program_free(&program);
+}
+
+static void keep_last(void *context, const struct token_event *event) {
+    *(struct token_event *)context = *event;
+}
+
+/* With no stop token, nothing may follow the JSON. */
+static void an_empty_mask_ends_only_its_request(void **state) {
+    needs_grammars();
+    struct steering *steering = steering_open(toy.tokenizer, program_sampler(&toy.model->program)->n_tokens, NULL, 0);
+    struct steer_options o = {.rules.schema = json_of("{'const': 7}"), .thinking_budget = 0};
+    struct token_event last;
+    struct request r = {(int[]){1}, 1, 20, SAMPLING_GREEDY, .sink = keep_last, .context = &last};
+    assert_ok(r.steer = steer_create(steering, &o, &err));
+    assert_ok(engine_add(toy.engine, &r, &err));
+    struct answer a;
+    add_case(toy.engine, "recall", NULL, SAMPLING_GREEDY, 20, &a);
+    run_until_idle(toy.engine);
+    assert_true(last.token == -1 && last.finish == FINISH_LENGTH && last.timings.predicted_n < r.max_tokens);
+    assert_expected("recall", &a);
+    json_object_put(o.rules.schema);
+    steering_close(steering);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_call_is_held_once_it_opens),
+        cmocka_unit_test(a_required_call_follows_the_reasoning),
+        cmocka_unit_test(a_schema_follows_the_reasoning),
+        cmocka_unit_test(newlines_before_the_answer_are_bounded),
+        cmocka_unit_test(limits_need_no_grammar),
+        cmocka_unit_test(what_cannot_be_held_is_refused),
+        cmocka_unit_test(valid_calls_keep_their_tokens),
+        cmocka_unit_test(a_hot_model_makes_only_valid_calls),
+        cmocka_unit_test(steering_survives_neighbours_and_preemption),
+        cmocka_unit_test(steps_run_ahead_while_the_mask_is_known),
+        cmocka_unit_test(an_empty_mask_ends_only_its_request),
+    };
+    return cmocka_run_group_tests(tests, open_toy, close_toy);
+}
