@@ -24,6 +24,7 @@ OUT = Path(__file__).resolve().parents[2] / "tests/data/tiny"
 N_TOKENS = 300
 POSITIONS = [0, 1, 2, 3, 4, 31, 63, 64, 65, 127, 128, 200, 255, 256, 295, 296, 297, 298, 299]
 
+CausalLM: Any = AutoModelForCausalLM  # its annotations do not cover the calls made here
 Json = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
@@ -132,7 +133,7 @@ def random_tensor(name: str, shape: torch.Size, qwen3_5: bool) -> torch.Tensor:
 def random_tensors(folder: Path, recipe: Recipe) -> Tensors:
     config = AutoConfig.from_pretrained(folder).get_text_config()
     tensors = {}
-    for name, weight in AutoModelForCausalLM.from_config(config).named_parameters():  # type: ignore[no-untyped-call]
+    for name, weight in CausalLM.from_config(config).named_parameters():
         values = random_tensor(name, weight.shape, "qwen3_5" in config.model_type).bfloat16().half()
         tensors[name] = values.to(torch.float32 if name.endswith("A_log") else recipe.dtype)
     if "text_config" not in recipe.config:
@@ -166,11 +167,11 @@ def write_weights(folder: Path, recipe: Recipe) -> None:
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def load_f32(folder: Path) -> torch.nn.Module:
-    model, report = AutoModelForCausalLM.from_pretrained(
+def load_f32(folder: Path) -> Any:
+    model, report = CausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    assert isinstance(model, torch.nn.Module) and not report["missing_keys"], report
+    assert not report["missing_keys"], report
     return model
 
 

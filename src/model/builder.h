@@ -23,8 +23,8 @@ struct builder {
 struct projection {
     const char *module;
     int rows;
-    struct view *out; /* set to where the result is */
     bool biased;
+    struct view *out; /* set to where the result is */
 };
 
 const float *build_vector(struct builder *b, enum vector_kind kind, const char *name, int n);

@@ -41,7 +41,9 @@ static bool scale_llama3(struct config *c, const json *parameters, float factor,
 }
 
 bool rope_read(struct config *c, struct error *err) {
-    const char *key = json_get(c->text, "rope_scaling") ? "rope_scaling" : "rope_parameters", *type = "default";
+    const json *older = json_get(c->text, "rope_scaling"); /* it wins unless it is empty, as in transformers */
+    const char *key = older && strcmp(json_text(older), "{}") != 0 ? "rope_scaling" : "rope_parameters";
+    const char *type = "default";
     const json *parameters = json_get(c->text, key);
     if (parameters && (!json_object_is_type(parameters, json_type_object) || json_get(parameters, "full_attention")))
         return fail(err, "\"%s\" must be one object of settings for all layers", key);

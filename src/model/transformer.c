@@ -9,9 +9,9 @@ static int attention(struct builder *b, int x, const float *norm) {
     struct attention_op op = build_attention_shape(b);
     bool biased = b->config->architecture == ARCH_QWEN2;
     const struct projection inputs[] = {
-        {"self_attn.q_proj", op.heads * op.head_dim, &op.q, biased},
-        {"self_attn.k_proj", op.kv_heads * op.head_dim, &op.k, biased},
-        {"self_attn.v_proj", op.kv_heads * op.head_dim, &op.v, biased},
+        {"self_attn.q_proj", op.heads * op.head_dim, biased, &op.q},
+        {"self_attn.k_proj", op.kv_heads * op.head_dim, biased, &op.k},
+        {"self_attn.v_proj", op.kv_heads * op.head_dim, biased, &op.v},
     };
     build_projections(b, "attention.qkv", x, norm, inputs, COUNT(inputs));
     if (b->config->architecture == ARCH_QWEN3) {

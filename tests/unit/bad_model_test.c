@@ -43,7 +43,7 @@ static void settings_that_change_the_mathematics(void **state) {
         {"{'layer_types':['full_attention','linear_attention']}", "\"linear_attention\""},
         {"{'partial_rotary_factor':0.5}", "\"partial_rotary_factor\""},
         {"{'rope_scaling':{'type':'yarn','factor':4}}", "\"rope_scaling\" of type \"yarn\""},
-        {"{'rope_parameters':{'rope_type':'dynamic'}}", "\"rope_parameters\" of type \"dynamic\""},
+        {"{'rope_scaling':{},'rope_parameters':{'rope_type':'dynamic'}}", "\"rope_parameters\" of type \"dynamic\""},
         {"{'rope_parameters':{'full_attention':{'rope_theta':5}}}", "\"rope_parameters\""},
         {"{'rope_scaling':{'rope_type':'llama3','factor':8}}", "\"low_freq_factor\" is missing"},
     };
@@ -185,6 +185,7 @@ static void mutate(struct str text, uint64_t seed, struct buf *out) {
     static const char *const awkward[] = {"0",   "1",   "-1",   "2",          "3",          "32",
                                           "128", "256", "0.5",  "1e99",       "NaN",        "null",
                                           "[]",  "{}",  "\"\"", "2147483647", "4294967296", "9223372036854775807"};
+    assert(text.n);
     size_t at = random_bits(seed, 0) % text.n, end;
     uint64_t kind = random_bits(seed, 1) % 4, choice = random_bits(seed, 2);
     if (kind > 1) {
