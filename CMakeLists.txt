@@ -45,7 +45,8 @@ target_link_libraries(ridge_core PUBLIC PkgConfig::core_libraries Threads::Threa
 
 # Each set of CPU kernels is compiled for its own instructions, and one is picked at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
-  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
   set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
 endif()
 

@@ -174,7 +174,7 @@ static void attend_segment(const struct attention *a, struct tile t, int segment
 
     for (int at = 0; at < n; at += k->panel)
         k->multiply_floats(DTYPE_F16, pages[at / PAGE_TOKENS]->halves + at % PAGE_TOKENS * d, d,
-                           queries_of(a, t.kv_head, t.first_row), d, queries, scores + at, SEGMENT);
+                           queries_of(a, t.kv_head, t.first_row), d, queries, (struct sums){scores + at, SEGMENT});
     for (int i = 0; i < queries; i++) {
         int seen = row.position + i / a->group + 1 - start;
         weigh(k, scores + i * SEGMENT, MAX(0, MIN(seen, n)), n, pages, partial_at(a, partials, i));
@@ -183,7 +183,7 @@ static void attend_segment(const struct attention *a, struct tile t, int segment
         for (int i = 0; i < a->width; i += k->panel)
             k->multiply_floats(DTYPE_F16, values_of(a, pages[at / PAGE_TOKENS]) + i * PAGE_TOKENS,
                                MIN(PAGE_TOKENS, n - at), scores + at, SEGMENT, queries,
-                               partial_at(a, partials, 0)->mix + i, a->partial_bytes / sizeof(float));
+                               (struct sums){partial_at(a, partials, 0)->mix + i, a->partial_bytes / sizeof(float)});
 }
 
 static void merge(const struct attention *a, struct tile t, int segment, char *totals, char *partials) {

@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-enum { LANES = 16, FLOAT_TILE = 8, CODE_TILE = 8, BYTE_ZERO = 0 };
+enum { LANES = 16, FLOAT_TILE = 8, CODE_TILE = 6, BYTE_ZERO = 0 };
 
 #include "backend/cpu/simd/set.h"
 

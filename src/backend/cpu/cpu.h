@@ -7,8 +7,6 @@
 #include "backend/cpu/panels.h"
 #include "backend/cpu/team.h"
 
-enum { CACHE_LINE = 64 };
-
 /* Bytes, each a multiple of CACHE_LINE. */
 struct needs {
     size_t weights;
@@ -92,6 +90,11 @@ static inline float *cpu_row(const struct cpu *c, int value, int row) {
 
 static inline const float *cpu_view(const struct cpu *c, struct view view, int row) {
     return cpu_row(c, view.value, row) + view.offset;
+}
+
+/* For pieces of rows, which lie too far apart for the processor to see the next one coming. */
+static inline void cpu_prefetch(const float *x, int n) {
+    for (int i = 0; i < n; i += CACHE_LINE / sizeof *x) __builtin_prefetch(x + i);
 }
 
 /* out = rms(x) * weight, or without a weight a plain copy. `out` may be `x` if there is a weight. */

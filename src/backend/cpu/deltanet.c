@@ -105,9 +105,7 @@ static void convolve(const struct deltanet *d, const struct head *h, int row, in
     memcpy(h->inputs + place * d->channels + at, input, sizeof *input * n);
     for (int t = CONV_TAPS - 1; t >= 0; t--, place = (place ? place : d->ring) - 1)
         inputs[t] = h->inputs + place * d->channels + at;
-    /* Rows lie too far apart for the processor to see the next one coming. */
-    const float *ahead = cpu_view(c, d->op->qkv, MIN(row + 2, c->n_rows - 1)) + from;
-    for (int i = 0; i < n; i += CACHE_LINE / sizeof *ahead) __builtin_prefetch(ahead + i);
+    cpu_prefetch(cpu_view(c, d->op->qkv, MIN(row + 2, c->n_rows - 1)) + from, n);
     c->kernels->convolve(out, inputs, (const float *)d->node->weights + from, deltanet_channels(d->op), n);
 }
 
@@ -138,8 +136,7 @@ static void prepare_row(const struct deltanet *d, const struct head *h, int key_
         for (int pad = dv; pad < d->width; pad++) values[pad] = 0;
         own->updates.decays[at] = expf(op->decay[head] * softplus(cpu_view(c, op->a, row)[head] + op->dt_bias[head]));
         own->betas[at] = 1 / (1 + expf(-cpu_view(c, op->b, row)[head]));
-        for (int z = 0; z < dv; z += CACHE_LINE / sizeof(float))
-            __builtin_prefetch(cpu_view(c, op->z, row) + head * dv + z, 0, 2);
+        cpu_prefetch(cpu_view(c, op->z, row) + head * dv, dv);
     }
 }
 

@@ -5,13 +5,38 @@
 #include "backend/program.h"
 #include "base/error.h"
 
-enum { BLOCK = 32, MAX_PANEL = 32, STRIP = 32 };
+enum {
+    CACHE_LINE = 64,
+    BLOCK = 32,        /* activations to a scale */
+    MAX_OUTLIERS = 16, /* in a row */
+    STRIP = 32,        /* columns of DeltaNet state that are stored, and worked on, together */
+    WHOLE_TILES = 24,  /* a number of rows that no set's products leave a remainder of */
+};
+
+/* Where a product with one panel adds its results: [rows, panel], with `stride` floats from row to row. */
+struct sums {
+    float *at;
+    size_t stride;
+};
 
 /* Activations for a product with 4- or 8-bit weights: x = scale * code. */
 struct block {
     int8_t codes[BLOCK];
     float scale;
     float sum; /* of x as rounded, from the start of the weights' group to the end of this block */
+};
+
+/* A row's few activations that are so large that their blocks would lose the others. They are multiplied as floats. */
+struct outliers {
+    int n;
+    int cols[MAX_OUTLIERS];
+    float values[MAX_OUTLIERS];
+};
+
+/* Rows of activations for such a product. */
+struct quantized {
+    struct block *blocks;      /* [rows, cols / BLOCK], with zeros for the outliers */
+    struct outliers *outliers; /* [rows] */
 };
 
 /* One row's change to a strip of DeltaNet state: S = decay * S + key change'. */
@@ -23,14 +48,14 @@ struct state_update {
 
 struct kernels {
     const char *name;
-    int panel; /* rows of weights that are interleaved (panels.h): two vectors' worth, up to MAX_PANEL */
+    int panel; /* rows of weights that are interleaved (panels.h): two vectors' worth */
 
-    /* sums[rows, panel] += x[rows, cols] times one panel. Strides are in floats. */
+    /* sums += x[rows, cols] times one panel. */
     void (*multiply_floats)(enum dtype type, const void *panel, int cols, const float *x, size_t x_stride, int rows,
-                            float *sums, size_t sums_stride);
-    void (*multiply_codes)(struct layout layout, const void *panel, int cols, const struct block *x, int rows,
-                           float *sums);
-    void (*quantize)(struct block *out, const float *x, int n, int group);
+                            struct sums sums);
+    void (*multiply_codes)(struct layout layout, const void *panel, int cols, struct quantized x, int rows,
+                           struct sums sums);
+    void (*quantize)(struct quantized out, float *x, int n, int group); /* one row; it spoils x */
 
     float (*dot)(const float *a, const float *b, int n);
     float (*largest)(const float *x, int n); /* skips NaNs; -inf if none is left */

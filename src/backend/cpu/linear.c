@@ -2,7 +2,8 @@
  * divide the outputs, never the columns, so that no sum depends on how many threads there are. */
 #include "backend/cpu/cpu.h"
 
-enum { ROW_RUN = 96 }; /* rows of input that pass a panel together */
+/* Results are made a patch at a time: its inputs stay in the second-level cache, and its rows are whole cache lines. */
+enum { PATCH_ROWS = 96, PATCH_WIDTH = 64, ROWS_AHEAD = 8 };
 
 void cpu_normalize(const struct cpu *c, float *out, const float *x, const float *weight, int n) {
     if (!weight) return (void)memcpy(out, x, sizeof *x * n);
@@ -54,19 +55,41 @@ static bool is_tied(const struct cpu *c, const struct op *op) {
     return op->out == program_tied_head(c->program);
 }
 
-/* Rows of floats are a cache line longer than they need be, so that those of one tile fall in different cache sets. */
-static size_t input_bytes(const struct matrix *m) {
-    if (m->layout.group) return sizeof(struct block) * (m->cols / BLOCK);
-    return sizeof(float) * m->cols + CACHE_LINE;
+/* A linear's input as its kernel takes it: floats, or else quantized. */
+struct input {
+    float *floats;
+    size_t stride; /* a cache line more than a row, so that the rows of a tile fall in different cache sets */
+    struct quantized quantized;
+};
+
+static struct input lay_out_input(const struct cpu *c, const struct op *op, struct arena *a) {
+    const struct matrix *m = op->linear.parts[0];
+    size_t rows = c->program->values[op->out].selected ? c->limits.out_rows : c->limits.rows;
+    struct input in = {.stride = m->cols + CACHE_LINE / sizeof(float)};
+    if (m->layout.group) {
+        in.quantized.blocks = arena_take(a, rows * (m->cols / BLOCK), sizeof(struct block));
+        in.quantized.outliers = arena_take(a, rows, sizeof(struct outliers));
+    } else {
+        in.floats = arena_take(a, rows * in.stride, sizeof(float));
+    }
+    return in;
+}
+
+static struct input input_from(const struct job *job, int row) {
+    struct input in = lay_out_input(job->cpu, job->node->op, &(struct arena){.base = job->cpu->shared});
+    if (in.floats) return (struct input){in.floats + row * in.stride, .stride = in.stride};
+    in.quantized.blocks += (size_t)row * (job->node->panels->cols / BLOCK);
+    in.quantized.outliers += row;
+    return in;
 }
 
 static struct needs linear_needs(const struct cpu *c, const struct op *op) {
     const struct linear_op *l = &op->linear;
-    size_t rows = c->program->values[op->out].selected ? c->limits.out_rows : c->limits.rows;
     size_t weights = l->swiglu ? 2 * stored_bytes(c, l->parts, 1) : stored_bytes(c, l->parts, l->n_parts);
-    return (struct needs){.weights = is_tied(c, op) ? 0 : weights,
-                          .shared = ROUND_UP(rows * input_bytes(l->parts[0]), CACHE_LINE),
-                          .own = ROUND_UP(sizeof(float) * l->parts[0]->cols, CACHE_LINE)};
+    struct arena shared = {0}, own = {0};
+    lay_out_input(c, op, &shared);
+    arena_take(&own, MAX(l->parts[0]->cols, 2 * PATCH_ROWS * PATCH_WIDTH), sizeof(float)); /* a row, later a patch */
+    return (struct needs){.weights = is_tied(c, op) ? 0 : weights, .shared = shared.used, .own = own.used};
 }
 
 static void linear_load(const struct cpu *c, struct node *node) {
@@ -86,45 +109,55 @@ static void prepare_rows(void *context, int first, int end, int thread) {
     const struct linear_op *op = &job->node->op->linear;
     const struct matrix *m = op->parts[0];
     for (int row = first; row < end; row++) {
-        void *out = c->shared + row * input_bytes(m);
-        float *x = cpu_row(c, op->in, row), *normalized = m->layout.group ? (float *)cpu_own(c, thread) : out;
-        if (op->norm || !m->layout.group) cpu_normalize(c, normalized, x, op->norm, m->cols);
-        if (m->layout.group) c->kernels->quantize(out, op->norm ? normalized : x, m->cols, m->layout.group);
+        struct input to = input_from(job, row);
+        float *x = to.floats ? to.floats : (float *)cpu_own(c, thread);
+        cpu_normalize(c, x, cpu_row(c, op->in, row), op->norm, m->cols);
+        if (!to.floats) c->kernels->quantize(to.quantized, x, m->cols, m->layout.group);
     }
 }
 
-/* sums is [rows, height]. */
-static void multiply(const struct job *job, const struct panels *p, int panel, int first_row, int rows, float *sums) {
+/* Some rows of input, and the outputs [at, at + n), which start a panel. */
+struct patch {
+    int first_row, rows, at, n;
+};
+
+static void multiply(const struct job *job, const struct panels *p, struct patch patch, float *sums) {
     const struct kernels *k = job->cpu->kernels;
-    size_t stride = input_bytes(job->node->op->linear.parts[0]);
-    const void *x = job->cpu->shared + first_row * stride, *weights = p->data + panel * p->step;
-    memset(sums, 0, sizeof *sums * rows * p->height);
-    if (p->layout.group) k->multiply_codes(p->layout, weights, p->cols, x, rows, sums);
-    else k->multiply_floats(p->layout.floats, weights, p->cols, x, stride / sizeof(float), rows, sums, p->height);
+    struct input x = input_from(job, patch.first_row);
+    const char *panel = p->data + patch.at / p->height * p->step;
+    memset(sums, 0, sizeof *sums * patch.rows * PATCH_WIDTH);
+    for (int at = 0; at < patch.n; at += p->height, panel += p->step) {
+        struct sums to = {sums + at, PATCH_WIDTH};
+        if (p->layout.group) k->multiply_codes(p->layout, panel, p->cols, x.quantized, patch.rows, to);
+        else k->multiply_floats(p->layout.floats, panel, p->cols, x.floats, x.stride, patch.rows, to);
+    }
 }
 
-static void compute_panel(const struct job *job, int panel, int first_row, int rows) {
-    const struct cpu *c = job->cpu;
+static void compute_patch(const struct job *job, struct patch patch, float *sums) {
     const struct linear_op *op = &job->node->op->linear;
     const struct panels *p = job->node->panels;
-    _Alignas(CACHE_LINE) float sums[2][ROW_RUN * MAX_PANEL];
-    for (int i = 0; i <= op->swiglu; i++) multiply(job, &p[i], panel, first_row, rows, sums[i]);
-
-    int at = panel * p->height, n = MIN(p->height, p->rows - at);
-    float *out = cpu_row(c, job->node->op->out, first_row) + at;
-    for (int row = 0; row < rows; row++, out += p->rows) {
-        const float *y = sums[0] + row * p->height;
-        const float *added = op->residual != NO_VALUE ? out : op->bias ? op->bias + at : NULL; /* sums are in place */
-        if (op->swiglu) c->kernels->swiglu(out, sums[1] + row * p->height, y, n);
-        else if (!added) memcpy(out, y, sizeof *y * n);
-        for (int i = 0; added && i < n; i++) out[i] = y[i] + added[i];
+    float *out = cpu_row(job->cpu, job->node->op->out, patch.first_row) + patch.at;
+    float *ups = sums + patch.rows * PATCH_WIDTH;
+    multiply(job, &p[0], patch, sums);
+    if (op->swiglu) multiply(job, &p[1], patch, ups);
+    for (int row = 0; row < patch.rows; row++, out += p->rows, sums += PATCH_WIDTH, ups += PATCH_WIDTH) {
+        if (row + ROWS_AHEAD < patch.rows) cpu_prefetch(out + (size_t)ROWS_AHEAD * p->rows, patch.n);
+        const float *added = op->residual != NO_VALUE ? out : op->bias ? op->bias + patch.at : NULL;
+        if (op->swiglu) job->cpu->kernels->swiglu(out, ups, sums, patch.n);
+        else if (!added) memcpy(out, sums, sizeof *sums * patch.n);
+        for (int i = 0; added && i < patch.n; i++) out[i] = sums[i] + added[i];
     }
 }
 
 static void compute_panels(void *context, int first, int end, int thread) {
-    int rows = count_rows(context), run = ROUND_UP(DIV_UP(rows, DIV_UP(rows, ROW_RUN)), 24);
+    const struct job *job = context;
+    const struct panels *p = job->node->panels;
+    int rows = count_rows(job), run = ROUND_UP(DIV_UP(rows, DIV_UP(rows, PATCH_ROWS)), WHOLE_TILES);
+    int last = MIN(end * p->height, p->rows);
     for (int row = 0; row < rows; row += run)
-        for (int panel = first; panel < end; panel++) compute_panel(context, panel, row, MIN(run, rows - row));
+        for (int at = first * p->height; at < last; at += PATCH_WIDTH)
+            compute_patch(job, (struct patch){row, MIN(run, rows - row), at, MIN(PATCH_WIDTH, last - at)},
+                          (float *)cpu_own(job->cpu, thread));
 }
 
 static void linear_run(struct job *job) {

@@ -4,7 +4,7 @@
 
 #include "base/parallel.h"
 
-enum { PIECE_BYTES = 1 << 19 }; /* read at a time by each thread */
+enum { MAX_HEIGHT = 32, PIECE_BYTES = 1 << 19 /* read at a time by each thread */ };
 
 struct filling {
     const struct panels *panels;
@@ -33,8 +33,8 @@ static struct plain_rows skip_rows(const struct panels *p, struct plain_rows row
 
 /* From [height, n] halves to n runs of `height` halves, `stride` halves apart. */
 static void interleave_halves(const struct panels *p, const uint16_t *in, int n, uint16_t *out, size_t stride) {
-    size_t offsets[64]; /* of the row that each place in a run takes */
-    assert(p->height <= COUNT(offsets));
+    size_t offsets[MAX_HEIGHT]; /* of the row that each place in a run takes */
+    assert(p->height <= MAX_HEIGHT);
     for (int row = 0; row < p->height; row++) offsets[half_index(p, row)] = (size_t)row * n;
     for (int i = 0; i < n; i++)
         for (int place = 0; place < p->height; place++) out[i * stride + place] = in[offsets[place] + i];

@@ -5,38 +5,51 @@
 
 #include "backend/cpu/simd/vector.h"
 
-enum { LINE = 64, PREFETCH_BYTES = 2048, SLICE_COLS = 16384 / PANEL, UNPACK_ROWS = 3 * CODE_TILE };
+enum { PREFETCH_BYTES = 2048, SLICE_COLS = 16384 / PANEL, UNPACK_ROWS = 3 * CODE_TILE };
+
+INLINE struct sums skip(struct sums sums, int rows) {
+    return (struct sums){sums.at + rows * sums.stride, sums.stride};
+}
+
+/* A tile is two vectors for each row. */
+INLINE void load_tile(floats *tile, struct sums sums, int rows) {
+    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = load(skip(sums, i / 2).at + i % 2 * LANES);
+}
+
+INLINE void store_tile(struct sums sums, const floats *tile, int rows) {
+    UNROLLED for (int i = 0; i < 2 * rows; i++) store(skip(sums, i / 2).at + i % 2 * LANES, tile[i]);
+}
 
 INLINE void float_tile(enum dtype type, const char *panel, int cols, const float *x, size_t x_stride, int rows,
-                       float *sums, size_t sums_stride) {
-    floats tile[FLOAT_TILE][2];
-    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i / 2][i % 2] = load(sums + i / 2 * sums_stride + i % 2 * LANES);
+                       struct sums sums) {
+    floats tile[2 * FLOAT_TILE];
+    load_tile(tile, sums, rows);
     _Pragma("GCC unroll 2") for (int col = 0; col < cols; col++, panel += 2 * PANEL) {
         floats weights[2];
         __builtin_prefetch(panel + PREFETCH_BYTES);
         widen_panel(type, panel, weights);
         UNROLLED for (int row = 0; row < rows; row++) {
             floats input = splat(x[row * x_stride + col]);
-            tile[row][0] = fused(weights[0], input, tile[row][0]);
-            tile[row][1] = fused(weights[1], input, tile[row][1]);
+            tile[2 * row] = fused(weights[0], input, tile[2 * row]);
+            tile[2 * row + 1] = fused(weights[1], input, tile[2 * row + 1]);
         }
     }
-    UNROLLED for (int i = 0; i < 2 * rows; i++) store(sums + i / 2 * sums_stride + i % 2 * LANES, tile[i / 2][i % 2]);
+    store_tile(sums, tile, rows);
 }
 
 INLINE void float_tiles(enum dtype type, const char *panel, int cols, const float *x, size_t x_stride, int rows,
-                        float *sums, size_t sums_stride) {
+                        struct sums sums) {
     static const int sizes[] = {FLOAT_TILE, 4, 3, 2, 1};
     UNROLLED for (int i = 0; i < COUNT(sizes); i++) {
-        for (int n = sizes[i]; rows >= n; rows -= n, x += n * x_stride, sums += n * sums_stride)
-            float_tile(type, panel, cols, x, x_stride, n, sums, sums_stride);
+        for (int n = sizes[i]; rows >= n; rows -= n, x += n * x_stride, sums = skip(sums, n))
+            float_tile(type, panel, cols, x, x_stride, n, sums);
     }
 }
 
 static void multiply_floats(enum dtype type, const void *panel, int cols, const float *x, size_t x_stride, int rows,
-                            float *sums, size_t sums_stride) {
-    if (type == DTYPE_F16) float_tiles(DTYPE_F16, panel, cols, x, x_stride, rows, sums, sums_stride);
-    else float_tiles(DTYPE_BF16, panel, cols, x, x_stride, rows, sums, sums_stride);
+                            struct sums sums) {
+    if (type == DTYPE_F16) float_tiles(DTYPE_F16, panel, cols, x, x_stride, rows, sums);
+    else float_tiles(DTYPE_BF16, panel, cols, x, x_stride, rows, sums);
 }
 
 enum codes {
@@ -61,7 +74,7 @@ INLINE const char *dot_block(enum codes form, const char *at, const struct block
     UNROLLED for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = (ints){0};
     UNROLLED for (int col = 0; col < BLOCK; col += 4) {
         words codes[2];
-        if (form != UNPACKED && col * PANEL / (form == NIBBLES ? 2 : 1) % LINE == 0)
+        if (form != UNPACKED && col * PANEL / (form == NIBBLES ? 2 : 1) % CACHE_LINE == 0)
             __builtin_prefetch(at + PREFETCH_BYTES);
         at = load_codes(form, at, codes);
         UNROLLED for (int row = 0; row < rows; row++) {
@@ -78,9 +91,9 @@ INLINE const char *dot_block(enum codes form, const char *at, const struct block
 
 /* A group adds scale * x.scale * (codes . x.codes) for each of its blocks, and then bias * x.sum. */
 INLINE void code_tile(enum codes form, struct layout layout, const char *at, int cols, const struct block *x,
-                      size_t stride, int rows, float *sums) {
+                      size_t stride, int rows, struct sums sums) {
     floats tile[2 * CODE_TILE];
-    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = load(sums + i * LANES);
+    load_tile(tile, sums, rows);
     const char *factors = at;
     for (int col = 0; col < cols; col += BLOCK, x++) {
         if (!(col & (layout.group - 1))) {
@@ -99,15 +112,16 @@ INLINE void code_tile(enum codes form, struct layout layout, const char *at, int
         if ((col + BLOCK) & (layout.group - 1)) continue;
         widen_panel(layout.floats, factors + FACTOR_BYTES / 2, biases);
         for (int i = 0; form == BYTES && BYTE_ZERO && i < 2; i++) biases[i] += scales[i] * (float)BYTE_ZERO;
-        UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = fused(biases[i % 2], splat(x[i / 2 * stride].sum), tile[i]);
+        UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] =
+            fused(biases[i % 2], splat(x[i / 2 * stride].sum), tile[i]);
     }
-    UNROLLED for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, tile[i]);
+    store_tile(sums, tile, rows);
 }
 
 INLINE void code_tiles(enum codes form, struct layout layout, const char *at, int cols, const struct block *x,
-                       size_t stride, int rows, float *sums) {
+                       size_t stride, int rows, struct sums sums) {
     UNROLLED for (int n = CODE_TILE; n; n /= 2) {
-        for (; rows >= n; rows -= n, x += n * stride, sums += n * PANEL)
+        for (; rows >= n; rows -= n, x += n * stride, sums = skip(sums, n))
             code_tile(form, layout, at, cols, x, stride, n, sums);
     }
 }
@@ -129,45 +143,53 @@ static const char *unpack(const char *at, int cols, int group, char *out) {
 /* For many rows, a whole number of tiles: unpacks a slice of the panel once, and has the next slice fetched meanwhile.
  */
 static void multiply_unpacking(struct layout layout, const char *at, int cols, const struct block *x, int rows,
-                               float *sums) {
-    _Alignas(LINE) char slice[SLICE_COLS / BLOCK * (FACTOR_BYTES + BLOCK * PANEL)];
+                               struct sums sums) {
+    _Alignas(CACHE_LINE) char slice[SLICE_COLS / BLOCK * (FACTOR_BYTES + BLOCK * PANEL)];
     size_t stride = cols / BLOCK;
     for (int col = 0; col < cols; col += SLICE_COLS, x += SLICE_COLS / BLOCK) {
         int n = MIN(SLICE_COLS, cols - col);
         const char *next = unpack(at, n, layout.group, slice), *ahead = next;
-        int lines = DIV_UP((int)(next - at) / LINE, rows / CODE_TILE);
+        int lines = DIV_UP((int)(next - at) / CACHE_LINE, rows / CODE_TILE);
         for (int row = 0; row < rows; row += CODE_TILE) {
-            for (int i = 0; i < lines; i++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
-            code_tile(UNPACKED, layout, slice, n, x + row * stride, stride, CODE_TILE, sums + row * PANEL);
+            for (int i = 0; i < lines; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
+            code_tile(UNPACKED, layout, slice, n, x + row * stride, stride, CODE_TILE, skip(sums, row));
         }
         at = next;
     }
 }
 
-static void multiply_codes(struct layout layout, const void *panel, int cols, const struct block *x, int rows,
-                           float *sums) {
-    size_t stride = cols / BLOCK;
-    int many = layout.bits == 4 && rows >= UNPACK_ROWS ? rows - rows % CODE_TILE : 0;
-    if (many) multiply_unpacking(layout, panel, cols, x, many, sums);
-    if (layout.bits == 8) code_tiles(BYTES, layout, panel, cols, x, stride, rows, sums);
-    else code_tiles(NIBBLES, layout, panel, cols, x + many * stride, stride, rows - many, sums + many * PANEL);
+INLINE void add_outliers(enum codes form, struct layout layout, const char *panel, const struct outliers *x,
+                         struct sums sums) {
+    size_t column_bytes = form == BYTES ? PANEL : LANES;
+    floats tile[2];
+    load_tile(tile, sums, 1);
+    for (int i = 0; i < x->n; i++) {
+        size_t col = x->cols[i], group = col >> __builtin_ctz(layout.group), within = col & (layout.group - 1);
+        const char *factors = panel + group * (FACTOR_BYTES + layout.group * column_bytes);
+        floats scales[2], biases[2];
+        words codes[2];
+        widen_panel(layout.floats, factors, scales);
+        widen_panel(layout.floats, factors + FACTOR_BYTES / 2, biases);
+        load_codes(form, factors + FACTOR_BYTES + within / 4 * 4 * column_bytes, codes);
+        UNROLLED for (int j = 0; j < 2; j++) {
+            floats code = __builtin_convertvector((ints)(codes[j] >> (int)(col % 4 * 8) & 255), floats);
+            tile[j] = fused(fused(scales[j], code, biases[j]), splat(x->values[i]), tile[j]);
+        }
+    }
+    store_tile(sums, tile, 1);
 }
 
-static void quantize(struct block *out, const float *x, int n, int group) {
-    float sum = 0;
-    for (int at = 0; at < n; at += BLOCK, out++) {
-        floats top = splat(1e-30f), total = {0}; /* a floor, so that 127 / top is finite */
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) top =
-            larger((floats)((words)load(x + at + i) & INT32_MAX), top);
-        float peak = lane_max(top), inverse = 127 / peak;
-        words codes[BLOCK / LANES];
-        UNROLLED for (int i = 0; i < BLOCK / LANES; i++) {
-            floats rounded = fused(load(x + at + i * LANES), splat(inverse), splat(ROUNDER));
-            codes[i] = (words)rounded;
-            total += rounded - ROUNDER;
-        }
-        store_low_bytes(out->codes, codes);
-        out->scale = peak * (1.0f / 127);
-        out->sum = sum = (at & (group - 1) ? sum : 0) + out->scale * lane_sum(total);
-    }
+INLINE void multiply_form(enum codes form, struct layout layout, const void *panel, int cols, struct quantized x,
+                          int rows, struct sums sums) {
+    size_t stride = cols / BLOCK;
+    int many = form == NIBBLES && rows >= UNPACK_ROWS ? rows - rows % CODE_TILE : 0;
+    if (many) multiply_unpacking(layout, panel, cols, x.blocks, many, sums);
+    code_tiles(form, layout, panel, cols, x.blocks + many * stride, stride, rows - many, skip(sums, many));
+    for (int row = 0; row < rows; row++) add_outliers(form, layout, panel, &x.outliers[row], skip(sums, row));
+}
+
+static void multiply_codes(struct layout layout, const void *panel, int cols, struct quantized x, int rows,
+                           struct sums sums) {
+    if (layout.bits == 8) multiply_form(BYTES, layout, panel, cols, x, rows, sums);
+    else multiply_form(NIBBLES, layout, panel, cols, x, rows, sums);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/simd/product.h"
+#include "backend/cpu/simd/quantize.h"
 #include "backend/cpu/simd/rows.h"
 
 #define KERNEL_SET(name)                                                                                               \

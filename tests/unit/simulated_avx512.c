@@ -1,0 +1,55 @@
+/* The AVX-512 kernels, compiled through SIMDe for AVX2 so that processors without AVX-512 test them too. Linked into
+ * backend_test with kernels_choose() wrapped, it adds the device cpu/simulated-avx512. */
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE /* inlined into unrolled tiles, it is slow to compile */
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/max.h>
+
+#include "backend/cpu/kernels.h"
+
+/* What SIMDe 0.7 lacks. */
+#undef _mm512_reduce_add_ps
+#undef _mm512_reduce_max_ps
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepi32_epi8
+#define _mm512_reduce_add_ps reduce_add
+#define _mm512_reduce_max_ps reduce_max
+#define _mm512_cvtph_ps widen_halves
+#define _mm512_cvtepi32_epi8 low_bytes
+
+static float reduce_add(simde__m512 x) {
+    float sum = 0;
+    for (int i = 0; i < 16; i++) sum += x[i];
+    return sum;
+}
+
+static float reduce_max(simde__m512 x) {
+    float top = x[0];
+    for (int i = 1; i < 16; i++) top = MAX(top, x[i]);
+    return top;
+}
+
+static simde__m512 widen_halves(__m256i halves) {
+    return simde__m512_from_private(
+        (simde__m512_private){.m256 = {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                                       _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))}});
+}
+
+static __m128i low_bytes(simde__m512i x) {
+    simde__m128i_private bytes;
+    for (int i = 0; i < 16; i++) bytes.i8[i] = (int8_t)simde__m512i_to_private(x).i32[i];
+    return simde__m128i_from_private(bytes);
+}
+
+#define avx512_kernels simulated_kernels
+#include "backend/cpu/avx512.c" /* NOLINT(bugprone-suspicious-include) */
+
+const struct kernels *__real_kernels_choose(const char *name, struct error *err);
+
+const struct kernels *__wrap_kernels_choose(const char *name, struct error *err) {
+    if (!name || strcmp(name, "simulated-avx512") != 0) return __real_kernels_choose(name, err);
+    return __real_kernels_choose("avx2", err) ? &simulated_kernels : NULL;
+}
