@@ -172,18 +172,23 @@ static void attend_segment(const struct attention *a, struct tile t, int segment
     memset(scores, 0, sizeof *scores * queries * SEGMENT);
     memset(partials, 0, a->partial_bytes * queries);
 
-    for (int at = 0; at < n; at += k->panel)
-        k->multiply_floats(DTYPE_F16, pages[at / PAGE_TOKENS]->halves + at % PAGE_TOKENS * d, d,
-                           queries_of(a, t.kv_head, t.first_row), d, queries, (struct sums){scores + at, SEGMENT});
+    for (int at = 0; at < n; at += PAGE_TOKENS) {
+        struct bundle keys = {(char *)pages[at / PAGE_TOKENS]->halves, sizeof(uint16_t) * d * k->panel,
+                              DIV_UP(MIN(PAGE_TOKENS, n - at), k->panel), d};
+        k->multiply_floats(DTYPE_F16, keys, queries_of(a, t.kv_head, t.first_row), d, queries,
+                           (struct sums){scores + at, SEGMENT});
+    }
     for (int i = 0; i < queries; i++) {
         int seen = row.position + i / a->group + 1 - start;
         weigh(k, scores + i * SEGMENT, MAX(0, MIN(seen, n)), n, pages, partial_at(a, partials, i));
     }
-    for (int at = 0; at < n; at += PAGE_TOKENS)
-        for (int i = 0; i < a->width; i += k->panel)
-            k->multiply_floats(DTYPE_F16, values_of(a, pages[at / PAGE_TOKENS]) + i * PAGE_TOKENS,
-                               MIN(PAGE_TOKENS, n - at), scores + at, SEGMENT, queries,
-                               (struct sums){partial_at(a, partials, 0)->mix + i, a->partial_bytes / sizeof(float)});
+    for (int at = 0; at < n; at += PAGE_TOKENS) {
+        struct bundle values = {(char *)values_of(a, pages[at / PAGE_TOKENS]),
+                                sizeof(uint16_t) * PAGE_TOKENS * k->panel, a->width / k->panel,
+                                MIN(PAGE_TOKENS, n - at)};
+        k->multiply_floats(DTYPE_F16, values, scores + at, SEGMENT, queries,
+                           (struct sums){partial_at(a, partials, 0)->mix, a->partial_bytes / sizeof(float)});
+    }
 }
 
 static void merge(const struct attention *a, struct tile t, int segment, char *totals, char *partials) {

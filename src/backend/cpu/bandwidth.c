@@ -1,45 +1,52 @@
-/* How fast the team reads memory, which is the limit on decode. */
+/* How fast the team reads memory, which is the limit on decode. It adds up a matrix of ones, laid out as weights are.
+ */
 #include <math.h>
 #include <stdatomic.h>
 
 #include "backend/cpu/cpu.h"
 #include "base/platform.h"
 
-/* 512 MB in all, to be well past any cache. A piece's sum is exact in f32. */
-enum { PIECE_FLOATS = 1 << 18, PIECES = 512, PASSES = 4 };
+enum { COLS = 1024, ROWS = 1 << 18, PASSES = 4 }; /* 512 MB of bf16, to be well past any cache */
 
 struct probe {
     const struct kernels *kernels;
-    float (*pieces)[PIECE_FLOATS];
+    struct panels ones;
+    float x[COLS];
     atomic_long sum;
 };
 
 static void fill(void *context, int first, int end, int thread) {
-    struct probe *p = context;
-    for (int piece = first; piece < end; piece++)
-        for (int i = 0; i < PIECE_FLOATS; i++) p->pieces[piece][i] = 1;
+    uint16_t *halves = (uint16_t *)((struct probe *)context)->ones.data;
+    for (size_t i = (size_t)first * COLS; i < (size_t)end * COLS; i++) halves[i] = bf16_narrow(1);
 }
 
 static void add_up(void *context, int first, int end, int thread) {
     struct probe *p = context;
-    for (int i = first; i < end; i++) p->sum += (long)p->kernels->dot(p->pieces[i], p->pieces[i], PIECE_FLOATS);
+    float sums[STREAMS * MAX_HEIGHT] = {0}; /* exact: none passes 2^24 */
+    for (int i = first; i < end; i++)
+        p->kernels->multiply_floats(DTYPE_BF16, panels_bundle(&p->ones, i), p->x, 0, 1, (struct sums){.at = sums});
+    long sum = 0;
+    for (int i = 0; i < COUNT(sums); i++) sum += (long)sums[i];
+    p->sum += sum;
 }
 
 double cpu_read_bandwidth(struct backend *b) {
     const struct cpu *c = (struct cpu *)b;
-    size_t bytes = sizeof(float) * PIECE_FLOATS * PIECES;
+    const struct matrix *shape = &(struct matrix){ROWS, COLS, .layout = layout_default(16)};
+    struct probe p = {c->kernels, .ones = panels_shape(&shape, 1, c->kernels->panel)};
+    size_t bytes = panels_bytes(&p.ones);
     struct error ignored;
-    struct probe p = {c->kernels,
-                      .pieces = platform_free_memory() > 2 * bytes ? memory_map(bytes, "", &ignored) : NULL};
-    if (!p.pieces) return 0;
-    memory_prefer_huge_pages(p.pieces, bytes);
-    team_run(c->team, PIECES, fill, &p);
+    p.ones.data = platform_free_memory() > 2 * bytes ? memory_map(bytes, "the probe", &ignored) : NULL;
+    if (!p.ones.data) return 0;
+    memory_prefer_huge_pages(p.ones.data, bytes);
+    team_run(c->team, ROWS, fill, &p);
+    for (int i = 0; i < COLS; i++) p.x[i] = 1;
     double best = INFINITY;
     for (int pass = 0; pass < PASSES; pass++) {
         double start = clock_seconds();
-        team_run(c->team, PIECES, add_up, &p);
+        team_run(c->team, p.ones.bundles, add_up, &p);
         best = fmin(best, clock_seconds() - start);
     }
-    memory_unmap(p.pieces, bytes);
-    return p.sum == (long)PASSES * PIECES * PIECE_FLOATS ? (double)bytes / best : 0;
+    memory_unmap(p.ones.data, bytes);
+    return p.sum == (long)PASSES * ROWS * COLS ? (double)bytes / best : 0;
 }

@@ -52,6 +52,7 @@ static struct footprint footprint(struct backend *b, const struct program *p, co
 
 static bool map(struct mapping *m, size_t bytes, const char *what, struct error *err) {
     *m = (struct mapping){memory_map(bytes, what, err), bytes};
+    if (m->at) memory_prefer_huge_pages(m->at, bytes);
     return m->at != NULL;
 }
 
@@ -62,7 +63,6 @@ static bool compile(struct backend *b, const struct program *p, const struct lim
         !map(&c->states, size.state * limits->slots, "recurrent state", err) ||
         !map(&c->pages, size.page * limits->pages, "KV pages", err))
         return false;
-    memory_prefer_huge_pages(c->weights.at, c->weights.bytes);
     lay_out_scratch(c);
     c->nodes = allocate(p->n_ops, sizeof *c->nodes);
     struct needs before = {0};

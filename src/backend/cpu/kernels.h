@@ -2,6 +2,7 @@
  * Within a set, a row's result has the same bits however many other rows share the call. */
 #pragma once
 
+#include "backend/cpu/panels.h"
 #include "backend/program.h"
 #include "base/error.h"
 
@@ -13,7 +14,7 @@ enum {
     WHOLE_TILES = 24,  /* a number of rows that no set's products leave a remainder of */
 };
 
-/* Where a product with one panel adds its results: [rows, panel], with `stride` floats from row to row. */
+/* Where a product adds its results: [rows, the bundle's rows], with `stride` floats from row to row. */
 struct sums {
     float *at;
     size_t stride;
@@ -50,11 +51,10 @@ struct kernels {
     const char *name;
     int panel; /* rows of weights that are interleaved (panels.h): two vectors' worth */
 
-    /* sums += x[rows, cols] times one panel. */
-    void (*multiply_floats)(enum dtype type, const void *panel, int cols, const float *x, size_t x_stride, int rows,
+    /* sums += x[rows, cols] times the weights. Codes come in bundles of STREAMS panels. */
+    void (*multiply_floats)(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows,
                             struct sums sums);
-    void (*multiply_codes)(struct layout layout, const void *panel, int cols, struct quantized x, int rows,
-                           struct sums sums);
+    void (*multiply_codes)(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums);
     void (*quantize)(struct quantized out, float *x, int n, int group); /* one row; it spoils x */
 
     float (*dot)(const float *a, const float *b, int n);

@@ -2,8 +2,9 @@
  * divide the outputs, never the columns, so that no sum depends on how many threads there are. */
 #include "backend/cpu/cpu.h"
 
-/* Results are made a patch at a time: its inputs stay in the second-level cache, and its rows are whole cache lines. */
-enum { PATCH_ROWS = 96, PATCH_WIDTH = 64, ROWS_AHEAD = 8 };
+/* A task is a patch of the result: one bundle's outputs, for as many rows as keep their inputs in the second-level
+ * cache. */
+enum { PATCH_ROWS = 96, ROWS_AHEAD = 8 };
 
 void cpu_normalize(const struct cpu *c, float *out, const float *x, const float *weight, int n) {
     if (!weight) return (void)memcpy(out, x, sizeof *x * n);
@@ -88,7 +89,8 @@ static struct needs linear_needs(const struct cpu *c, const struct op *op) {
     size_t weights = l->swiglu ? 2 * stored_bytes(c, l->parts, 1) : stored_bytes(c, l->parts, l->n_parts);
     struct arena shared = {0}, own = {0};
     lay_out_input(c, op, &shared);
-    arena_take(&own, MAX(l->parts[0]->cols, 2 * PATCH_ROWS * PATCH_WIDTH), sizeof(float)); /* a row, later a patch */
+    arena_take(&own, MAX(l->parts[0]->cols, 2 * PATCH_ROWS * STREAMS * MAX_HEIGHT),
+               sizeof(float)); /* a row, later a patch */
     return (struct needs){.weights = is_tied(c, op) ? 0 : weights, .shared = shared.used, .own = own.used};
 }
 
@@ -116,54 +118,56 @@ static void prepare_rows(void *context, int first, int end, int thread) {
     }
 }
 
-/* Some rows of input, and the outputs [at, at + n), which start a panel. */
 struct patch {
-    int first_row, rows, at, n;
+    int first_row, rows, bundle;
 };
 
-static void multiply(const struct job *job, const struct panels *p, struct patch patch, float *sums) {
+static void multiply(const struct job *job, const struct panels *p, struct patch patch, struct sums sums) {
     const struct kernels *k = job->cpu->kernels;
     struct input x = input_from(job, patch.first_row);
-    const char *panel = p->data + patch.at / p->height * p->step;
-    memset(sums, 0, sizeof *sums * patch.rows * PATCH_WIDTH);
-    for (int at = 0; at < patch.n; at += p->height, panel += p->step) {
-        struct sums to = {sums + at, PATCH_WIDTH};
-        if (p->layout.group) k->multiply_codes(p->layout, panel, p->cols, x.quantized, patch.rows, to);
-        else k->multiply_floats(p->layout.floats, panel, p->cols, x.floats, x.stride, patch.rows, to);
-    }
+    struct bundle w = panels_bundle(p, patch.bundle);
+    memset(sums.at, 0, sizeof(float) * patch.rows * sums.stride);
+    if (p->layout.group) k->multiply_codes(p->layout, w, x.quantized, patch.rows, sums);
+    else k->multiply_floats(p->layout.floats, w, x.floats, x.stride, patch.rows, sums);
 }
 
 static void compute_patch(const struct job *job, struct patch patch, float *sums) {
     const struct linear_op *op = &job->node->op->linear;
     const struct panels *p = job->node->panels;
-    float *out = cpu_row(job->cpu, job->node->op->out, patch.first_row) + patch.at;
-    float *ups = sums + patch.rows * PATCH_WIDTH;
-    multiply(job, &p[0], patch, sums);
-    if (op->swiglu) multiply(job, &p[1], patch, ups);
-    for (int row = 0; row < patch.rows; row++, out += p->rows, sums += PATCH_WIDTH, ups += PATCH_WIDTH) {
-        if (row + ROWS_AHEAD < patch.rows) cpu_prefetch(out + (size_t)ROWS_AHEAD * p->rows, patch.n);
-        const float *added = op->residual != NO_VALUE ? out : op->bias ? op->bias + patch.at : NULL;
-        if (op->swiglu) job->cpu->kernels->swiglu(out, ups, sums, patch.n);
-        else if (!added) memcpy(out, sums, sizeof *sums * patch.n);
-        for (int i = 0; added && i < patch.n; i++) out[i] = sums[i] + added[i];
+    int width = STREAMS * p->height, at = patch.bundle * width, n = MIN(width, p->rows - at);
+    float *out = cpu_row(job->cpu, job->node->op->out, patch.first_row) + at, *ups = sums + patch.rows * width;
+    multiply(job, &p[0], patch, (struct sums){sums, width});
+    if (op->swiglu) multiply(job, &p[1], patch, (struct sums){ups, width});
+    for (int row = 0; row < patch.rows; row++, out += p->rows, sums += width, ups += width) {
+        if (row + ROWS_AHEAD < patch.rows) cpu_prefetch(out + (size_t)ROWS_AHEAD * p->rows, n);
+        const float *added = op->residual != NO_VALUE ? out
+                             : op->bias               ? op->bias + at
+                                                      : NULL; /* a residual is in place */
+        if (op->swiglu) job->cpu->kernels->swiglu(out, ups, sums, n);
+        else if (!added) memcpy(out, sums, sizeof *sums * n);
+        for (int i = 0; added && i < n; i++) out[i] = sums[i] + added[i];
     }
 }
 
-static void compute_panels(void *context, int first, int end, int thread) {
+/* Evens out the patches' heights. */
+static int patch_rows(int rows) {
+    return ROUND_UP(DIV_UP(rows, DIV_UP(rows, PATCH_ROWS)), WHOLE_TILES);
+}
+
+static void compute_patches(void *context, int first, int end, int thread) {
     const struct job *job = context;
-    const struct panels *p = job->node->panels;
-    int rows = count_rows(job), run = ROUND_UP(DIV_UP(rows, DIV_UP(rows, PATCH_ROWS)), WHOLE_TILES);
-    int last = MIN(end * p->height, p->rows);
-    for (int row = 0; row < rows; row += run)
-        for (int at = first * p->height; at < last; at += PATCH_WIDTH)
-            compute_patch(job, (struct patch){row, MIN(run, rows - row), at, MIN(PATCH_WIDTH, last - at)},
-                          (float *)cpu_own(job->cpu, thread));
+    int rows = count_rows(job), height = patch_rows(rows), bundles = job->node->panels->bundles;
+    for (int task = first; task < end; task++) {
+        int row = task / bundles * height;
+        compute_patch(job, (struct patch){row, MIN(height, rows - row), task % bundles},
+                      (float *)cpu_own(job->cpu, thread));
+    }
 }
 
 static void linear_run(struct job *job) {
-    const struct panels *p = job->node->panels;
-    team_run(job->cpu->team, count_rows(job), prepare_rows, job);
-    team_run(job->cpu->team, DIV_UP(p->rows, p->height), compute_panels, job);
+    int rows = count_rows(job);
+    team_run(job->cpu->team, rows, prepare_rows, job);
+    team_run(job->cpu->team, DIV_UP(rows, patch_rows(rows)) * job->node->panels->bundles, compute_patches, job);
 }
 
 const struct op_calls cpu_embed = {embed_needs, embed_load, embed_run};

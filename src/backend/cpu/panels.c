@@ -4,7 +4,7 @@
 
 #include "base/parallel.h"
 
-enum { MAX_HEIGHT = 32, PIECE_BYTES = 1 << 19 /* read at a time by each thread */ };
+enum { PIECE_BYTES = 1 << 19 }; /* read at a time by each thread */
 
 struct filling {
     const struct panels *panels;
@@ -16,7 +16,13 @@ struct panels panels_shape(const struct matrix *const *parts, int n_parts, int h
     struct panels p = {.layout = parts[0]->layout, .cols = parts[0]->cols, .height = height};
     for (int i = 0; i < n_parts; i++) p.rows += parts[i]->rows;
     p.step = layout_bytes(p.layout, (size_t)height * p.cols);
+    p.bundles = DIV_UP(p.rows, STREAMS * height);
     return p;
+}
+
+static char *panel_of(const struct panels *p, int row) {
+    int panel = row / p->height;
+    return p->data + p->step * (panel % STREAMS * p->bundles + panel / STREAMS);
 }
 
 /* Where a row's half is among those of its panel. */
@@ -80,8 +86,7 @@ static void fill_piece(void *context, int piece) {
         int from = MAX(first, start), to = MIN(first + n, start + f->parts[part]->rows);
         if (from < to) matrix_read(f->parts[part], from - start, to - from, skip_rows(p, rows, from - first));
     }
-    for (int row = 0; row < n; row += p->height)
-        interleave(p, skip_rows(p, rows, row), p->data + (first + row) / p->height * p->step);
+    for (int row = 0; row < n; row += p->height) interleave(p, skip_rows(p, rows, row), panel_of(p, first + row));
     free(memory);
 }
 
@@ -91,7 +96,7 @@ void panels_fill(const struct panels *p, const struct matrix *const *parts, int 
 }
 
 void panels_row(const struct panels *p, int row, float *out) {
-    const uint8_t *at = (const uint8_t *)p->data + row / p->height * p->step;
+    const uint8_t *at = (const uint8_t *)panel_of(p, row);
     struct layout layout = p->layout;
     int place = half_index(p, row % p->height);
     if (!layout.group) {

@@ -6,24 +6,41 @@
  *                  8 bits   those four codes of each row
  *                  4 bits   those of the first vector's rows in the low nibbles, and the second's in the high ones
  *
- * f16 halves are in row order. bf16 halves alternate between the two vectors, so a shift or a mask widens them. */
+ * f16 halves are in row order. bf16 halves alternate between the two vectors, so a shift or a mask widens them.
+ *
+ * Neighboring panels form a bundle, and are stored far apart, each in a stream that the next bundle continues. A core
+ * that reads four streams at once gets more from memory: 18.6 GB/s on Zen 3, against 13.1 from one. */
 #pragma once
 
 #include "weights/matrix.h"
 
+enum { STREAMS = 4, MAX_HEIGHT = 32 };
+
+/* The weights of one product: `n` panels of `cols` columns, `stride` bytes apart. */
+struct bundle {
+    const char *at;
+    size_t stride;
+    int n, cols;
+};
+
 struct panels {
     struct layout layout;
     int rows, cols;
-    int height;  /* rows in a panel; the last is filled up with zeros */
+    int height;  /* rows in a panel */
     size_t step; /* bytes in a panel */
-    char *data;
+    int bundles; /* the last is filled up with zeros */
+    char *data;  /* [STREAMS, bundles, step] */
 };
 
-/* For the rows of `parts` one after another, without data yet. */
+/* For the rows of `parts` one after another, without data yet. That must start out zeroed. */
 struct panels panels_shape(const struct matrix *const *parts, int n_parts, int height);
 
 static inline size_t panels_bytes(const struct panels *p) {
-    return p->step * DIV_UP(p->rows, p->height);
+    return p->step * p->bundles * STREAMS;
+}
+
+static inline struct bundle panels_bundle(const struct panels *p, int index) {
+    return (struct bundle){p->data + p->step * index, p->step * p->bundles, STREAMS, p->cols};
 }
 
 void panels_fill(const struct panels *p, const struct matrix *const *parts, int threads);

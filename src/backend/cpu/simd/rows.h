@@ -3,7 +3,8 @@
 
 #include "backend/cpu/simd/vector.h"
 
-enum { CHAINS = 4 }; /* independent running results, to cover an instruction's latency */
+enum { CHAINS = 4 };               /* independent running results, to cover an instruction's latency */
+enum { STATE_AHEAD = 12 * STRIP }; /* in decode the state comes from memory */
 
 static float dot(const float *a, const float *b, int n) {
     floats sums[CHAINS] = {0};
@@ -56,22 +57,19 @@ static void convolve(float *out, const float *const inputs[CONV_TAPS], const flo
 
 static void recur(float *to, const float *from, int key_dim, struct state_update update, const float *key,
                   const float *query, float out[2][STRIP]) {
-    for (int at = 0; at < STRIP; at += PANEL) {
-        floats change[2] = {load(update.change + at), load(update.change + at + LANES)}, by_key[2] = {0},
-               by_query[2] = {0};
-        _Pragma("GCC unroll 2") for (int row = 0; row < key_dim; row++) {
-            floats old_key = splat(update.key[row]), k = splat(key[row]), q = splat(query[row]);
-            UNROLLED for (int i = 0; i < 2; i++) {
-                int here = row * STRIP + at + i * LANES;
-                floats s = fused(old_key, change[i], load(from + here) * update.decay);
-                store(to + here, s);
-                by_key[i] = fused(s, k, by_key[i]);
-                by_query[i] = fused(s, q, by_query[i]);
-            }
+    floats by_key[STRIP / LANES] = {0}, by_query[STRIP / LANES] = {0};
+    for (int row = 0; row < key_dim; row++, from += STRIP, to += STRIP) {
+        floats old_key = splat(update.key[row]), k = splat(key[row]), q = splat(query[row]);
+        UNROLLED for (int i = 0; i < STRIP / LANES; i++) {
+            if (i * sizeof k % CACHE_LINE == 0) __builtin_prefetch(from + i * LANES + STATE_AHEAD);
+            floats s = fused(old_key, load(update.change + i * LANES), load(from + i * LANES) * update.decay);
+            store(to + i * LANES, s);
+            by_key[i] = fused(s, k, by_key[i]);
+            by_query[i] = fused(s, q, by_query[i]);
         }
-        UNROLLED for (int i = 0; i < 2; i++) {
-            store(out[0] + at + i * LANES, by_key[i]);
-            store(out[1] + at + i * LANES, by_query[i]);
-        }
+    }
+    UNROLLED for (int i = 0; i < STRIP / LANES; i++) {
+        store(out[0] + i * LANES, by_key[i]);
+        store(out[1] + i * LANES, by_query[i]);
     }
 }
