@@ -72,7 +72,7 @@ static struct own lay_out_own(const struct attention *a, struct arena *arena) {
 }
 
 static struct own own_of(const struct attention *a, int thread) {
-    return lay_out_own(a, &(struct arena){.base = cpu_own(a->cpu, thread)});
+    return lay_out_own(a, ARENA_AT(cpu_own(a->cpu, thread)));
 }
 
 static struct needs needs(const struct cpu *c, const struct op *op) {
@@ -167,7 +167,7 @@ static void attend_segment(const struct attention *a, struct tile t, int segment
     struct row row = a->cpu->rows[t.first_row];
     int start = segment * SEGMENT, n = MIN(SEGMENT, row.position + t.rows - start);
     int d = a->op->head_dim, queries = t.rows * a->group;
-    struct cached *pages[SEGMENT / PAGE_TOKENS];
+    struct cached *pages[SEGMENT / PAGE_TOKENS] = {0};
     for (int at = 0; at < n; at += PAGE_TOKENS) pages[at / PAGE_TOKENS] = cached_at(a, row.span, start + at, t.kv_head);
     memset(scores, 0, sizeof *scores * queries * SEGMENT);
     memset(partials, 0, a->partial_bytes * queries);
@@ -266,7 +266,7 @@ static void attend_split(struct attention *a, struct tile rows) {
 
 static void run(struct job *job) {
     const struct cpu *c = job->cpu;
-    struct attention a = describe(c, &job->node->op->attention, &(struct arena){.base = c->shared});
+    struct attention a = describe(c, &job->node->op->attention, ARENA_AT(c->shared));
     a.node = job->node;
     team_run(c->team, c->n_rows, prepare_rows, &a);
     int n_tiles = 0;

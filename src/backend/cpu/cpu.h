@@ -69,6 +69,8 @@ struct arena {
     size_t used;
 };
 
+#define ARENA_AT(memory) (assert(memory), &(struct arena){.base = (memory)})
+
 static inline void *arena_take(struct arena *a, size_t count, size_t size) {
     size_t at = a->used;
     a->used += ROUND_UP(count * size, CACHE_LINE);

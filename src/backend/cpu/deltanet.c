@@ -203,12 +203,12 @@ static void run_rows(const struct deltanet *d, const struct head *h, int key_hea
 static void run_heads(void *context, int first, int end, int thread) {
     const struct deltanet *d = context;
     const struct cpu *c = d->cpu;
-    struct own own = lay_out_own(d, &(struct arena){.base = cpu_own(c, thread)});
+    struct own own = lay_out_own(d, ARENA_AT(cpu_own(c, thread)));
     for (int task = first; task < end; task++) {
         int span = task % c->batch->n_spans, key_head = task / c->batch->n_spans; /* long and short spans alternate */
         const struct span *s = &c->batch->spans[span];
         char *memory = c->states.at + c->needs.state * s->slot + d->node->state_at + d->head_bytes * key_head;
-        struct head h = lay_out_head(d, &(struct arena){.base = memory});
+        struct head h = lay_out_head(d, ARENA_AT(memory));
         if (!s->pos) {
             memset(memory, 0, d->head_bytes);
             *h.log_start = -1; /* an update of zeros */

@@ -77,7 +77,7 @@ static struct input lay_out_input(const struct cpu *c, const struct op *op, stru
 }
 
 static struct input input_from(const struct job *job, int row) {
-    struct input in = lay_out_input(job->cpu, job->node->op, &(struct arena){.base = job->cpu->shared});
+    struct input in = lay_out_input(job->cpu, job->node->op, ARENA_AT(job->cpu->shared));
     if (in.floats) return (struct input){in.floats + row * in.stride, .stride = in.stride};
     in.quantized.blocks += (size_t)row * (job->node->panels->cols / BLOCK);
     in.quantized.outliers += row;

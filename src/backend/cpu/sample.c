@@ -180,7 +180,7 @@ static int choose(const struct draw *d, int position) {
 static void sample_rows(void *context, int first, int end, int thread) {
     const struct job *job = context;
     const struct cpu *c = job->cpu;
-    struct draw d = lay_out(&job->node->op->sample, &(struct arena){.base = cpu_own(c, thread)});
+    struct draw d = lay_out(&job->node->op->sample, ARENA_AT(cpu_own(c, thread)));
     d.kernels = c->kernels;
     for (int i = first; i < end; i++) {
         struct row row = c->rows[c->out_rows[i]];

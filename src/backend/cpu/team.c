@@ -70,12 +70,14 @@ enum { FLUSH_DENORMALS = 0 };
 
 static void signal_wait(struct signal *s) {
     if (s->value > 0) return;
-    for (double start = clock_seconds(), waited = 0; waited < YIELD_SECONDS; waited = clock_seconds() - start) {
+    double start = clock_seconds(), waited = 0;
+    while (waited < YIELD_SECONDS) {
         for (int i = 0; i < 16; i++) {
             if (s->value > 0) return;
             relax();
         }
         if (waited > SPIN_SECONDS) sched_yield();
+        waited = clock_seconds() - start;
     }
     pthread_mutex_lock(&s->lock);
     s->sleepers++;

@@ -117,7 +117,7 @@ INLINE void add_block(int bits, enum dtype type, const char *factors, bool last,
     }
     if (!last) return;
     widen_panel(type, factors + FACTOR_BYTES / 2, biases);
-    for (int i = 0; bits == 8 && BYTE_ZERO && i < 2; i++) biases[i] += scales[i] * (float)BYTE_ZERO;
+    for (int i = 0; bits == 8 && BYTE_ZERO != 0 && i < 2; i++) biases[i] += scales[i] * (float)BYTE_ZERO;
     UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = fused(biases[i % 2], splat(x[i / 2 * stride].sum), tile[i]);
 }
 

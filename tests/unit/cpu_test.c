@@ -1,0 +1,121 @@
+/* What the CPU back end promises beyond the checks that backend_test runs on every device. */
+#include "test.h"
+
+#include <float.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "backend/cpu/cpu.h"
+
+enum { MAX_TASKS = 100, TEAM_SIZE = 7 };
+
+struct tally {
+    atomic_int runs[MAX_TASKS], inside[TEAM_SIZE], clashes, denormals;
+    useconds_t delay;
+};
+
+static bool makes_denormals(void) {
+    volatile float smallest = FLT_MIN, half = smallest / 2;
+    return bits_of_float(half) != 0;
+}
+
+static void count_tasks(void *context, int first, int end, int thread) {
+    struct tally *t = context;
+    t->clashes += t->inside[thread]++;
+    t->denormals += makes_denormals();
+    if (t->delay && thread) usleep(t->delay);
+    for (int i = first; i < end; i++) t->runs[i]++;
+    t->inside[thread]--;
+}
+
+/* Now and then a pause sends the helpers to sleep between jobs, and a slow task sends the leader to sleep in one. */
+static void a_team_does_each_task_once(void **state) {
+    for (int threads = 1; threads <= TEAM_SIZE; threads += 3) {
+        struct error err;
+        struct team *team = team_create(threads, &err);
+        assert_non_null(team);
+        for (int job = 0; job < 1000; job++) {
+            struct tally tally = {.delay = job % 50 ? 0 : 2000};
+            int n = (int)(random_bits(1, job) % (MAX_TASKS + 1));
+            if (job % 70 == 0) usleep(2000);
+            team_run(team, n, count_tasks, &tally);
+            for (int i = 0; i < MAX_TASKS; i++) assert_int_equal(tally.runs[i], i < n);
+            assert_int_equal(tally.clashes, 0);
+            assert_int_equal(tally.denormals, 0);
+            assert_true(makes_denormals());
+        }
+        team_free(team);
+    }
+}
+
+enum { ROWS = STREAMS * 8, COLS = 4096, GROUP = 64 };
+
+/* The relative error of a product whose weights are zero wherever x is large, so that the small ones alone count. */
+static double error_beside_outliers(const struct kernels *k, int n_outliers) {
+    static uint8_t codes[ROWS][COLS];
+    static uint16_t scales[ROWS * COLS / GROUP], biases[ROWS * COLS / GROUP];
+    float x[COLS], sums[STREAMS * MAX_HEIGHT] = {0};
+    double exact[ROWS] = {0}, wrong = 0, right = 0;
+    for (int i = 0; i < COUNT(scales); i++) scales[i] = bf16_narrow(1), biases[i] = bf16_narrow(-128);
+    for (int col = 0; col < COLS; col++) {
+        int outlier = col % 199 == 0 ? n_outliers - col / 199 : 0; /* counts down, so the mildest come first */
+        x[col] = outlier > MAX_OUTLIERS ? 60 : outlier > 0 ? -1000 : 4 * random_uniform(2, col) - 2;
+        for (int row = 0; row < ROWS; row++) {
+            codes[row][col] = outlier > 0 ? 128 : (uint8_t)random_bits(3 + row, col);
+            exact[row] += (codes[row][col] - 128.0) * x[col];
+        }
+    }
+    struct layout layout = {8, GROUP, DTYPE_BF16};
+    const struct matrix *m = &(struct matrix){ROWS, COLS, layout, MATRIX_MEMORY, layout, .at = {codes, scales, biases}};
+    struct panels p = panels_shape(&m, 1, k->panel);
+    p.data = allocate(panels_bytes(&p), 1);
+    panels_fill(&p, &m, 1);
+    struct quantized input = {(struct block[COLS / BLOCK]){0}, &(struct outliers){0}};
+    k->quantize(input, x, COLS, GROUP);
+    k->multiply_codes(layout, panels_bundle(&p, 0), input, 1, (struct sums){.at = sums});
+    free(p.data);
+    for (int row = 0; row < ROWS; row++) wrong += pow(sums[row] - exact[row], 2), right += pow(exact[row], 2);
+    return sqrt(wrong / right);
+}
+
+/* Rounding to steps of 2/127 errs by 0.4%, and two blocks with steps of 60/127 by 1.5% more. A block that kept one of
+ * the large outliers would lose all its other values, which is 9%. */
+static void outliers_do_not_drown_their_blocks(void **state) {
+    struct error err;
+    const struct kernels *sets[] = {kernels_choose("portable", &err), kernels_choose(NULL, &err)};
+    for (int i = 0; i < COUNT(sets); i++) {
+        assert_true(error_beside_outliers(sets[i], 1) < 0.008);
+        assert_true(error_beside_outliers(sets[i], MAX_OUTLIERS) < 0.008);
+        assert_true(error_beside_outliers(sets[i], MAX_OUTLIERS + 2) < 0.03);
+    }
+}
+
+static void unknown_kernels_are_refused(void **state) {
+    struct error err;
+    assert_null(backend_open("cpu/mmx", 1, &err));
+    assert_non_null(strstr(err.text, "--device cpu/mmx: no such kernels; use "));
+    assert_non_null(strstr(err.text, "portable"));
+}
+
+/* It gives 0 unless it added up every element. */
+static void the_bandwidth_probe_reads_everything(void **state) {
+    struct error err;
+    struct backend *b = backend_open("cpu", 2, &err);
+    assert_non_null(b);
+    bool has_room = b->calls->free_memory(b) > (size_t)2 << 30;
+    double bandwidth = has_room ? b->calls->read_bandwidth(b) : 0;
+    backend_close(b);
+    if (!has_room) skip();
+    assert_true(bandwidth > 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_team_does_each_task_once),
+        cmocka_unit_test(outliers_do_not_drown_their_blocks),
+        cmocka_unit_test(unknown_kernels_are_refused),
+        cmocka_unit_test(the_bandwidth_probe_reads_everything),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
