@@ -53,24 +53,32 @@ INLINE void float_tile(enum dtype type, struct shape s, struct bundle w, const f
     store_tile(sums, tile, s);
 }
 
-INLINE void float_tiles(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows, struct sums sums) {
-    static const int sizes[] = {FLOAT_TILE, 4, 3, 2, 1};
-    UNROLLED for (int i = 0; i < COUNT(sizes); i++) {
-        struct shape s = shape_for(sizes[i]);
-        for (; rows >= s.rows; rows -= s.rows, x += s.rows * x_stride, sums = skip(sums, 0, s.rows)) {
-            int at = 0;
-            for (; at + s.panels <= w.n; at += s.panels)
-                float_tile(type, s, from_panel(w, at), x, x_stride, skip(sums, at, 0));
-            for (; s.panels > 1 && at < w.n; at++)
-                float_tile(type, (struct shape){1, s.rows}, from_panel(w, at), x, x_stride, skip(sums, at, 0));
-        }
+/* As many tiles of that shape as fit, from `row` on. Returns the first row that is left. */
+INLINE int float_tiles(enum dtype type, struct shape s, struct bundle w, const float *x, size_t x_stride, int row,
+                       int rows, struct sums sums) {
+    for (; row + s.rows <= rows; row += s.rows) {
+        int at = 0;
+        for (; at + s.panels <= w.n; at += s.panels)
+            float_tile(type, s, from_panel(w, at), x + row * x_stride, x_stride, skip(sums, at, row));
+        for (struct shape one = {1, s.rows}; s.panels > 1 && at < w.n; at++)
+            float_tile(type, one, from_panel(w, at), x + row * x_stride, x_stride, skip(sums, at, row));
     }
+    return row;
+}
+
+INLINE void float_product(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows,
+                          struct sums sums) {
+    int row = float_tiles(type, shape_for(FLOAT_TILE), w, x, x_stride, 0, rows, sums);
+    row = float_tiles(type, shape_for(4), w, x, x_stride, row, rows, sums);
+    row = float_tiles(type, shape_for(3), w, x, x_stride, row, rows, sums);
+    row = float_tiles(type, shape_for(2), w, x, x_stride, row, rows, sums);
+    float_tiles(type, shape_for(1), w, x, x_stride, row, rows, sums);
 }
 
 static void multiply_floats(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows,
                             struct sums sums) {
-    if (type == DTYPE_F16) float_tiles(DTYPE_F16, w, x, x_stride, rows, sums);
-    else float_tiles(DTYPE_BF16, w, x, x_stride, rows, sums);
+    if (type == DTYPE_F16) float_product(DTYPE_F16, w, x, x_stride, rows, sums);
+    else float_product(DTYPE_BF16, w, x, x_stride, rows, sums);
 }
 
 enum { FACTOR_BYTES = 2 * 2 * PANEL }; /* a group's scales and biases */
@@ -165,24 +173,27 @@ INLINE void add_outliers(int bits, struct layout layout, struct bundle w, const 
     store_tile(sums, tile, shape_for(1));
 }
 
-/* Nibbles are unpacked anew in every tile. Unpacking a panel once for all rows was no faster on Zen 3. */
-INLINE void code_tiles(int bits, struct layout layout, struct bundle w, struct quantized x, int rows,
-                       struct sums sums) {
-    static const int sizes[] = {CODE_TILE, 2, 1};
+INLINE int code_tiles(int bits, struct layout layout, struct shape s, struct bundle w, const struct block *x, int row,
+                      int rows, struct sums sums) {
     size_t stride = w.cols / BLOCK;
-    int row = 0;
-    UNROLLED for (int i = 0; i < COUNT(sizes); i++) {
-        struct shape s = shape_for(sizes[i]);
-        for (; row + s.rows <= rows; row += s.rows)
-            for (int at = 0; at < w.n; at += s.panels)
-                code_tile(bits, layout, s, from_panel(w, at), x.blocks + row * stride, stride, skip(sums, at, row));
-    }
+    for (; row + s.rows <= rows; row += s.rows)
+        for (int at = 0; at < w.n; at += s.panels)
+            code_tile(bits, layout, s, from_panel(w, at), x + row * stride, stride, skip(sums, at, row));
+    return row;
+}
+
+/* Nibbles are unpacked anew in every tile. Unpacking a panel once for all rows was no faster on Zen 3. */
+INLINE void code_product(int bits, struct layout layout, struct bundle w, struct quantized x, int rows,
+                         struct sums sums) {
+    int row = code_tiles(bits, layout, shape_for(CODE_TILE), w, x.blocks, 0, rows, sums);
+    row = code_tiles(bits, layout, shape_for(2), w, x.blocks, row, rows, sums);
+    code_tiles(bits, layout, shape_for(1), w, x.blocks, row, rows, sums);
     for (row = 0; row < rows; row++)
         if (x.outliers[row].n) add_outliers(bits, layout, w, &x.outliers[row], skip(sums, 0, row));
 }
 
 static void multiply_codes(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums) {
     assert(w.n == STREAMS);
-    if (layout.bits == 8) code_tiles(8, layout, w, x, rows, sums);
-    else code_tiles(4, layout, w, x, rows, sums);
+    if (layout.bits == 8) code_product(8, layout, w, x, rows, sums);
+    else code_product(4, layout, w, x, rows, sums);
 }
