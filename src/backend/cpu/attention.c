@@ -5,7 +5,11 @@
  * Whether one thread does a tile's segments or many share them, the arithmetic is therefore the same. */
 #include "backend/cpu/cpu.h"
 
-enum { SEGMENT = 4 * PAGE_TOKENS, TILE_QUERIES = 48, WAVE_TASKS = 16 };
+enum {
+    SEGMENT = 4 * PAGE_TOKENS,
+    TILE_QUERIES = 2 * WHOLE_TILES,
+    WAVE_TASKS = 16, /* for each thread: segments whose results are held until they are merged */
+};
 
 /* One KV head's share of a page. Each key and value has a scale that brings it into the range of f16. */
 struct cached {

@@ -6,7 +6,8 @@
 #include "backend/cpu/cpu.h"
 #include "base/platform.h"
 
-enum { COLS = 1024, ROWS = 1 << 18, PASSES = 4 }; /* 512 MB of bf16, to be well past any cache */
+/* 525 MB of bf16, to be well past any cache. Streams that lie a power of two apart would contend for it. */
+enum { COLS = 1024, ROWS = 250 * 1024 + 128, PASSES = 4 };
 
 struct probe {
     const struct kernels *kernels;

@@ -5,7 +5,7 @@
 
 #include "base/platform.h"
 
-enum { CHUNK_ROWS = 256 };
+enum { CHUNK_ROWS = 256 }; /* weights are read once for each patch of rows, so longer chunks save nothing */
 
 static const struct op_calls *const op_calls[] = {
     [OP_EMBED] = &cpu_embed,       [OP_LINEAR] = &cpu_linear, [OP_ATTENTION] = &cpu_attention,

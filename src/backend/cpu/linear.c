@@ -4,7 +4,7 @@
 
 /* A task is a patch of the result: one bundle's outputs, for as many rows as keep their inputs in the second-level
  * cache. */
-enum { PATCH_ROWS = 96, ROWS_AHEAD = 8 };
+enum { PATCH_ROWS = 4 * WHOLE_TILES, ROWS_AHEAD = 8 };
 
 void cpu_normalize(const struct cpu *c, float *out, const float *x, const float *weight, int n) {
     if (!weight) return (void)memcpy(out, x, sizeof *x * n);

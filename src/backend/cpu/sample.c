@@ -145,8 +145,9 @@ static int shortlist(const struct draw *d, float best, float *floor) {
     int n;
     if (s->top_k && s->top_k < d->n_tokens) {
         n = gather(d, top_k_bound(d, s->top_k));
-        n = partition(list, n, nextafterf(cutoff(list, n, s->top_k), -INFINITY), &(double){0});
-        for (int i = 0; i < n; i++) total += list[i].weight = expf(list[i].score - best);
+        float kth = cutoff(list, n, s->top_k);
+        for (int i = 0; i < n; i++) total += list[i].weight = list[i].score >= kth ? expf(list[i].score - best) : 0;
+        *floor = fmaxf(*floor, kth);
     } else if (s->top_p < 1) {
         total = whole_weight(d, best); /* tokens below an even share of what top_p drops are surely dropped */
         n = gather(d, MAX(*floor, best + logf((float)((1 - s->top_p) * total / d->n_tokens))));

@@ -8,6 +8,8 @@
 
 #include "base/platform.h"
 
+/* A waiter spins through the gaps between jobs, then lets others have its core, and sleeps once the step seems to be
+ * over. With these, 8 threads on 2 cores decode as fast as 2 do. */
 #define SPIN_SECONDS 20e-6
 #define YIELD_SECONDS 500e-6
 
