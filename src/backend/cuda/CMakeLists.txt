@@ -1,0 +1,14 @@
+# The CUDA back end is a module that backend.c loads at run time.
+add_library(ridge-cuda MODULE
+  attention.cu backend.cu deltanet_chunk.cu deltanet_step.cu gemm.cu plan.cu product.cu runner.cu sample.cu stream.cu
+  tiles.cu walk.cu)
+set_target_properties(ridge-cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+
+# No contraction, as in C: each fused multiply-add is written out, so a row rounds alike in every instance of a kernel.
+target_compile_options(ridge-cuda PRIVATE --fmad=false -Xcompiler=-Wall,-Wextra,-Wno-unused-parameter,-Wno-missing-field-initializers)
+if(RIDGE_WERROR)
+  target_compile_options(ridge-cuda PRIVATE --Werror=all-warnings -Xcompiler=-Werror)
+endif()
+target_link_options(ridge-cuda PRIVATE LINKER:--as-needed LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+target_link_libraries(ridge-cuda PRIVATE ridge_core CUDA::cublas)
+install(TARGETS ridge-cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -1,0 +1,129 @@
+/* The CUDA module's edge: opens the card, and turns exceptions into errors. */
+#include <cstdio>
+
+#include "backend/cuda/runner.cuh"
+
+extern "C" {
+#include "base/platform.h"
+}
+
+constexpr size_t RTX_SHARED_LIMIT = 99 << 10;
+
+/* Expanding the weights costs as much as multiplying 280 rows by them, which is 7% of this many. */
+constexpr int CHUNK_ROWS = 4096;
+
+namespace {
+struct Cuda : backend {
+    int index;
+    Gpu gpu;
+    std::unique_ptr<Runner> runner;
+
+    ~Cuda() {
+        runner.reset();
+        if (gpu.stream) cudaStreamDestroy(gpu.stream);
+    }
+};
+} // namespace
+
+template <class F>
+static bool guarded(backend *b, error *err, F body) {
+    Cuda &cuda = *static_cast<Cuda *>(b);
+    try {
+        check(cudaSetDevice(cuda.index), "choosing the GPU");
+        body(cuda);
+        return true;
+    } catch (const std::exception &failure) {
+        return fail(err, "CUDA: %s", failure.what());
+    }
+}
+
+__global__ void read_all(const uint4 *words, size_t n, unsigned long long *sum) {
+    unsigned mine = 0;
+#pragma unroll 4
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) {
+        const uint4 four = words[i];
+        mine += (four.x & 1) + (four.y & 1) + (four.z & 1) + (four.w & 1);
+    }
+    mine = lanes_sum(mine);
+    if (lane_id() == 0) atomicAdd(sum, mine);
+}
+
+static double measure_bandwidth(const Gpu &gpu) {
+    constexpr size_t BYTES = 1 << 30, PASSES = 16;
+    const DeviceMemory memory(BYTES + 8, "measuring bandwidth");
+    unsigned long long *total = (unsigned long long *)(memory.get() + BYTES), sum;
+    check(cudaMemsetAsync(memory.get(), 0x5b, BYTES, gpu.stream), "filling GPU memory");
+    check(cudaMemsetAsync(total, 0, sizeof *total, gpu.stream), "filling GPU memory");
+    double start = 0;
+    for (size_t pass = 0; pass <= PASSES; pass++) {
+        if (pass == 1) gpu.finish(), start = clock_seconds();
+        gpu.launch(read_all, {4 * gpu.processors, 512}, (const uint4 *)memory.get(), BYTES / 16, total);
+    }
+    gpu.receive(&sum, total, sizeof sum);
+    return sum == (PASSES + 1) * BYTES / 4 ? PASSES * BYTES / (clock_seconds() - start) : 0;
+}
+
+static const backend_calls calls = {
+    .close =
+        [](backend *b) {
+            cudaSetDevice(static_cast<Cuda *>(b)->index);
+            delete static_cast<Cuda *>(b);
+        },
+    .free_memory =
+        [](backend *b) {
+            size_t free = 0, total;
+            error ignored;
+            guarded(b, &ignored, [&](Cuda &) { check(cudaMemGetInfo(&free, &total), "reading free memory"); });
+            return free;
+        },
+    .read_bandwidth =
+        [](backend *b) {
+            double rate = 0;
+            error ignored;
+            guarded(b, &ignored, [&](Cuda &c) { rate = measure_bandwidth(c.gpu); });
+            return rate;
+        },
+    .footprint = [](backend *, const program *p, const limits *bounds) { return Runner::measure(*p, *bounds); },
+    .compile =
+        [](backend *b, const program *p, const limits *bounds, error *err) {
+            return guarded(b, err, [&](Cuda &c) { c.runner = std::make_unique<Runner>(c.gpu, *p, *bounds); });
+        },
+    .reserve = [](backend *b, int n, error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->reserve(n); }); },
+    .submit = [](backend *b, const batch *work,
+                 error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->submit(*work, c.op_seconds); }); },
+    .wait = [](backend *b, error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->wait(); }); },
+    .seq_save = [](backend *b, int slot, void *state,
+                   error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->seq_save(slot, state); }); },
+    .seq_load =
+        [](backend *b, int slot, const void *state, const int *tokens, int n, error *err) {
+            return guarded(b, err, [&](Cuda &c) { c.runner->seq_load(slot, state, tokens, n); });
+        },
+    .page_save = [](backend *b, int page, void *kv,
+                    error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->page_save(page, kv); }); },
+    .page_load = [](backend *b, int page, const void *kv,
+                    error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->page_load(page, kv); }); },
+};
+
+static void open_card(Cuda &c, const backend_options &options) {
+    const bool baseline = options.kernels && !strcmp(options.kernels, "sm80");
+    if (options.kernels && !baseline) throw Failure("the only kernels to choose are sm80");
+    cudaDeviceProp card;
+    check(cudaGetDeviceProperties(&card, c.index), "reading the GPU's properties");
+    if (card.major < 8) throw Failure(std::string(card.name) + " is too old: Ridge needs compute capability 8.0");
+    c.gpu.processors = card.multiProcessorCount;
+    c.gpu.threads = options.threads;
+    c.gpu.shared_limit = baseline ? RTX_SHARED_LIMIT : card.sharedMemPerBlockOptin;
+    c.gpu.hopper = card.major >= 9 && !baseline;
+    check(cudaStreamCreateWithFlags(&c.gpu.stream, cudaStreamNonBlocking), "creating a stream");
+    c.calls = &calls;
+    c.chunk_rows = CHUNK_ROWS;
+    c.runs_ahead = true;
+    snprintf(c.name, sizeof c.name, "cuda:%d", c.index);
+    snprintf(c.description, sizeof c.description, "%.100s, %s kernels", card.name, c.gpu.hopper ? "sm90" : "sm80");
+}
+
+extern "C" __attribute__((visibility("default"))) backend *cuda_open(const backend_options *options, error *err) {
+    auto cuda = std::make_unique<Cuda>();
+    cuda->index = options->index;
+    return guarded(cuda.get(), err, [&](Cuda &c) { open_card(c, *options); }) ? cuda.release() : nullptr;
+}

@@ -1,0 +1,71 @@
+/* How the warps of a block that have different jobs wait for one another, and for copies. */
+#pragma once
+
+#include "backend/cuda/device.cuh"
+
+/* A meeting of some of a block's warps, of which those that only arrive go straight on. */
+template <int ID, int WARPS>
+struct Meeting {
+    DEVICE void arrive() { asm volatile("bar.arrive %0, %1;" ::"n"(ID), "n"(WARPS * 32) : "memory"); }
+    DEVICE void wait() { asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(WARPS * 32) : "memory"); }
+};
+
+/* A barrier in shared memory, by address. Rounds count from 0, and one ends when `count` threads have arrived. */
+struct Barrier {
+    unsigned at;
+
+    __device__ void init(int count) const {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(at), "r"(count) : "memory");
+#if __CUDA_ARCH__ >= 900
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+    }
+    __device__ void arrive() const {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(at) : "memory");
+    }
+    __device__ void wait(int round) const {
+        for (int done = 0; !done;)
+#if __CUDA_ARCH__ >= 900
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#else
+            asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#endif
+                         : "=r"(done)
+                         : "r"(at), "r"(round & 1)
+                         : "memory");
+    }
+
+    /* A whole warp may copy() some ranges into shared memory and then expect() their total size. That counts as COPIERS
+     * arrivals, once all has come. Hopper's copy engine does it at the word of one lane. */
+#if __CUDA_ARCH__ >= 900
+    static constexpr int COPIERS = 1;
+
+    DEVICE bool elected() {
+        int one;
+        asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(one));
+        return one;
+    }
+    __device__ void copy(unsigned to, const char *from, int bytes) const {
+        if (elected())
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                "l"(from), "r"(bytes), "r"(at)
+                : "memory");
+    }
+    __device__ void expect(int bytes) const {
+        if (elected())
+            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+    }
+#else
+    static constexpr int COPIERS = 32;
+
+    __device__ void copy(unsigned to, const char *from, int bytes) const {
+#pragma unroll 6
+        for (int i = lane_id() * 16; i < bytes; i += 32 * 16)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + i), "l"(from + i) : "memory");
+    }
+    __device__ void expect(int) const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(at) : "memory");
+    }
+#endif
+};

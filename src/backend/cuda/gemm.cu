@@ -1,0 +1,76 @@
+#include "backend/cuda/gemm.cuh"
+
+#include "backend/cuda/product.cuh"
+
+/* Up to here, reading the weights once for each FEW_ROWS costs less than expanding them. */
+constexpr int SHORT_PROMPT = 3 * FEW_ROWS;
+
+static void check(cublasStatus_t status, const char *doing) {
+    if (status != CUBLAS_STATUS_SUCCESS) throw Failure(std::string(doing) + ": " + cublasGetStatusString(status));
+}
+
+/* A thread takes four results. */
+__global__ void swiglu_rows(Rows<bf16> gate_up, int width, Operand out) {
+    const int row = blockIdx.y, i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (4 * i >= width) return;
+    const auto gated = [](unsigned pair) { return silu(unpack(pair).x) * unpack(pair).y; };
+    const uint4 pairs = ((const uint4 *)gate_up[row])[i];
+    *(uint2 *)out.at(row, 4 * i) = {pack(gated(pairs.x), gated(pairs.y)), pack(gated(pairs.z), gated(pairs.w))};
+}
+
+__global__ void add_bias(Rows<bf16> values, int width, const float *bias) {
+    const int row = blockIdx.y, i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < width) values[row][i] = (float)values[row][i] + bias[i];
+}
+
+/* A thread takes eight values. */
+__global__ void copy_operand(Operand from, int width, Operand to) {
+    const int row = blockIdx.y, column = 8 * (blockIdx.x * blockDim.x + threadIdx.x);
+    await_inputs();
+    release_next();
+    if (column < width) *(uint4 *)to.at(row, column) = *(const uint4 *)from.at(row, column);
+}
+
+static void multiply_short(const Gpu &gpu, const Gemm &g, Operand few_rows) {
+    const int inputs = g.weights.columns() * TILE_INPUTS;
+    for (int row = 0; row < g.n_rows; row += FEW_ROWS) {
+        Product p = {g.weights, few_rows, nullptr, std::min(FEW_ROWS, g.n_rows - row)};
+        gpu.chain(copy_operand, {dim3(DIV_UP(inputs / 8, 128), p.most_rows), 128}, g.in.from_row(row), inputs,
+                  few_rows);
+        p.narrow_projection = g.projection.from_row(row);
+        p.swiglu = g.swiglu.from_row(row);
+        p.stream.values = g.stream.from_row(row);
+        p.bias = g.bias;
+        multiply_few(gpu, p);
+    }
+}
+
+Blas::Blas(const Gpu &gpu, const GemmScratch &scratch) : scratch(scratch) {
+    check(cublasCreate(&handle), "starting cuBLAS");
+    check(cublasSetStream(handle, gpu.stream), "starting cuBLAS");
+    check(cublasSetWorkspace(handle, scratch.workspace, scratch.WORKSPACE_BYTES), "starting cuBLAS");
+    check(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION), "starting cuBLAS");
+}
+
+void Blas::multiply(const Gpu &gpu, const Gemm &g) const {
+    if (g.n_rows <= SHORT_PROMPT) return multiply_short(gpu, g, scratch.few_rows);
+    expand(gpu, g.weights, scratch.expanded);
+    const int outputs = g.weights.rows() * TILE_OUTPUTS, inputs = g.weights.columns() * TILE_INPUTS;
+    const auto product = [&](auto out, cudaDataType type, float keep) {
+        const float one = 1;
+        check(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, outputs, g.n_rows, inputs, &one, scratch.expanded,
+                           CUDA_R_16BF, inputs, g.in.first, CUDA_R_16BF, g.in.row_stride, &keep, out.first, type,
+                           out.stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+              "multiplying matrices");
+    };
+    if (g.stream.first) {
+        product(g.stream, CUDA_R_32F, 1);
+    } else if (g.swiglu.first) {
+        product(scratch.gate_up, CUDA_R_16BF, 0);
+        gpu.launch(swiglu_rows, {dim3(DIV_UP(outputs / 8, 128), g.n_rows), 128}, scratch.gate_up, outputs / 2,
+                   g.swiglu);
+    } else {
+        product(g.projection, CUDA_R_16BF, 0);
+        if (g.bias) gpu.launch(add_bias, {dim3(DIV_UP(outputs, 256), g.n_rows), 256}, g.projection, outputs, g.bias);
+    }
+}

@@ -1,0 +1,40 @@
+/* A linear op on a prompt's rows: the weights are expanded to bf16 and multiplied by cuBLAS. */
+#pragma once
+
+#include <cublas_v2.h>
+
+#include "backend/cuda/pass.cuh"
+#include "backend/cuda/tiles.cuh"
+
+struct Gemm {
+    Tiles weights;
+    Operand in; /* plain rows, as is swiglu */
+    int n_rows;
+    const float *bias; /* or null */
+
+    /* One of these three takes the results. */
+    Rows<bf16> projection;
+    Operand swiglu;
+    Rows<float> stream; /* they are added to it */
+};
+
+struct GemmScratch {
+    static constexpr size_t WORKSPACE_BYTES = 32 << 20; /* what cuBLAS recommends for Hopper */
+
+    bf16 *expanded;     /* the largest matrix */
+    Rows<bf16> gate_up; /* SwiGLU's two inputs */
+    Operand few_rows;   /* some rows of a short prompt, in blocks */
+    char *workspace;
+};
+
+class Blas {
+    cublasHandle_t handle = nullptr;
+    GemmScratch scratch;
+
+  public:
+    Blas(const Gpu &gpu, const GemmScratch &scratch);
+    Blas(const Blas &) = delete;
+    ~Blas() { cublasDestroy(handle); }
+
+    void multiply(const Gpu &gpu, const Gemm &gemm) const;
+};

@@ -1,0 +1,123 @@
+/* The card, and how kernels are launched on it. Inside this back end a failure is a Failure exception, which
+ * backend.cu turns into an error at its edge. */
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "backend/backend.h"
+}
+
+using bf16 = __nv_bfloat16;
+using Failure = std::runtime_error;
+
+inline void check(cudaError_t status, const char *doing) {
+    if (status != cudaSuccess) throw Failure(std::string(doing) + ": " + cudaGetErrorString(status));
+}
+
+/* Values in device memory. Every stride is a multiple of 64 elements, but a view may start at any column. */
+template <class T>
+struct Rows {
+    T *first;
+    int stride;
+
+    __host__ __device__ T *operator[](int row) const { return first + (size_t)row * stride; }
+    Rows from_column(int column) const { return {first + column, stride}; }
+    Rows from_row(int row) const { return {first ? (*this)[row] : nullptr, stride}; }
+};
+
+/* Carves one allocation into pieces. Run over a null base, the same code measures it. */
+struct Arena {
+    char *base = nullptr;
+    size_t used = 0;
+
+    template <class T>
+    T *take(size_t count) {
+        T *piece = base ? (T *)(base + used) : nullptr;
+        used += ROUND_UP(count * sizeof(T), 256);
+        return piece;
+    }
+    template <class T>
+    Rows<T> take_rows(int rows, int width) {
+        return {take<T>((size_t)rows * ROUND_UP(width, 64)), ROUND_UP(width, 64)};
+    }
+};
+
+struct Shape {
+    dim3 grid;
+    int threads;
+    size_t shared = 0;
+};
+
+struct Gpu {
+    cudaStream_t stream;
+    int processors;
+    int threads;         /* of the host, for loading */
+    size_t shared_limit; /* for one block */
+    bool hopper;         /* it has dependent launch */
+
+    template <class... Params, class... Args>
+    void launch(void (*kernel)(Params...), Shape shape, Args... args) const {
+        start(false, kernel, shape, args...);
+    }
+
+    /* The kernel may start before those ahead of it have finished. Until await_inputs(), it must not touch anything
+     * that they write, nor write anything that they read. */
+    template <class... Params, class... Args>
+    void chain(void (*kernel)(Params...), Shape shape, Args... args) const {
+        start(hopper, kernel, shape, args...);
+    }
+
+    /* From ordinary host memory, which may be reused as soon as this returns. */
+    void send(void *to, const void *from, size_t bytes) const {
+        check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream), "copying to the GPU");
+    }
+    void receive(void *to, const void *from, size_t bytes) const {
+        check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copying from the GPU");
+        finish();
+    }
+    void finish() const { check(cudaStreamSynchronize(stream), "running on the GPU"); }
+
+  private:
+    template <class... Params, class... Args>
+    void start(bool early, void (*kernel)(Params...), Shape shape, Args... args) const {
+        /* Kernels can share a processor only if they agree on how its memory is divided. */
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
+              "reserving shared memory");
+        cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+        attribute.val.programmaticStreamSerializationAllowed = 1;
+        cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared, stream, &attribute, early};
+        check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+    }
+};
+
+/* Owns device memory, or host memory that the device can reach. */
+template <bool ON_HOST>
+class Allocation {
+    char *memory = nullptr;
+
+  public:
+    Allocation() = default;
+    Allocation(size_t bytes, const char *what) {
+        cudaError_t status = ON_HOST ? cudaMallocHost(&memory, bytes + 1) : cudaMalloc(&memory, MAX(bytes, 1));
+        if (status != cudaSuccess) cudaGetLastError(); /* the context survives this one */
+        check(status, ("allocating " + std::to_string(bytes >> 20) + " MiB for " + what).c_str());
+    }
+    Allocation(Allocation &&other) noexcept { std::swap(memory, other.memory); }
+    Allocation &operator=(Allocation &&other) noexcept { return std::swap(memory, other.memory), *this; }
+    ~Allocation() {
+        if (memory) ON_HOST ? cudaFreeHost(memory) : cudaFree(memory);
+    }
+    char *get() const { return memory; }
+};
+
+using DeviceMemory = Allocation<false>;
+using PinnedMemory = Allocation<true>;

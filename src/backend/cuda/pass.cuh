@@ -1,0 +1,66 @@
+/* One walk through the program. A batch becomes passes of two kinds, which never mix, so that a row's bits do not
+ * depend on its neighbours:
+ *
+ *   - generated rows, up to FEW_ROWS of them from any sequences, on the few-row kernels;
+ *   - one chunk of one prompt, on the many-row kernels.
+ *
+ * Kernels read all that changes between steps from the device's copy of a Pass, so one graph serves every step. */
+#pragma once
+
+#include "backend/cuda/gpu.cuh"
+
+constexpr int FEW_ROWS = 32;
+static_assert(BACKEND_MAX_DRAFT < FEW_ROWS, "a span of drafts must fit one pass");
+
+/* The bf16 inputs of a product. A prompt's are plain rows. Those of a few rows lie in blocks of BLOCK columns, each
+ * padded as shared memory wants it, so that one copy brings a block of all the rows. */
+struct Operand {
+    static constexpr int BLOCK = 512, PADDED = BLOCK + 32;
+
+    bf16 *first;
+    int row_stride, block_stride;
+
+    static Operand plain(Rows<bf16> rows) { return {rows.first, rows.stride, BLOCK}; }
+    static Operand blocked(Arena &arena, int width) {
+        return {arena.take<bf16>(DIV_UP(width, BLOCK) * FEW_ROWS * PADDED), PADDED, FEW_ROWS * PADDED};
+    }
+
+    __host__ __device__ bf16 *at(int row, unsigned column) const {
+        return first + (size_t)row * row_stride + (column / BLOCK * block_stride + column % BLOCK);
+    }
+    Operand from_row(int row) const { return {first ? at(row, 0) : nullptr, row_stride, block_stride}; }
+};
+
+struct Span {
+    int slot, pos;
+    int first_row, n_rows; /* in the pass */
+    int n_accepted;        /* rows in the slot's deltanet log that turned out to be right */
+};
+
+/* One token to sample. */
+struct Draw {
+    sampling settings; /* its biases are in device memory */
+    int row, slot, position;
+    bool last;            /* of its span: the slot goes on from it */
+    const uint32_t *mask; /* or null */
+    int *result;          /* in pinned host memory */
+};
+
+struct Pass {
+    int n_spans, n_rows, n_draws;
+    Span spans[FEW_ROWS];
+    uint8_t span_of[FEW_ROWS]; /* by row. Rows of a prompt beyond these belong to span 0 too */
+    int tokens[FEW_ROWS];      /* by generated row; -1 for the one that its slot sampled last */
+    Draw draws[FEW_ROWS];
+
+    __device__ const Span &span_at(int row) const { return spans[row < FEW_ROWS ? span_of[row] : 0]; }
+};
+
+/* What the device keeps for each slot. */
+struct Slots {
+    Rows<int> tokens;   /* by position */
+    Rows<char *> pages; /* the address of each KV page */
+    int *last_sampled;
+    char *states;
+    size_t state_bytes;
+};
