@@ -34,7 +34,8 @@ static bool validate_options(const struct engine_options *o, struct error *err) 
 bool engine_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
                  struct limits *out, struct error *err) {
     if (!validate_options(options, err)) return false;
-    int chunk_rows = MIN(options->chunk_rows ? options->chunk_rows : backend->chunk_rows, options->context);
+    int chunk_rows = options->chunk_rows ? options->chunk_rows : backend->chunk_rows;
+    chunk_rows = (int)MIN(chunk_rows, (int64_t)options->context * options->slots);
     *out = (struct limits){.slots = options->slots,
                            .context = options->context,
                            .rows = chunk_rows + options->slots - 1,
