@@ -1,6 +1,7 @@
 # The front door; CMake does the building. docs/development.md describes the targets.
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = What is the capital of France?
+RUN_FLAGS = --temperature 0.2
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 
@@ -26,7 +27,7 @@ setup:
 run:
 	@scripts/setup.sh build
 	@$(MAKE) --no-print-directory all
-	build/ridge run "$$MODEL" "$$PROMPT"
+	build/ridge run "$$MODEL" "$$PROMPT" $(RUN_FLAGS)
 
 test: lint
 	cmake --build build --target all tests

@@ -61,30 +61,34 @@ struct Softmax {
     float total[2] = {};              /* this lane's part */
     float sums[COLUMNS / 8][4] = {};
 
-    /* Query q sees the first seen[q] keys of the page. */
+    /* Query q sees the first seen[q] keys of the page, and seen[0] is the smaller. */
     __device__ void add_page(float (&scores)[PAGE_TOKENS / 8][4], const int (&seen)[2],
                              const SharedTile<PAGE_TOKENS, D> &values, int first_column) {
         const float scale = 1.44269504f / sqrtf(D);
+        if (seen[0] < PAGE_TOKENS) {
+#pragma unroll
+            for (int i = 0; i < PAGE_TOKENS / 2; i++)
+                if (i / 4 * 8 + lane_id() % 4 * 2 + i % 2 >= seen[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
+        }
+        float fade[2];
 #pragma unroll
         for (int q = 0; q < 2; q++) {
-            float top = -INFINITY;
+            float top = -INFINITY, sum = 0;
 #pragma unroll
-            for (int i = 0; i < PAGE_TOKENS / 4; i++) {
-                float &score = scores[i / 2][2 * q + i % 2];
-                if (i / 2 * 8 + i % 2 >= seen[q] - lane_id() % 4 * 2) score = -INFINITY;
-                top = fmaxf(top, score);
-            }
+            for (int n = 0; n < PAGE_TOKENS / 8; n++) top = fmaxf(top, fmaxf(scores[n][2 * q], scores[n][2 * q + 1]));
             top = fmaxf(best[q], lanes_max<4>(top) * scale);
-            const float fade = exp2f(best[q] - top);
+            fade[q] = power_of_2(best[q] - top);
             best[q] = top;
-            total[q] *= fade;
 #pragma unroll
             for (int i = 0; i < PAGE_TOKENS / 4; i++) {
                 float &score = scores[i / 2][2 * q + i % 2];
-                total[q] += score = exp2f(fmaf(score, scale, -top));
+                sum += score = power_of_2(fmaf(score, scale, -top));
             }
+            total[q] = fmaf(total[q], fade[q], sum);
+        }
+        if (__any_sync(ALL_LANES, fade[0] * fade[1] != 1)) { /* seldom, in a long context */
 #pragma unroll
-            for (int n = 0; n < COLUMNS / 8; n++) sums[n][2 * q] *= fade, sums[n][2 * q + 1] *= fade;
+            for (int i = 0; i < COLUMNS / 2; i++) sums[i / 4][i % 4] *= fade[i / 2 % 2];
         }
 #pragma unroll
         for (int key = 0; key < PAGE_TOKENS; key += 16) {
@@ -194,7 +198,7 @@ struct Mixture {
     float best = -1e30f, total = 0;
 
     __device__ void add(const Mixture &other) {
-        const float top = fmaxf(best, other.best), mine = exp2f(best - top), its = exp2f(other.best - top);
+        const float top = fmaxf(best, other.best), mine = power_of_2(best - top), its = power_of_2(other.best - top);
         *this = {multiply_add(other.sums, its, sums * mine), top, fmaf(other.total, its, total * mine)};
     }
 };

@@ -113,7 +113,9 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.gpu.processors = card.multiProcessorCount;
     c.gpu.threads = options.threads;
     c.gpu.shared_limit = baseline ? RTX_SHARED_LIMIT : card.sharedMemPerBlockOptin;
-    c.gpu.hopper = card.major >= 9 && !baseline;
+    cudaFuncAttributes compiled; /* a build for older cards runs on Hopper too, but without its instructions */
+    check(cudaFuncGetAttributes(&compiled, read_all), "loading the kernels");
+    c.gpu.hopper = compiled.ptxVersion >= 90 && !baseline;
     check(cudaStreamCreateWithFlags(&c.gpu.stream, cudaStreamNonBlocking), "creating a stream");
     c.calls = &calls;
     c.chunk_rows = CHUNK_ROWS;

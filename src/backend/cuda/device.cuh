@@ -81,6 +81,11 @@ DEVICE T lanes_max(T x) {
     return x;
 }
 
+DEVICE float power_of_2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE float sigmoid(float x) {
     return __fdividef(1, 1 + __expf(-x));
 }
@@ -145,11 +150,18 @@ struct alignas(16) SharedTile {
     template <int THREADS>
     __device__ void fill_start(const bf16 *from, int stride, int real_rows = ROWS) {
         constexpr int PER_ROW = COLUMNS / 8;
-        const int column = threadIdx.x % PER_ROW * 8;
+        constexpr int STEP = THREADS / PER_ROW;
+        const int first = threadIdx.x / PER_ROW, column = threadIdx.x % PER_ROW * 8;
+        const bf16 *mine = from + first * stride + column;
+        if (real_rows >= ROWS) {
 #pragma unroll
-        for (int i = 0; i < ROWS * PER_ROW / THREADS; i++) {
-            const int row = threadIdx.x / PER_ROW + i * (THREADS / PER_ROW);
-            copy_or_zero_start(&at[row][column], from + (row < real_rows ? row * stride : 0) + column, row < real_rows);
+            for (int i = 0; i < ROWS; i += STEP) copy_start(&at[first + i][column], mine + i * stride);
+            return;
+        }
+#pragma unroll 1
+        for (int i = 0; i < ROWS; i += STEP) {
+            const bool real = first + i < real_rows;
+            copy_or_zero_start(&at[first + i][column], real ? mine + i * stride : from, real);
         }
     }
 

@@ -5,9 +5,13 @@
 #include "backend/ref/ref.h"
 
 static float dot(const float *a, const float *b, int n) {
-    double sum = 0;
-    for (int i = 0; i < n; i++) sum += (double)a[i] * b[i];
-    return (float)sum;
+    double sums[8] = {0}; /* several, or waiting for each addition makes real models too slow to check */
+    int i = 0;
+    for (; i + 8 <= n; i += 8)
+        for (int j = 0; j < 8; j++) sums[j] += (double)a[i + j] * b[i + j];
+    for (; i < n; i++) sums[0] += (double)a[i] * b[i];
+    for (int j = 1; j < 8; j++) sums[0] += sums[j];
+    return (float)sums[0];
 }
 
 static float sigmoid(float x) {
