@@ -103,7 +103,7 @@ if(RIDGE_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_ARCHITECTURES "80;90" CACHE STRING "Newer GPUs compile the last one's PTX when they first run it")
   set(CMAKE_CUDA_FLAGS_RELEASE -O2)
   enable_language(CUDA)
-  find_package(CUDAToolkit 12 REQUIRED)
+  find_package(CUDAToolkit 12.4 REQUIRED)
   add_subdirectory(src/backend/cuda)
 endif()
 

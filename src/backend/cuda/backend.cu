@@ -53,7 +53,7 @@ static double measure_bandwidth(const Gpu &gpu) {
     const DeviceMemory memory(BYTES + 8, "measuring bandwidth");
     unsigned long long *total = (unsigned long long *)(memory.get() + BYTES), sum;
     check(cudaMemsetAsync(memory.get(), 0x5b, BYTES, gpu.stream), "filling GPU memory");
-    check(cudaMemsetAsync(total, 0, sizeof *total, gpu.stream), "filling GPU memory");
+    gpu.clear(total, sizeof *total);
     double start = 0;
     for (size_t pass = 0; pass <= PASSES; pass++) {
         if (pass == 1) gpu.finish(), start = clock_seconds();

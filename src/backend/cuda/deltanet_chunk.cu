@@ -229,7 +229,7 @@ __global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ D
     for (int n = 0; n < HEAD / 4; n++) stored(n) = *(float2 *)&state[n / 2][n % 2 * 2];
 }
 
-/* A warp takes one head of WARPS rows, in place. */
+/* A warp takes one head of a few rows, in place. */
 __global__ void gate_outputs(const __grid_constant__ Deltanet<bf16> d, int n_rows) {
     const int column = blockIdx.x * HEAD + 4 * lane_id(), first = blockIdx.y * STRIP + warp_id();
     const float4 weight = ((const float4 *)d.op.norm)[lane_id()];

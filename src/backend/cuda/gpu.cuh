@@ -83,6 +83,9 @@ struct Gpu {
         check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copying from the GPU");
         finish();
     }
+    void clear(void *memory, size_t bytes) const {
+        check(cudaMemsetAsync(memory, 0, bytes, stream), "clearing GPU memory");
+    }
     void finish() const { check(cudaStreamSynchronize(stream), "running on the GPU"); }
 
   private:

@@ -161,7 +161,7 @@ void Plan::load(const Gpu &gpu) {
     for (const Node &node : nodes) require_supported(node);
     const auto zeroed = [&](DeviceMemory &memory, size_t bytes, const char *what) {
         memory = DeviceMemory(bytes, what);
-        check(cudaMemsetAsync(memory.get(), 0, bytes, gpu.stream), "clearing GPU memory");
+        gpu.clear(memory.get(), bytes);
         return Arena{memory.get()};
     };
     Arena weights = zeroed(weight_memory, size.weights, "weights");

@@ -32,6 +32,7 @@ void Runner::reserve(int n_pages) {
     const int missing = n_pages - (int)pages.size();
     if (missing <= 0) return;
     slabs.emplace_back(missing * plan.size.page, "KV pages");
+    gpu.clear(slabs.back().get(), missing * plan.size.page); /* a page is saved whole, however little it holds */
     for (int i = 0; i < missing; i++) pages.push_back(slabs.back().get() + i * plan.size.page);
 }
 

@@ -1,6 +1,8 @@
 /* A compiled program: turns batches into passes, and keeps the host's side of pages, slots and results. */
 #pragma once
 
+#include <memory>
+
 #include "backend/cuda/walk.cuh"
 
 class Runner {

@@ -1,8 +1,6 @@
 /* Launches a plan's kernels for one pass. */
 #pragma once
 
-#include <memory>
-
 #include "backend/cuda/plan.cuh"
 
 class Walker {
