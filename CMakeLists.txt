@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(ridge VERSION 0.1.0 LANGUAGES C)
 
+option(RIDGE_CUDA "Run on NVIDIA GPUs, if nvcc is found" ON)
 option(RIDGE_CURL "Download models, if libcurl and libcrypto are found" ON)
 option(RIDGE_EDIT "Edit lines in a chat, if libedit is found" ON)
 option(RIDGE_GRAMMAR "Hold tool calls and JSON to their schemas, if xgrammar is found" ON)
@@ -48,7 +49,8 @@ target_link_libraries(ridge_core PUBLIC PkgConfig::core_libraries Threads::Threa
 
 # Each set of CPU kernels is compiled for its own instructions, and one is picked at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
-  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
   set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
 endif()
 
@@ -114,6 +116,18 @@ configure_file(src/library/ridge.pc.in ridge.pc @ONLY)
 install(TARGETS ridge ridge_library)
 install(FILES include/ridge.h TYPE INCLUDE)
 install(FILES ${PROJECT_BINARY_DIR}/ridge.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(RIDGE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(RIDGE_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES "80;90" CACHE STRING "Newer GPUs compile the last one's PTX when they first run it")
+  set(CMAKE_CUDA_FLAGS_RELEASE -O2)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.4 REQUIRED)
+  add_subdirectory(src/backend/cuda)
+endif()
 
 enable_testing()
 add_subdirectory(tests)

@@ -5,7 +5,11 @@
  * Whether one thread does a tile's segments or many share them, the arithmetic is therefore the same. */
 #include "backend/cpu/cpu.h"
 
-enum { SEGMENT = 4 * PAGE_TOKENS, TILE_QUERIES = 48, WAVE_TASKS = 16 };
+enum {
+    SEGMENT = 4 * PAGE_TOKENS,
+    TILE_QUERIES = 2 * WHOLE_TILES,
+    WAVE_TASKS = 16, /* for each thread: segments whose results are held until they are merged */
+};
 
 /* One KV head's share of a page. Each key and value has a scale that brings it into the range of f16. */
 struct cached {
@@ -72,7 +76,7 @@ static struct own lay_out_own(const struct attention *a, struct arena *arena) {
 }
 
 static struct own own_of(const struct attention *a, int thread) {
-    return lay_out_own(a, &(struct arena){.base = cpu_own(a->cpu, thread)});
+    return lay_out_own(a, ARENA_AT(cpu_own(a->cpu, thread)));
 }
 
 static struct needs needs(const struct cpu *c, const struct op *op) {
@@ -167,23 +171,28 @@ static void attend_segment(const struct attention *a, struct tile t, int segment
     struct row row = a->cpu->rows[t.first_row];
     int start = segment * SEGMENT, n = MIN(SEGMENT, row.position + t.rows - start);
     int d = a->op->head_dim, queries = t.rows * a->group;
-    struct cached *pages[SEGMENT / PAGE_TOKENS];
+    struct cached *pages[SEGMENT / PAGE_TOKENS] = {0};
     for (int at = 0; at < n; at += PAGE_TOKENS) pages[at / PAGE_TOKENS] = cached_at(a, row.span, start + at, t.kv_head);
     memset(scores, 0, sizeof *scores * queries * SEGMENT);
     memset(partials, 0, a->partial_bytes * queries);
 
-    for (int at = 0; at < n; at += k->panel)
-        k->multiply_floats(DTYPE_F16, pages[at / PAGE_TOKENS]->halves + at % PAGE_TOKENS * d, d,
-                           queries_of(a, t.kv_head, t.first_row), d, queries, scores + at, SEGMENT);
+    for (int at = 0; at < n; at += PAGE_TOKENS) {
+        struct bundle keys = {(char *)pages[at / PAGE_TOKENS]->halves, sizeof(uint16_t) * d * k->panel,
+                              DIV_UP(MIN(PAGE_TOKENS, n - at), k->panel), d};
+        k->multiply_floats(DTYPE_F16, keys, queries_of(a, t.kv_head, t.first_row), d, queries,
+                           (struct sums){scores + at, SEGMENT});
+    }
     for (int i = 0; i < queries; i++) {
         int seen = row.position + i / a->group + 1 - start;
         weigh(k, scores + i * SEGMENT, MAX(0, MIN(seen, n)), n, pages, partial_at(a, partials, i));
     }
-    for (int at = 0; at < n; at += PAGE_TOKENS)
-        for (int i = 0; i < a->width; i += k->panel)
-            k->multiply_floats(DTYPE_F16, values_of(a, pages[at / PAGE_TOKENS]) + i * PAGE_TOKENS,
-                               MIN(PAGE_TOKENS, n - at), scores + at, SEGMENT, queries,
-                               partial_at(a, partials, 0)->mix + i, a->partial_bytes / sizeof(float));
+    for (int at = 0; at < n; at += PAGE_TOKENS) {
+        struct bundle values = {(char *)values_of(a, pages[at / PAGE_TOKENS]),
+                                sizeof(uint16_t) * PAGE_TOKENS * k->panel, a->width / k->panel,
+                                MIN(PAGE_TOKENS, n - at)};
+        k->multiply_floats(DTYPE_F16, values, scores + at, SEGMENT, queries,
+                           (struct sums){partial_at(a, partials, 0)->mix, a->partial_bytes / sizeof(float)});
+    }
 }
 
 static void merge(const struct attention *a, struct tile t, int segment, char *totals, char *partials) {
@@ -261,7 +270,7 @@ static void attend_split(struct attention *a, struct tile rows) {
 
 static void run(struct job *job) {
     const struct cpu *c = job->cpu;
-    struct attention a = describe(c, &job->node->op->attention, &(struct arena){.base = c->shared});
+    struct attention a = describe(c, &job->node->op->attention, ARENA_AT(c->shared));
     a.node = job->node;
     team_run(c->team, c->n_rows, prepare_rows, &a);
     int n_tiles = 0;

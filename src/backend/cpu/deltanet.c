@@ -105,9 +105,7 @@ static void convolve(const struct deltanet *d, const struct head *h, int row, in
     memcpy(h->inputs + place * d->channels + at, input, sizeof *input * n);
     for (int t = CONV_TAPS - 1; t >= 0; t--, place = (place ? place : d->ring) - 1)
         inputs[t] = h->inputs + place * d->channels + at;
-    /* Rows lie too far apart for the processor to see the next one coming. */
-    const float *ahead = cpu_view(c, d->op->qkv, MIN(row + 2, c->n_rows - 1)) + from;
-    for (int i = 0; i < n; i += CACHE_LINE / sizeof *ahead) __builtin_prefetch(ahead + i);
+    cpu_prefetch(cpu_view(c, d->op->qkv, MIN(row + 2, c->n_rows - 1)) + from, n);
     c->kernels->convolve(out, inputs, (const float *)d->node->weights + from, deltanet_channels(d->op), n);
 }
 
@@ -138,8 +136,7 @@ static void prepare_row(const struct deltanet *d, const struct head *h, int key_
         for (int pad = dv; pad < d->width; pad++) values[pad] = 0;
         own->updates.decays[at] = expf(op->decay[head] * softplus(cpu_view(c, op->a, row)[head] + op->dt_bias[head]));
         own->betas[at] = 1 / (1 + expf(-cpu_view(c, op->b, row)[head]));
-        for (int z = 0; z < dv; z += CACHE_LINE / sizeof(float))
-            __builtin_prefetch(cpu_view(c, op->z, row) + head * dv + z, 0, 2);
+        cpu_prefetch(cpu_view(c, op->z, row) + head * dv, dv);
     }
 }
 
@@ -206,12 +203,12 @@ static void run_rows(const struct deltanet *d, const struct head *h, int key_hea
 static void run_heads(void *context, int first, int end, int thread) {
     const struct deltanet *d = context;
     const struct cpu *c = d->cpu;
-    struct own own = lay_out_own(d, &(struct arena){.base = cpu_own(c, thread)});
+    struct own own = lay_out_own(d, ARENA_AT(cpu_own(c, thread)));
     for (int task = first; task < end; task++) {
         int span = task % c->batch->n_spans, key_head = task / c->batch->n_spans; /* long and short spans alternate */
         const struct span *s = &c->batch->spans[span];
         char *memory = c->states.at + c->needs.state * s->slot + d->node->state_at + d->head_bytes * key_head;
-        struct head h = lay_out_head(d, &(struct arena){.base = memory});
+        struct head h = lay_out_head(d, ARENA_AT(memory));
         if (!s->pos) {
             memset(memory, 0, d->head_bytes);
             *h.log_start = -1; /* an update of zeros */

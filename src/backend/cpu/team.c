@@ -8,6 +8,8 @@
 
 #include "base/platform.h"
 
+/* A waiter spins through the gaps between jobs, then lets others have its core, and sleeps once the step seems to be
+ * over. With these, 8 threads on 2 cores decode as fast as 2 do. */
 #define SPIN_SECONDS 20e-6
 #define YIELD_SECONDS 500e-6
 
@@ -70,12 +72,14 @@ enum { FLUSH_DENORMALS = 0 };
 
 static void signal_wait(struct signal *s) {
     if (s->value > 0) return;
-    for (double start = clock_seconds(), waited = 0; waited < YIELD_SECONDS; waited = clock_seconds() - start) {
+    double start = clock_seconds(), waited = 0;
+    while (waited < YIELD_SECONDS) {
         for (int i = 0; i < 16; i++) {
             if (s->value > 0) return;
             relax();
         }
         if (waited > SPIN_SECONDS) sched_yield();
+        waited = clock_seconds() - start;
     }
     pthread_mutex_lock(&s->lock);
     s->sleepers++;

@@ -1,173 +1,199 @@
-/* Products with one panel of weights (panels.h). A lane is an output, so there are no sums across lanes, and each
- * output adds its columns in order whatever the size of the tile that it is in: decode and prefill agree to the bit.
- * The tiles are inlined with constant sizes, which turns their small arrays into registers. */
+/* Products with a bundle of panels (panels.h). A lane is an output, so there are no sums across lanes, and each output
+ * adds its columns in order whatever the shape of the tile that it is in: decode and prefill agree to the bit.
+ * Tiles are inlined with constant shapes, which turns their small arrays into registers. */
 #pragma once
 
 #include "backend/cpu/simd/vector.h"
 
-enum { LINE = 64, PREFETCH_BYTES = 2048, SLICE_COLS = 16384 / PANEL, UNPACK_ROWS = 3 * CODE_TILE };
+enum { PREFETCH_BYTES = 768 }; /* on Zen 3, 512 to 1,024 read 10% faster than 2,048 or none */
 
-INLINE void float_tile(enum dtype type, const char *panel, int cols, const float *x, size_t x_stride, int rows,
-                       float *sums, size_t sums_stride) {
-    floats tile[FLOAT_TILE][2];
-    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i / 2][i % 2] = load(sums + i / 2 * sums_stride + i % 2 * LANES);
-    _Pragma("GCC unroll 2") for (int col = 0; col < cols; col++, panel += 2 * PANEL) {
-        floats weights[2];
-        __builtin_prefetch(panel + PREFETCH_BYTES);
-        widen_panel(type, panel, weights);
-        UNROLLED for (int row = 0; row < rows; row++) {
-            floats input = splat(x[row * x_stride + col]);
-            tile[row][0] = fused(weights[0], input, tile[row][0]);
-            tile[row][1] = fused(weights[1], input, tile[row][1]);
-        }
-    }
-    UNROLLED for (int i = 0; i < 2 * rows; i++) store(sums + i / 2 * sums_stride + i % 2 * LANES, tile[i / 2][i % 2]);
-}
-
-INLINE void float_tiles(enum dtype type, const char *panel, int cols, const float *x, size_t x_stride, int rows,
-                        float *sums, size_t sums_stride) {
-    static const int sizes[] = {FLOAT_TILE, 4, 3, 2, 1};
-    UNROLLED for (int i = 0; i < COUNT(sizes); i++) {
-        for (int n = sizes[i]; rows >= n; rows -= n, x += n * x_stride, sums += n * sums_stride)
-            float_tile(type, panel, cols, x, x_stride, n, sums, sums_stride);
-    }
-}
-
-static void multiply_floats(enum dtype type, const void *panel, int cols, const float *x, size_t x_stride, int rows,
-                            float *sums, size_t sums_stride) {
-    if (type == DTYPE_F16) float_tiles(DTYPE_F16, panel, cols, x, x_stride, rows, sums, sums_stride);
-    else float_tiles(DTYPE_BF16, panel, cols, x, x_stride, rows, sums, sums_stride);
-}
-
-enum codes {
-    NIBBLES,  /* a 4-bit panel */
-    UNPACKED, /* 4-bit codes laid out as an 8-bit panel */
-    BYTES,    /* an 8-bit panel */
+/* A tile is two vectors for each panel and row: tile[2 * (panel * rows + row) + half]. */
+struct shape {
+    int panels, rows;
 };
 
-enum { FACTOR_BYTES = 2 * 2 * PANEL }; /* a group's scales and biases */
-
-/* Four columns of every row. Returns where the next four are. */
-INLINE const char *load_codes(enum codes form, const char *at, words out[2]) {
-    words first = (words)load(at);
-    out[0] = form == NIBBLES ? first & 0x0f0f0f0f : first;
-    out[1] = form == NIBBLES ? first >> 4 & 0x0f0f0f0f : (words)load(at + sizeof first);
-    return at + (form == NIBBLES ? 1 : 2) * sizeof first;
+/* A tile of few rows spans several panels, which keeps their streams coming in together. */
+INLINE struct shape shape_for(int rows) {
+    return (struct shape){rows <= 2 ? STREAMS / rows : 1, rows};
 }
 
-/* The integer sums over one block of columns. Returns where the next block's codes are. */
-INLINE const char *dot_block(enum codes form, const char *at, const struct block *x, size_t stride, int rows,
-                             ints dots[][2]) {
-    UNROLLED for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = (ints){0};
-    UNROLLED for (int col = 0; col < BLOCK; col += 4) {
-        words codes[2];
-        if (form != UNPACKED && col * PANEL / (form == NIBBLES ? 2 : 1) % LINE == 0)
-            __builtin_prefetch(at + PREFETCH_BYTES);
-        at = load_codes(form, at, codes);
-        UNROLLED for (int row = 0; row < rows; row++) {
-            uint32_t four;
-            memcpy(&four, x[row * stride].codes + col, sizeof four);
-            UNROLLED for (int i = 0; i < 2; i++) {
-                if (form == BYTES) dots[row][i] = dot_bytes(dots[row][i], codes[i], four + (words){0});
-                else dots[row][i] = dot_nibbles(dots[row][i], codes[i], four + (words){0});
+INLINE struct sums skip(struct sums sums, int panels, int rows) {
+    return (struct sums){sums.at + rows * sums.stride + panels * PANEL, sums.stride};
+}
+
+INLINE struct bundle from_panel(struct bundle w, int first) {
+    return (struct bundle){w.at + first * w.stride, w.stride, w.n - first, w.cols};
+}
+
+INLINE void load_tile(floats *tile, struct sums sums, struct shape s) {
+    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) tile[i] =
+        load(skip(sums, i / 2 / s.rows, i / 2 % s.rows).at + i % 2 * LANES);
+}
+
+INLINE void store_tile(struct sums sums, const floats *tile, struct shape s) {
+    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++)
+        store(skip(sums, i / 2 / s.rows, i / 2 % s.rows).at + i % 2 * LANES, tile[i]);
+}
+
+INLINE void float_tile(enum dtype type, struct shape s, struct bundle w, const float *x, size_t x_stride,
+                       struct sums sums) {
+    floats tile[2 * FLOAT_TILE];
+    load_tile(tile, sums, s);
+    _Pragma("GCC unroll 2") for (int col = 0; col < w.cols; col++, w.at += 2 * PANEL) {
+        UNROLLED for (int panel = 0; panel < s.panels; panel++) {
+            floats weights[2];
+            __builtin_prefetch(w.at + panel * w.stride + PREFETCH_BYTES);
+            widen_panel(type, w.at + panel * w.stride, weights);
+            UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
+                int here = 2 * panel * s.rows + i;
+                tile[here] = fused(weights[i % 2], splat(x[i / 2 * x_stride + col]), tile[here]);
             }
         }
     }
-    return at;
+    store_tile(sums, tile, s);
 }
 
-/* A group adds scale * x.scale * (codes . x.codes) for each of its blocks, and then bias * x.sum. */
-INLINE void code_tile(enum codes form, struct layout layout, const char *at, int cols, const struct block *x,
-                      size_t stride, int rows, float *sums) {
-    floats tile[2 * CODE_TILE];
-    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = load(sums + i * LANES);
-    const char *factors = at;
-    for (int col = 0; col < cols; col += BLOCK, x++) {
-        if (!(col & (layout.group - 1))) {
-            if (form != UNPACKED) __builtin_prefetch(at + PREFETCH_BYTES);
-            factors = at;
-            at += FACTOR_BYTES;
-        }
-        ints dots[CODE_TILE][2];
-        floats scales[2], biases[2];
-        at = dot_block(form, at, x, stride, rows, dots);
-        widen_panel(layout.floats, factors, scales);
-        UNROLLED for (int i = 0; i < 2 * rows; i++) {
-            ints dot = form == BYTES ? dots[i / 2][i % 2] : nibble_total(dots[i / 2][i % 2]);
-            tile[i] = fused(__builtin_convertvector(dot, floats), scales[i % 2] * x[i / 2 * stride].scale, tile[i]);
-        }
-        if ((col + BLOCK) & (layout.group - 1)) continue;
-        widen_panel(layout.floats, factors + FACTOR_BYTES / 2, biases);
-        for (int i = 0; form == BYTES && BYTE_ZERO && i < 2; i++) biases[i] += scales[i] * (float)BYTE_ZERO;
-        UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = fused(biases[i % 2], splat(x[i / 2 * stride].sum), tile[i]);
+/* As many tiles of that shape as fit, from `row` on. Returns the first row that is left. */
+INLINE int float_tiles(enum dtype type, struct shape s, struct bundle w, const float *x, size_t x_stride, int row,
+                       int rows, struct sums sums) {
+    for (; row + s.rows <= rows; row += s.rows) {
+        int at = 0;
+        for (; at + s.panels <= w.n; at += s.panels)
+            float_tile(type, s, from_panel(w, at), x + row * x_stride, x_stride, skip(sums, at, row));
+        for (struct shape one = {1, s.rows}; s.panels > 1 && at < w.n; at++)
+            float_tile(type, one, from_panel(w, at), x + row * x_stride, x_stride, skip(sums, at, row));
     }
-    UNROLLED for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, tile[i]);
+    return row;
 }
 
-INLINE void code_tiles(enum codes form, struct layout layout, const char *at, int cols, const struct block *x,
-                       size_t stride, int rows, float *sums) {
-    UNROLLED for (int n = CODE_TILE; n; n /= 2) {
-        for (; rows >= n; rows -= n, x += n * stride, sums += n * PANEL)
-            code_tile(form, layout, at, cols, x, stride, n, sums);
-    }
+INLINE void float_product(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows,
+                          struct sums sums) {
+    int row = float_tiles(type, shape_for(FLOAT_TILE), w, x, x_stride, 0, rows, sums);
+    row = float_tiles(type, shape_for(4), w, x, x_stride, row, rows, sums);
+    row = float_tiles(type, shape_for(3), w, x, x_stride, row, rows, sums);
+    row = float_tiles(type, shape_for(2), w, x, x_stride, row, rows, sums);
+    float_tiles(type, shape_for(1), w, x, x_stride, row, rows, sums);
 }
 
-static const char *unpack(const char *at, int cols, int group, char *out) {
-    for (; cols; cols -= group) {
-        memcpy(out, at, FACTOR_BYTES);
-        at += FACTOR_BYTES, out += FACTOR_BYTES;
-        for (int col = 0; col < group; col += 4, out += 4 * PANEL) {
+static void multiply_floats(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows,
+                            struct sums sums) {
+    if (type == DTYPE_F16) float_product(DTYPE_F16, w, x, x_stride, rows, sums);
+    else float_product(DTYPE_BF16, w, x, x_stride, rows, sums);
+}
+
+enum { FACTOR_BYTES = 2 * 2 * PANEL }; /* a group's scales and biases */
+
+INLINE int column_bytes(int bits) {
+    return PANEL * bits / 8;
+}
+
+/* Four columns of every row. */
+INLINE void load_codes(int bits, const char *at, words out[2]) {
+    words first = (words)load(at);
+    out[0] = bits == 4 ? first & 0x0f0f0f0f : first;
+    out[1] = bits == 4 ? first >> 4 & 0x0f0f0f0f : (words)load(at + sizeof first);
+}
+
+/* The integer sums over the block of columns at w.at. */
+INLINE void dot_block(int bits, struct shape s, struct bundle w, const struct block *x, size_t stride, ints *dots) {
+    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) dots[i] = (ints){0};
+    UNROLLED for (int col = 0; col < BLOCK; col += 4) {
+        UNROLLED for (int panel = 0; panel < s.panels; panel++) {
+            const char *at = w.at + panel * w.stride + col * column_bytes(bits);
+            if (col * column_bytes(bits) % CACHE_LINE == 0) __builtin_prefetch(at + PREFETCH_BYTES);
             words codes[2];
-            at = load_codes(NIBBLES, at, codes);
-            store(out, (floats)codes[0]);
-            store(out + sizeof *codes, (floats)codes[1]);
+            load_codes(bits, at, codes);
+            UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
+                uint32_t four;
+                memcpy(&four, x[i / 2 * stride].codes + col, sizeof four);
+                int here = 2 * panel * s.rows + i;
+                if (bits == 8) dots[here] = dot_bytes(dots[here], codes[i % 2], four + (words){0});
+                else dots[here] = dot_nibbles(dots[here], codes[i % 2], four + (words){0});
+            }
         }
-    }
-    return at;
-}
-
-/* For many rows, a whole number of tiles: unpacks a slice of the panel once, and has the next slice fetched meanwhile.
- */
-static void multiply_unpacking(struct layout layout, const char *at, int cols, const struct block *x, int rows,
-                               float *sums) {
-    _Alignas(LINE) char slice[SLICE_COLS / BLOCK * (FACTOR_BYTES + BLOCK * PANEL)];
-    size_t stride = cols / BLOCK;
-    for (int col = 0; col < cols; col += SLICE_COLS, x += SLICE_COLS / BLOCK) {
-        int n = MIN(SLICE_COLS, cols - col);
-        const char *next = unpack(at, n, layout.group, slice), *ahead = next;
-        int lines = DIV_UP((int)(next - at) / LINE, rows / CODE_TILE);
-        for (int row = 0; row < rows; row += CODE_TILE) {
-            for (int i = 0; i < lines; i++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
-            code_tile(UNPACKED, layout, slice, n, x + row * stride, stride, CODE_TILE, sums + row * PANEL);
-        }
-        at = next;
     }
 }
 
-static void multiply_codes(struct layout layout, const void *panel, int cols, const struct block *x, int rows,
-                           float *sums) {
-    size_t stride = cols / BLOCK;
-    int many = layout.bits == 4 && rows >= UNPACK_ROWS ? rows - rows % CODE_TILE : 0;
-    if (many) multiply_unpacking(layout, panel, cols, x, many, sums);
-    if (layout.bits == 8) code_tiles(BYTES, layout, panel, cols, x, stride, rows, sums);
-    else code_tiles(NIBBLES, layout, panel, cols, x + many * stride, stride, rows - many, sums + many * PANEL);
+/* For one panel: adds scale * x.scale * (codes . x.codes), and with a group's last block also bias * x.sum. */
+INLINE void add_block(int bits, enum dtype type, const char *factors, bool last, const struct block *x, size_t stride,
+                      int rows, const ints *dots, floats *tile) {
+    floats scales[2], biases[2];
+    widen_panel(type, factors, scales);
+    UNROLLED for (int i = 0; i < 2 * rows; i++) {
+        floats dot = __builtin_convertvector(bits == 8 ? dots[i] : nibble_total(dots[i]), floats);
+        tile[i] = fused(dot, scales[i % 2] * x[i / 2 * stride].scale, tile[i]);
+    }
+    if (!last) return;
+    widen_panel(type, factors + FACTOR_BYTES / 2, biases);
+    for (int i = 0; bits == 8 && BYTE_ZERO != 0 && i < 2; i++) biases[i] += scales[i] * (float)BYTE_ZERO;
+    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] = fused(biases[i % 2], splat(x[i / 2 * stride].sum), tile[i]);
 }
 
-static void quantize(struct block *out, const float *x, int n, int group) {
-    float sum = 0;
-    for (int at = 0; at < n; at += BLOCK, out++) {
-        floats top = splat(1e-30f), total = {0}; /* a floor, so that 127 / top is finite */
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) top =
-            larger((floats)((words)load(x + at + i) & INT32_MAX), top);
-        float peak = lane_max(top), inverse = 127 / peak;
-        words codes[BLOCK / LANES];
-        UNROLLED for (int i = 0; i < BLOCK / LANES; i++) {
-            floats rounded = fused(load(x + at + i * LANES), splat(inverse), splat(ROUNDER));
-            codes[i] = (words)rounded;
-            total += rounded - ROUNDER;
+INLINE void code_tile(int bits, struct layout layout, struct shape s, struct bundle w, const struct block *x,
+                      size_t stride, struct sums sums) {
+    floats tile[2 * CODE_TILE];
+    load_tile(tile, sums, s);
+    const char *factors = w.at;
+    for (int col = 0; col < w.cols; col += BLOCK, w.at += BLOCK * column_bytes(bits), x++) {
+        if (!(col & (layout.group - 1))) {
+            factors = w.at;
+            w.at += FACTOR_BYTES;
+            for (int i = 0; i < s.panels; i++) __builtin_prefetch(factors + i * w.stride + PREFETCH_BYTES);
         }
-        store_low_bytes(out->codes, codes);
-        out->scale = peak * (1.0f / 127);
-        out->sum = sum = (at & (group - 1) ? sum : 0) + out->scale * lane_sum(total);
+        ints dots[2 * CODE_TILE];
+        dot_block(bits, s, w, x, stride, dots);
+        bool last = !((col + BLOCK) & (layout.group - 1));
+        UNROLLED for (int i = 0; i < s.panels; i++)
+            add_block(bits, layout.floats, factors + i * w.stride, last, x, stride, s.rows, dots + 2 * i * s.rows,
+                      tile + 2 * i * s.rows);
     }
+    store_tile(sums, tile, s);
+}
+
+INLINE void add_outliers(int bits, struct layout layout, struct bundle w, const struct outliers *x, struct sums sums) {
+    floats tile[2 * STREAMS];
+    load_tile(tile, sums, shape_for(1));
+    for (int i = 0; i < x->n; i++) {
+        size_t col = x->cols[i], group = col >> __builtin_ctz(layout.group), four = col & (layout.group - 4);
+        const char *factors = w.at + group * (FACTOR_BYTES + layout.group * column_bytes(bits));
+        UNROLLED for (int panel = 0; panel < STREAMS; panel++) {
+            const char *at = factors + panel * w.stride;
+            floats scales[2], biases[2];
+            words codes[2];
+            widen_panel(layout.floats, at, scales);
+            widen_panel(layout.floats, at + FACTOR_BYTES / 2, biases);
+            load_codes(bits, at + FACTOR_BYTES + four * column_bytes(bits), codes);
+            UNROLLED for (int j = 0; j < 2; j++) {
+                floats code = __builtin_convertvector((ints)(codes[j] >> (int)(col % 4 * 8) & 255), floats);
+                tile[2 * panel + j] =
+                    fused(fused(scales[j], code, biases[j]), splat(x->values[i]), tile[2 * panel + j]);
+            }
+        }
+    }
+    store_tile(sums, tile, shape_for(1));
+}
+
+INLINE int code_tiles(int bits, struct layout layout, struct shape s, struct bundle w, const struct block *x, int row,
+                      int rows, struct sums sums) {
+    size_t stride = w.cols / BLOCK;
+    for (; row + s.rows <= rows; row += s.rows)
+        for (int at = 0; at < w.n; at += s.panels)
+            code_tile(bits, layout, s, from_panel(w, at), x + row * stride, stride, skip(sums, at, row));
+    return row;
+}
+
+/* Nibbles are unpacked anew in every tile. Unpacking a panel once for all rows was no faster on Zen 3. */
+INLINE void code_product(int bits, struct layout layout, struct bundle w, struct quantized x, int rows,
+                         struct sums sums) {
+    int row = code_tiles(bits, layout, shape_for(CODE_TILE), w, x.blocks, 0, rows, sums);
+    row = code_tiles(bits, layout, shape_for(2), w, x.blocks, row, rows, sums);
+    code_tiles(bits, layout, shape_for(1), w, x.blocks, row, rows, sums);
+    for (row = 0; row < rows; row++)
+        if (x.outliers[row].n) add_outliers(bits, layout, w, &x.outliers[row], skip(sums, 0, row));
+}
+
+static void multiply_codes(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums) {
+    assert(w.n == STREAMS);
+    if (layout.bits == 8) code_product(8, layout, w, x, rows, sums);
+    else code_product(4, layout, w, x, rows, sums);
 }
