@@ -85,8 +85,15 @@ void Runner::add_draws(Builder &b, const span &s, int first_out, int n, int firs
     }
 }
 
+void Runner::fill_masks() {
+    if (unfilled && unfilled->fill_masks) unfilled->fill_masks(unfilled->context);
+    unfilled = nullptr;
+}
+
+/* The device is busy with the pass meanwhile, so its masks cost no time. */
 void Runner::run_draws(const Builder &b) {
     if (!b.pass.n_draws) return;
+    fill_masks();
     for (int i = 0; i < b.pass.n_draws; i++)
         if (b.masks[i]) gpu.send(plan.masks[i], b.masks[i], DIV_UP(plan.sampler.n_tokens, 32) * sizeof(uint32_t));
     walker->run_sample(b.pass);
@@ -126,9 +133,11 @@ void Runner::submit(const batch &work, double *op_seconds) {
     batch_check(&work, &plan.source, &plan.bounds);
     assert(submitted - waited < BACKEND_QUEUE);
     walker->op_seconds = op_seconds;
+    unfilled = &work;
     run_generated(work);
     for (const span *s = work.spans; s < work.spans + work.n_spans; s++)
         if (!is_generated(*s)) run_prompt(*s);
+    fill_masks();
     check(cudaEventRecord(queue[submitted++ % BACKEND_QUEUE].done, gpu.stream), "submitting a step");
 }
 

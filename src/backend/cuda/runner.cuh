@@ -50,10 +50,12 @@ class Runner {
     std::vector<SlotState> slots;
     Pending queue[BACKEND_QUEUE];
     unsigned submitted = 0, waited = 0;
+    const batch *unfilled = nullptr; /* the one being submitted, until its masks have been asked for */
 
     void send_pages(const span &s);
     void add_span(Pass &pass, const span &s, bool generated);
     void add_draws(Builder &b, const span &s, int first_out, int n, int first_row);
+    void fill_masks();
     void run_draws(const Builder &b);
     void run_prompt(const span &s);
     void run_generated(const batch &work);
