@@ -1,0 +1,91 @@
+#!/bin/bash
+# Runs the real Claude Code, Codex and llama-benchy against build/ridge and the toy model. Needs Linux, iproute2, and a
+# Python environment outside the repository:
+#
+#     python3 -m venv VENV
+#     VENV/bin/pip install claude-agent-sdk==0.2.205 openai-codex-cli-bin==0.169.0 llama-benchy==0.4.0
+#     scripts/agents/check.sh VENV [claude|codex|stock|benchy]...
+#
+# Agents run what a model says, and read their user's settings and keys. So everything here gets an empty home and
+# environment, and a network with nothing but loopback. Other files stay visible.
+set -euo pipefail
+here=$(dirname "$(realpath "$0")")
+root=$(realpath "$here/../..")
+
+if [ "${1:-}" != --isolated ]; then
+    venv=$(realpath "${1:?usage: $0 VENV [claude|codex|stock|benchy]...}")
+    packages=$(echo "$venv"/lib/python3*/site-packages)
+    home=$(mktemp -d)
+    trap 'rm -rf "$home"' EXIT
+    unshare -rnpf --kill-child --mount-proc env -i HOME="$home" LANG=C.UTF-8 PYTHONDONTWRITEBYTECODE=1 \
+        PATH="$root/build:$packages/claude_agent_sdk/_bundled:$packages/codex_cli_bin/bin:$venv/bin:/usr/sbin:/usr/bin:/bin" \
+        "$here/check.sh" --isolated "${@:2}" </dev/null
+    exit
+fi
+shift
+[ $# -gt 0 ] || set -- claude codex stock benchy
+
+export DISABLE_TELEMETRY=1 DISABLE_ERROR_REPORTING=1 DISABLE_AUTOUPDATER=1 HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
+mkdir ~/.codex
+printf '%s\n' check_for_update_on_startup=false analytics.enabled=false feedback.enabled=false features.plugins=false \
+    features.apps=false >~/.codex/config.toml
+
+# The agents send no sampling values, so the model's own are made greedy.
+cp -r "$root/tests/data/toy-qwen3.5" ~/toy
+sed -i 's/"top_k": 20/"top_k": 1/' ~/toy/generation_config.json
+ip link set lo up
+ridge serve ~/toy --threads 1 2>~/server.log &
+trap 'grep -v /v1/models ~/server.log' EXIT
+timeout 60 sh -c 'until ridge launch codex --print; do sleep 0.2; done' >/dev/null 2>&1
+
+# saves FILE TEXT COMMAND...: a turn in which the agent must write the file, and the model then see the result.
+saves() {
+    local reply
+    reply=$(timeout 120 "${@:3}" "Save this as $1:"$'\n'"$2")
+    echo "$reply"
+    [[ $reply == *"Wrote $1"* && $(head -n 1 "$1") == "$2" ]]
+}
+
+check_claude() {
+    saves notes.txt "first line" python "$here/claude_turn.py"
+    saves main.py "second line" python "$here/claude_turn.py" --continue
+}
+
+check_codex() {
+    echo "You write files." >~/prompt.md
+    local files="{command=\"python\",args=[\"$here/write_file.py\"],required=true,default_tools_approval_mode=\"approve\"}"
+    local codex=(ridge launch codex -- exec --skip-git-repo-check -s workspace-write --strict-config
+        -c model_instructions_file="$HOME/prompt.md" -c include_environment_context=false
+        -c include_permissions_instructions=false -c skills.include_instructions=false -c web_search=disabled
+        -c tools.experimental_request_user_input.enabled=false -c mcp_servers.files="$files"
+        --disable multi_agent --disable goals --disable view_image --disable shell_tool)
+    saves notes.txt "first line" "${codex[@]}"
+    saves main.py "second line" "${codex[@]}" resume --last
+}
+
+# Each agent's own prompt and tools, which the toy can only decline.
+check_stock() {
+    timeout 300 ridge launch claude -- -p "Good morning"
+    timeout 300 ridge launch codex -- exec --skip-git-repo-check "Good morning"
+}
+
+check_benchy() {
+    seq -f 'Line %g of the book.' 9999 >book.txt
+    python -m http.server 8081 -b 127.0.0.1 2>/dev/null &
+    timeout 60 bash -c 'until : >/dev/tcp/127.0.0.1/8081; do sleep 0.2; done' 2>/dev/null
+    llama-benchy --base-url http://127.0.0.1:8080/v1 --model toy --tokenizer ~/toy --pp 512 --tg 32 --runs 1 --exact-tg \
+        --book-url http://127.0.0.1:8081/book.txt --skip-coherence | tee result.txt
+    grep -q tg32 result.txt
+}
+
+for check in "$@"; do
+    echo "== $check"
+    mkdir ~/"$check"
+    cd ~/"$check"
+    "check_$check"
+done
+if grep -v /v1/models ~/server.log | grep -q ' [45][0-9][0-9] in '; then
+    echo "The server refused a request." >&2
+    exit 1
+fi
+echo "All passed."
