@@ -26,7 +26,7 @@ struct steering {
 struct steer {
     const struct steering *shared;
     struct grammar *call, *json; /* each NULL unless the reply may have one */
-    bool calls_banned, single_call;
+    bool calls_banned, single_call, past_reasoning;
     int thinking_budget, min_tokens;
 
     enum phase phase;
@@ -123,6 +123,7 @@ struct steer *steer_create(struct steering *s, const struct steer_options *o, st
     *steer = (struct steer){.shared = s,
                             .calls_banned = bans_calls(&o->rules) && s->call >= 0,
                             .single_call = o->rules.single_call,
+                            .past_reasoning = o->past_reasoning,
                             .thinking_budget = o->thinking_budget,
                             .min_tokens = o->min_tokens,
                             .due = shaped,
@@ -151,7 +152,8 @@ static bool may_stop(const struct steer *steer) {
 
 /* Some templates leave it to the model to open its reasoning. */
 static bool may_think(const struct steer *steer) {
-    return !steer->n && steer->shared->think >= 0 && (steer->phase == TEXT || steer->phase == GAP);
+    if (steer->n || steer->shared->think < 0) return false;
+    return steer->phase == TEXT || (steer->phase == GAP && !steer->past_reasoning);
 }
 
 bool steer_restricts(const struct steer *steer) {

@@ -15,6 +15,7 @@ void steering_close(struct steering *s); /* accepts NULL */
 struct steer_options {
     struct reply_rules rules;
     bool in_reasoning;   /* the prompt ends inside <think> */
+    bool past_reasoning; /* it has closed <think> or is raw, so a call or JSON that is due comes at once */
     int thinking_budget; /* or -1 */
     int min_tokens;
 };

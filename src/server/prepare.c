@@ -137,9 +137,12 @@ bool order_finish(struct order *order, const struct served *served, struct refus
 
     job->options = ask->options;
     job->cold = ask->cold || served->cold;
-    job->steer = (struct steer_options){.in_reasoning = reply_starts_in_reasoning(buf_str(&job->prompt.text)),
-                                        .thinking_budget = ask->thinking_budget,
-                                        .min_tokens = ask->min_tokens};
+    struct str text = buf_str(&job->prompt.text);
+    job->steer =
+        (struct steer_options){.in_reasoning = reply_starts_in_reasoning(text),
+                               .past_reasoning = job->prompt.raw || str_ends(str_trim_end(text), STR("</think>")),
+                               .thinking_budget = ask->thinking_budget,
+                               .min_tokens = ask->min_tokens};
     if (ask->messages && served->capacity.recurrent && !served->cold)
         prompt_find_checkpoint(served->codec, &order->chat, &job->prompt);
     return make_rules(ask, served->form, &job->steer.rules, &refusal->why);
