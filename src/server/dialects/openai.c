@@ -32,7 +32,7 @@ bool openai_read_text(const struct field *part, struct field *text, struct error
 static struct str param_of(const char *why) {
     size_t n = strcspn(why, " :");
     struct str rest = str_of(why + n);
-    bool named = str_starts(rest, STR(":")) || str_starts(rest, STR(" must ")) || str_starts(rest, STR(" is "));
+    bool named = strcspn(why, "_[:") <= n || str_starts(rest, STR(" must ")) || str_starts(rest, STR(" is "));
     return (struct str){why, named ? n : 0};
 }
 
