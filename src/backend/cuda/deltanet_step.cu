@@ -76,7 +76,6 @@ DEVICE void read_inputs(const Deltanet<float> &d, const Span &span, int head, Ro
         const bool first = head == 0 || d.key_head(head - 1) != key_head;
         Channel q(d, span, key_head * HEAD + i, first), k(d, span, keys + key_head * HEAD + i, first);
         await_inputs();
-        release_next();
         for (int r = 0; r < span.n_rows; kept = d.input(span.slot, span.pos + ++r)) {
             const float q_in = d.qkv[span.first_row + r][q.index], k_in = d.qkv[span.first_row + r][k.index];
             rows[r].q[i] = q.next(q_in, kept);
@@ -87,7 +86,6 @@ DEVICE void read_inputs(const Deltanet<float> &d, const Span &span, int head, Ro
         const float weight = d.op.norm[i];
         const Decay decay(d.op, head);
         await_inputs();
-        release_next();
         for (int r = 0; r < span.n_rows; kept = d.input(span.slot, span.pos + ++r)) {
             const int row = span.first_row + r;
             const float v_in = d.qkv[row][v.index], z = d.z[row][head * HEAD + i], a = d.a[row][head],
@@ -128,6 +126,7 @@ DEVICE void write_output(const RowShared &row, float epsilon, bf16 *out) {
 
 __global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__ Deltanet<float> d) {
     RowShared *rows = &dynamic_shared<RowShared>();
+    release_next(); /* here and not after the wait: 2% faster from the 4B up, 3% slower on the 0.8B */
     for (int item = blockIdx.x; item < d.pass->n_spans * d.op.value_heads; item += gridDim.x) {
         const Span span = d.pass->spans[item / d.op.value_heads];
         const int head = item % d.op.value_heads;
@@ -143,7 +142,6 @@ __global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__
         for (int r = warp_id(); r < span.n_rows; r += WARPS)
             write_output(rows[r], d.epsilon, d.out.at(span.first_row + r, head * HEAD));
     }
-    /* Block 0 always has work, so the kernel as a whole has awaited its inputs. */
 }
 
 __global__ __launch_bounds__(THREADS) void settle_heads(DeltanetState state, const Pass *pass) {

@@ -16,7 +16,7 @@ DEVICE int warp_id() {
     return threadIdx.x / 32;
 }
 
-/* Waits for the kernels ahead of a chained one. Every block must call it, or the next kernel could overtake them. */
+/* Waits for the kernels ahead of a chained one. Some block must call it, or the next kernel could overtake them. */
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
