@@ -313,8 +313,20 @@ static void raw_input_is_the_same_however_it_is_cut(void **state) {
     }
 }
 
+static void a_chat_stream_opens_with_its_first_token(void **state) {
+    struct exchange x = begin_stock(&chat, true);
+    say(&x, EVENT_WAITING, STR(""));
+    assert_int_equal(times_said(&x, "data:"), 0);
+    say(&x, EVENT_TOKEN, STR("a"));
+    assert_said(&x, "\"role\":\"assistant\"");
+    say_everything(&x);
+    assert_int_equal(times_said(&x, "\"role\""), 1);
+    finish(&x);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_chat_stream_opens_with_its_first_token),
         cmocka_unit_test(a_wrong_type_is_blamed_on_its_field),
         cmocka_unit_test(damaged_requests_are_answered_or_refused),
         cmocka_unit_test(settings_reach_the_ask),

@@ -17,6 +17,7 @@ struct writer {
     int offset; /* characters in the tokens so far */
     int n_calls;
     bool has_text;
+    bool opened;                                  /* a stream has had its first chunk */
     struct buf reasoning, text, arguments, calls; /* of a reply that is not streamed; `calls` is JSON */
     bool calling;                                 /* the last of `calls` still lacks its arguments */
 };
@@ -142,9 +143,16 @@ static void write_chunk(struct writer *w, const struct reply_event *event, struc
     emit(out, "}\n\n");
 }
 
+/* The first chunk waits for the first token, because benchmarks such as llama-benchy take it for the end of prefill. */
+static void open_stream(struct writer *w, const struct reply_event *event, struct buf *out) {
+    if (w->opened || event->kind == EVENT_START || event->kind == EVENT_WAITING || event->kind == EVENT_FAILED) return;
+    w->opened = true;
+    if (w->form.chat || w->form.token_ids) /* or it would say nothing */
+        write_chunk(w, &(struct reply_event){EVENT_START, .prompt = event->prompt, .n_prompt = event->n_prompt}, out);
+}
+
 static void stream_event(struct writer *w, const struct reply_event *event, struct buf *out) {
-    if (event->kind == EVENT_CALL_END) return;
-    if (event->kind == EVENT_START && !w->form.chat && !w->form.token_ids) return; /* it would say nothing */
+    if (event->kind == EVENT_START || event->kind == EVENT_CALL_END) return;
     if (event->kind == EVENT_WAITING) {
         emit(out, ": waiting\n\n");
         return;
@@ -212,6 +220,7 @@ static void start(struct writer *w, const char *model) {
 static void write_event(void *writer, const struct reply_event *event, struct buf *out) {
     struct writer *w = writer;
     if (event->kind == EVENT_START) start(w, event->model);
+    if (w->form.stream) open_stream(w, event, out);
     w->n_calls += event->kind == EVENT_CALL;
     w->has_text |= event->kind == EVENT_TEXT;
     if (event->kind == EVENT_TOKEN) note_token(w, event);
