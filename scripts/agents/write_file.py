@@ -1,4 +1,4 @@
-"""The tool write_file, as the toy model knows it. Run as a program, it is an MCP server on standard input and output."""
+"""The tool write_file, as the toy model knows it. Run as a program, it is an MCP server over stdio."""
 
 import json
 import sys
