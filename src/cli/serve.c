@@ -44,7 +44,6 @@ static void parse(struct call *call, struct llm_options *load, struct server_opt
         MEMORY_OPTION(load->runner),
     };
     options_parse(call, options, COUNT(options));
-    server->template_file = load->template_file;
 
     if (guard->key && !*guard->key) wrong_call(call, "--api-key must not be empty");
     if (guard->key && keyless) wrong_call(call, "--api-key and --no-api-key contradict each other");

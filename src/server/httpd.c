@@ -35,9 +35,8 @@ struct httpd {
     struct httpd_options options;
     struct event_base *loop;
     struct evhttp *server;
-    struct evconnlistener *listener;
-    struct event *resume;     /* lets the listener try again after it ran out of descriptors */
-    struct evbuffer *scratch; /* empty between calls */
+    struct evconnlistener *listener; /* the server's; NULL while that is being freed */
+    struct evbuffer *scratch;        /* empty between calls */
     LIST_HEAD(, exchange) connections;
     int n_connections, n_busy;
     size_t held;
@@ -69,7 +68,8 @@ static void limit_input(struct evbuffer *input, const struct evbuffer_cb_info *c
 static void forget(struct exchange *x) {
     LIST_REMOVE(x, link);
     set_held(x, 0);
-    if (x->httpd->n_connections-- >= HTTP_MAX_CONNECTIONS) event_active(x->httpd->resume, 0, 0);
+    if (x->httpd->n_connections-- == HTTP_MAX_CONNECTIONS && x->httpd->listener)
+        evconnlistener_enable(x->httpd->listener);
     evbuffer_remove_cb(bufferevent_get_input(x->socket), limit_input, x);
     bufferevent_decref(x->socket);
     event_free(x->chore);
@@ -111,11 +111,6 @@ static struct bufferevent *on_accept(struct event_base *loop, void *context) {
     if (++httpd->n_connections >= HTTP_MAX_CONNECTIONS) evconnlistener_disable(httpd->listener);
     event_active(x->chore, 0, 0); /* runs before the socket is first polled */
     return x->socket;
-}
-
-static void on_resume(evutil_socket_t unused, short what, void *context) {
-    struct httpd *httpd = context;
-    if (httpd->n_connections < HTTP_MAX_CONNECTIONS) evconnlistener_enable(httpd->listener);
 }
 
 static void on_retry(evutil_socket_t unused, short what, void *listener) {
@@ -204,8 +199,7 @@ struct httpd *httpd_listen(struct event_base *loop, const struct httpd_options *
     evconnlistener_set_error_cb(listener, on_accept_error);
 
     struct httpd *httpd = allocate(1, sizeof *httpd);
-    *httpd = (struct httpd){*options,      loop, evhttp_new(loop), listener, event_new(loop, -1, 0, on_resume, httpd),
-                            evbuffer_new()};
+    *httpd = (struct httpd){*options, loop, evhttp_new(loop), listener, evbuffer_new()};
     evhttp_bind_listener(httpd->server, listener);
     evhttp_set_bevcb(httpd->server, on_accept, httpd);
     evhttp_set_gencb(httpd->server, on_request, httpd);
@@ -219,12 +213,12 @@ struct httpd *httpd_listen(struct event_base *loop, const struct httpd_options *
 
 void httpd_free(struct httpd *httpd) {
     if (!httpd) return;
+    httpd->listener = NULL;
     evhttp_free(httpd->server);
     for (struct exchange *x = LIST_FIRST(&httpd->connections), *next; x; x = next) { /* those not yet adopted */
         next = LIST_NEXT(x, link);
         forget(x);
     }
-    event_free(httpd->resume);
     evbuffer_free(httpd->scratch);
     free(httpd);
 }

@@ -83,7 +83,7 @@ static void on_readable(evutil_socket_t socket, short what, void *context) {
     for (struct frame frame; wire_next(&instance->inbox, &frame);) take_frame(instance, &frame);
 }
 
-struct instance *instance_start(struct event_base *loop, const char *path, const struct llm_options *options,
+struct instance *instance_start(struct event_base *loop, const char *path, const struct runner_options *options,
                                 void (*changed)(void *context), void *context, struct error *err) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {

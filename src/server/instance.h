@@ -40,7 +40,7 @@ struct instance {
     void *context;
 };
 
-struct instance *instance_start(struct event_base *loop, const char *path, const struct llm_options *options,
+struct instance *instance_start(struct event_base *loop, const char *path, const struct runner_options *options,
                                 void (*changed)(void *context), void *context, struct error *err);
 
 /* Ends the process and frees. A ready one may tidy up first if `patient`, and it is an error if it then fails. */

@@ -63,8 +63,7 @@ static bool start(struct server *s, const struct llm *llm, struct error *err) {
     struct httpd_options httpd = {o->guard.address, o->port, o->idle_seconds, router_handle, &s->router};
     s->httpd = httpd_listen(s->loop, &httpd, err);
     if (!s->httpd) return false;
-    struct llm_options model = {llm->options, o->template_file};
-    s->served.instance = instance_start(s->loop, llm->path, &model, on_instance_changed, s, err);
+    s->served.instance = instance_start(s->loop, llm->path, &llm->options, on_instance_changed, s, err);
     struct crew *crew = s->router.crew = s->served.instance ? crew_create(err) : NULL;
     if (!crew) return false;
     s->events[0] = evsignal_new(s->loop, SIGTERM, on_signal, s);

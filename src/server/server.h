@@ -13,7 +13,6 @@ struct server_options {
     struct guard guard;
     int queue, idle_seconds;
     bool no_cache;
-    const char *template_file; /* as `llm` was opened with */
 
     void (*listening)(const char *url); /* told before the model has loaded */
     void (*log)(const char *line);

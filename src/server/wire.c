@@ -61,18 +61,16 @@ const void *wire_take(struct str *parts) {
     return *size ? size + 1 : NULL;
 }
 
-void wire_add_model(struct buf *parts, const char *path, const struct llm_options *options) {
+void wire_add_model(struct buf *parts, const char *path, const struct runner_options *options) {
     add_part(parts, options, sizeof *options);
-    add_text(parts, options->runner.device);
-    add_text(parts, options->template_file);
+    add_text(parts, options->device);
     add_text(parts, path);
 }
 
-const char *wire_take_model(struct str *parts, struct llm_options *options) {
-    *options = *(const struct llm_options *)wire_take(parts);
-    options->runner.warn = NULL;
-    options->runner.device = wire_take(parts);
-    options->template_file = wire_take(parts);
+const char *wire_take_model(struct str *parts, struct runner_options *options) {
+    *options = *(const struct runner_options *)wire_take(parts);
+    options->warn = NULL;
+    options->device = wire_take(parts);
     return wire_take(parts);
 }
 

@@ -52,7 +52,7 @@ struct job {
 
 void wire_add_frame(struct buf *out, enum frame_kind kind, int64_t job, struct str parts);
 void wire_add_value(struct buf *out, enum frame_kind kind, int64_t job, const void *value, size_t size); /* one part */
-void wire_add_model(struct buf *parts, const char *path, const struct llm_options *options);
+void wire_add_model(struct buf *parts, const char *path, const struct runner_options *options);
 void wire_add_job(struct buf *parts, const struct job *job);
 
 /* ---- Reading ---- */
@@ -68,6 +68,6 @@ bool wire_next(struct inbox *in, struct frame *frame); /* the frame is valid unt
 
 /* What these return points into the parts. A job's tools and schema are new, and the caller releases them. */
 const void *wire_take(struct str *parts);
-const char *wire_take_model(struct str *parts, struct llm_options *options);
+const char *wire_take_model(struct str *parts, struct runner_options *options);
 struct job wire_take_job(struct str *parts);
 bool wire_job_is_steered(struct str parts); /* if not, it has neither */

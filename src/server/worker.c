@@ -10,8 +10,10 @@
 #include "server/crew.h"
 #include "server/wire.h"
 
-/* Steps quicker than this share a write and a poll. Each write wakes the server, perhaps on a core that computes. */
-#define EXCHANGE_SECONDS 0.008
+/* Steps quicker than this share a write. Each write costs the server about 0.2 ms on a virtual machine, which comes out
+ * of the next step unless that runs on a device of its own. */
+#define HOLD_SECONDS 0.020
+#define HOLD_SECONDS_ON_DEVICE 0.004
 
 enum { SOCKET = STDIN_FILENO };
 
@@ -38,6 +40,7 @@ struct worker {
     struct inbox inbox;
     struct buf outbox;
     bool urgent; /* the outbox holds the start or the end of a reply */
+    double sent; /* when it was last emptied */
     bool dismissed;
 };
 
@@ -80,6 +83,7 @@ static void make_request(struct task *task) {
 static void start(struct worker *w, struct errand *errand) {
     if (!errand->refused) errand->id = engine_add(w->llm->runner->engine, &errand->request, &errand->why);
     buf_free(&errand->parts);
+    w->urgent = true;
     if (errand->id) {
         wire_add_frame(&w->outbox, FRAME_ACCEPTED, errand->job, STR(""));
         return;
@@ -136,6 +140,7 @@ static void send_outbox(struct worker *w) {
     }
     buf_cut(&w->outbox, 0);
     w->urgent = false;
+    w->sent = clock_seconds();
 }
 
 static void report(struct worker *w) {
@@ -144,24 +149,17 @@ static void report(struct worker *w) {
     send_outbox(w);
 }
 
-/* Steps until the next one would end after an exchange is due. */
-static bool compute(struct worker *w, struct error *err) {
-    struct engine *engine = w->llm->runner->engine;
-    for (double before = clock_seconds(), due = before + EXCHANGE_SECONDS;;) {
-        if (!engine_step(engine, err)) return false;
-        double now = clock_seconds();
-        if (w->urgent || engine_idle(engine) || now + (now - before) > due) return true;
-        before = now;
-    }
-}
-
 static bool serve(struct worker *w, struct error *err) {
+    struct engine *engine = w->llm->runner->engine;
+    double hold = w->llm->runner->backend->runs_ahead ? HOLD_SECONDS_ON_DEVICE : HOLD_SECONDS;
     for (;;) {
-        take_news(w, engine_idle(w->llm->runner->engine));
-        if (w->outbox.n) report(w);
+        take_news(w, engine_idle(engine));
+        if (w->urgent) report(w);
         if (w->dismissed) return true;
-        if (!compute(w, err)) return false;
-        report(w);
+        double began = clock_seconds();
+        if (!engine_step(engine, err)) return false;
+        double now = clock_seconds(), next_end = now + (now - began);
+        if (w->urgent || engine_idle(engine) || next_end > w->sent + hold) report(w);
     }
 }
 
@@ -169,8 +167,8 @@ static bool load(struct worker *w, void (*warn)(const char *text), struct error 
     struct frame frame;
     while (!wire_next(&w->inbox, &frame))
         if (!wire_receive(&w->inbox, SOCKET)) return fail(err, "no server is listening");
-    struct llm_options options;
-    const char *path = wire_take_model(&frame.parts, &options);
+    struct llm_options options = {.template_file = "/dev/null"}; /* it renders nothing */
+    const char *path = wire_take_model(&frame.parts, &options.runner);
     options.runner.warn = warn;
     w->llm = llm_open(path, &options, err);
     return w->llm && llm_start(w->llm, err);
