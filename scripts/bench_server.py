@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Times `ridge serve` on loopback: one stream beside `ridge bench`, many requests at once, and a long prompt's text.
+
+Further options, such as --device, --quant and --random-weights, go to both commands. Standard library only.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from serving import Server
+
+ROOT = Path(__file__).resolve().parents[1]
+LONG_PROMPT_TOKENS = 100_000
+
+
+def source_text() -> str:
+    return "".join(path.read_text() for path in sorted((ROOT / "src").rglob("*.[ch]")))
+
+
+def stream(server: Server, prompt: list[int], n_tokens: int) -> tuple[float, float]:
+    """When the first token and the last arrived. Lines are not parsed, so that the client takes little of the CPU."""
+    body = {"prompt": prompt, "max_tokens": n_tokens, "ignore_eos": True, "stream": True, "return_token_ids": True}
+    connection = server.send("/v1/completions", body)
+    response = connection.getresponse()
+    if response.status != 200:
+        raise RuntimeError(response.read().decode())
+    times = [time.perf_counter() for line in response if b'"token_ids":[' in line and b'"token_ids":[]' not in line]
+    connection.close()
+    return times[0], times[-1]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def rate_in_process(args: argparse.Namespace, options: list[str]) -> float:
+    workload = ["--pp", args.pp, "--tg", args.tg, "--runs", args.runs, "--json"]
+    output = subprocess.check_output([args.ridge, "bench", args.model, *map(str, workload), *options])
+    return statistics.median(float(json.loads(line)["generation_tps"]) for line in output.splitlines())
+
+
+def time_one_stream(server: Server, prompt: list[int], args: argparse.Namespace, in_process: float) -> None:
+    stream(server, prompt, 8)
+    spans = [stream(server, prompt, args.tg) for _ in range(args.runs)]
+    rate = statistics.median((args.tg - 1) / (last - first) for first, last in spans)
+    print(f"one stream: {rate:.1f} tok/s through HTTP, {in_process:.1f} in process: {rate / in_process:.1%}")
+
+
+def time_many(server: Server, prompts: list[list[int]], n_tokens: int) -> None:
+    n = len(prompts)
+    with ThreadPoolExecutor(n) as pool:
+        list(pool.map(lambda prompt: stream(server, prompt[:16], 16), prompts))
+        start = time.perf_counter()
+        spans = list(pool.map(lambda prompt: stream(server, prompt, n_tokens), prompts))
+    together = max(last for _, last in spans) - start
+    alone = seconds(lambda: [stream(server, prompt, n_tokens) for prompt in prompts])
+    print(
+        f"{n} requests: {together:.2f} s at once ({n * n_tokens / together:.0f} tok/s, prefill included),",
+        f"{alone:.2f} s one by one: {alone / together:.2f} times as fast",
+    )
+
+
+def time_long_prompt(server: Server, runs: int) -> None:
+    """A conversation of source files, in messages of 2,000 bytes."""
+    text = source_text()
+    sample = text[:200_000]
+    size = LONG_PROMPT_TOKENS * len(sample) // len(server.json("/tokenize", {"content": sample})["tokens"])
+    pieces = [text[at : at + 2000] for at in range(0, min(size, len(text)), 2000)]
+    messages = [{"role": "assistant" if i % 2 else "user", "content": piece} for i, piece in enumerate(pieces)]
+    body = json.dumps({"messages": [*messages, {"role": "user", "content": "Go on."}]}).encode()
+    reply = server.request("/v1/messages/count_tokens", body)
+    if reply.status != 200:
+        print(f"long prompt: not timed ({reply.json()['error']['message']})")
+        return
+    taken = statistics.median(seconds(lambda: server.request("/v1/messages/count_tokens", body)) for _ in range(runs))
+    print(f"long prompt: {reply.json()['input_tokens']} tokens sent, parsed, rendered and tokenized in {taken:.3f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--ridge", type=Path, default=ROOT / "build" / "ridge")
+    parser.add_argument("--pp", type=int, default=32, help="tokens in a prompt")
+    parser.add_argument("--tg", type=int, default=128, help="tokens in a reply")
+    parser.add_argument("--requests", type=int, nargs="+", default=[16], help="how many to send at once")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--chunk", type=int, help="for the server")
+    args, options = parser.parse_known_args()
+    in_process = rate_in_process(args, options)
+    options += ["--no-cache", "--parallel", str(max(args.requests))] + ["--chunk", str(args.chunk)] * bool(args.chunk)
+    with Server(args.ridge, args.model, *options) as server:
+        ids = server.json("/tokenize", {"content": source_text()})["tokens"]
+        prompts = [ids[i * args.pp : (i + 1) * args.pp] for i in range(max(args.requests))]
+        time_one_stream(server, prompts[0], args, in_process)
+        for n in args.requests:
+            time_many(server, prompts[:n], args.tg)
+        time_long_prompt(server, args.runs)
+
+
+if __name__ == "__main__":
+    main()

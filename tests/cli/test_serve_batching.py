@@ -1,0 +1,76 @@
+"""A request's text does not depend on its neighbours. Standard library only, so that it also runs by itself:
+
+RIDGE_TEST_DEVICE=cuda PYTHONPATH=scripts python3 tests/cli/test_serve_batching.py
+"""
+
+import json
+import os
+import subprocess
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from serving import Server
+
+ROOT = Path(__file__).resolve().parents[2]
+RIDGE = Path(os.environ.get("RIDGE", ROOT / "build" / "ridge"))
+TOY = ROOT / "tests" / "data" / "toy-qwen3.5"
+LOAD = ["--device", os.environ.get("RIDGE_TEST_DEVICE", "cpu"), "--threads", "1", "--quant", "q4"]
+N = 16
+
+
+def start(*args):
+    return Server(RIDGE, TOY, *LOAD, "--parallel", N, "--chunk", 64, "--no-cache", *args)
+
+
+def reply(server, seed):
+    """Prompts of a few lengths, some of several chunks, with replies that outgrow two KV pages."""
+    prompt = "# Helpers for lists of numbers.\n" * (seed % 4 * 3) + "def "
+    body = {"prompt": prompt, "seed": seed, "temperature": 1, "ignore_eos": True, "return_token_ids": True}
+    choice = server.json("/v1/completions", body | {"max_tokens": 130 if seed % 4 == 0 else 70})["choices"][0]
+    return choice["text"], tuple(choice["token_ids"])
+
+
+def together(server):
+    with ThreadPoolExecutor(N) as pool:
+        return list(pool.map(lambda seed: reply(server, seed), range(N)))
+
+
+def tight_memory():
+    """About ten pages of KV, found from the context that a roomy budget gives."""
+    device = json.loads(subprocess.check_output([RIDGE, "info", TOY, "--json", *LOAD]))["devices"][0]
+    memory = 16 << 20
+    while True:
+        try:
+            with start("--memory", memory) as server:
+                spare = server.instance()["context"] - 640
+            if abs(spare) <= 64:
+                return memory
+            memory -= spare * device["kv_bytes_per_token"]
+        except RuntimeError as error:
+            assert "the model needs" in str(error), error
+            needed = float(str(error).split("needs ")[1].split()[0])
+            memory = max(memory + (1 << 20), int(needed * 1e9))
+
+
+class Batching(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        with start("--context", 1024) as server:
+            cls.alone = [reply(server, seed) for seed in range(N)]
+            cls.batched = together(server)
+
+    def test_seeds_matter(self):
+        self.assertEqual(len(set(self.alone)), N)
+
+    def test_together_as_one_by_one(self):
+        self.assertEqual(self.batched, self.alone)
+
+    def test_preempted_as_one_by_one(self):
+        with start("--memory", tight_memory()) as server:
+            self.assertEqual(together(server), self.alone)
+            self.assertGreater(server.metric("vllm:num_preemptions_total"), 0)
+
+
+if __name__ == "__main__":
+    unittest.main()
