@@ -45,12 +45,13 @@ struct reply_options reply_options_default(void) {
                                                .seed = platform_entropy()}};
 }
 
+/* The advice to penalize presence goes with sampling: whoever asks for temperature 0 expects the likeliest token. */
 static struct sampling with_defaults(struct sampling s, const struct sampling *model) {
     if (isnan(s.temperature)) s.temperature = model->temperature;
     if (s.top_k < 0) s.top_k = model->top_k;
     if (isnan(s.top_p)) s.top_p = model->top_p;
     if (isnan(s.min_p)) s.min_p = model->min_p;
-    if (isnan(s.presence_penalty)) s.presence_penalty = model->presence_penalty;
+    if (isnan(s.presence_penalty)) s.presence_penalty = s.temperature > 0 ? model->presence_penalty : 0;
     if (isnan(s.frequency_penalty)) s.frequency_penalty = model->frequency_penalty;
     if (isnan(s.repetition_penalty)) s.repetition_penalty = model->repetition_penalty;
     return s;

@@ -147,3 +147,14 @@ def test_random_weights_read_bytes_and_sample_the_whole_vocabulary(answer):
     result = answer(TOY / "config.json", "hé", "--random-weights", "--max-tokens", 16, "--temperature", 1, "--seed", 1)
     assert result["prompt_token_ids"] == list("hé".encode())
     assert max(result["token_ids"]) > 255 and result["random_weights"]
+
+
+def test_temperature_zero_is_plain_greedy(ridge):
+    """The model's advice has a presence penalty, which would move some of these tokens."""
+    call = ["run", TOY, "Write a Python function that sorts", "--think=off", "--temperature=0", "--max-tokens=60"]
+    plain, penalized = (
+        json.loads(ridge(*call, "--json", "--logprobs=1", *more).stdout)["logprobs"]
+        for more in ([], ["--presence-penalty=1.5"])
+    )
+    assert all(token["id"] == token["top_logprobs"][0]["id"] for token in plain)
+    assert any(token["id"] != token["top_logprobs"][0]["id"] for token in penalized)
