@@ -3,7 +3,6 @@
 #include <immintrin.h>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
-#define SIMDE_NO_INLINE /* inlined into unrolled tiles, it is slow to compile */
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
@@ -43,6 +42,13 @@ static __m128i low_bytes(simde__m512i x) {
     for (int i = 0; i < 16; i++) bytes.i8[i] = (int8_t)simde__m512i_to_private(x).i32[i];
     return simde__m128i_from_private(bytes);
 }
+
+/* Inlined into every unrolled tile, this is slow to compile. */
+static __attribute__((noinline)) simde__m512i dot_fours(simde__m512i sums, simde__m512i a, simde__m512i b) {
+    return simde_mm512_dpbusd_epi32(sums, a, b);
+}
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 dot_fours
 
 #define avx512_kernels simulated_kernels
 #include "backend/cpu/avx512.c" /* NOLINT(bugprone-suspicious-include) */

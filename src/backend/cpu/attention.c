@@ -171,7 +171,8 @@ static void attend_segment(const struct attention *a, struct tile t, int segment
     struct row row = a->cpu->rows[t.first_row];
     int start = segment * SEGMENT, n = MIN(SEGMENT, row.position + t.rows - start);
     int d = a->op->head_dim, queries = t.rows * a->group;
-    struct cached *pages[SEGMENT / PAGE_TOKENS] = {0};
+    assert(n > 0);
+    struct cached *pages[SEGMENT / PAGE_TOKENS];
     for (int at = 0; at < n; at += PAGE_TOKENS) pages[at / PAGE_TOKENS] = cached_at(a, row.span, start + at, t.kv_head);
     memset(scores, 0, sizeof *scores * queries * SEGMENT);
     memset(partials, 0, a->partial_bytes * queries);

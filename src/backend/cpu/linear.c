@@ -131,6 +131,10 @@ static void multiply(const struct job *job, const struct panels *p, struct patch
     else k->multiply_floats(p->layout.floats, w, x.floats, x.stride, patch.rows, sums);
 }
 
+static void add(float *out, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i++) out[i] = a[i] + b[i];
+}
+
 static void compute_patch(const struct job *job, struct patch patch, float *sums) {
     const struct linear_op *op = &job->node->op->linear;
     const struct panels *p = job->node->panels;
@@ -140,12 +144,10 @@ static void compute_patch(const struct job *job, struct patch patch, float *sums
     if (op->swiglu) multiply(job, &p[1], patch, (struct sums){ups, width});
     for (int row = 0; row < patch.rows; row++, out += p->rows, sums += width, ups += width) {
         if (row + ROWS_AHEAD < patch.rows) cpu_prefetch(out + (size_t)ROWS_AHEAD * p->rows, n);
-        const float *added = op->residual != NO_VALUE ? out
-                             : op->bias               ? op->bias + at
-                                                      : NULL; /* a residual is in place */
         if (op->swiglu) job->cpu->kernels->swiglu(out, ups, sums, n);
-        else if (!added) memcpy(out, sums, sizeof *sums * n);
-        for (int i = 0; added && i < n; i++) out[i] = sums[i] + added[i];
+        else if (op->residual != NO_VALUE) add(out, sums, out, n); /* a sum has its residual's buffer */
+        else if (op->bias) add(out, sums, op->bias + at, n);
+        else memcpy(out, sums, sizeof *sums * n);
     }
 }
 
