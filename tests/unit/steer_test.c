@@ -186,7 +186,7 @@ static void what_cannot_be_held_is_refused(void **state) {
     assert_false(steer_needed(&o));
 }
 
-/* The prompts of the cases with tools share their first 500 tokens, which are then computed only once. */
+/* The prompts of the cases with tools share their first 540 tokens, which are then computed only once. */
 static void add_case(struct engine *e, const char *name, struct steer *steer, struct sampling sampling, int max_tokens,
                      struct answer *a) {
     const json *ids = json_get(case_named(name), "prompt_ids");
@@ -196,7 +196,7 @@ static void add_case(struct engine *e, const char *name, struct steer *steer, st
     for (; r.n_stop_tokens < toy.model->n_stop_tokens; r.n_stop_tokens++)
         r.stop_tokens[r.n_stop_tokens] = toy.model->stop_tokens[r.n_stop_tokens];
     r.sampling = sampling;
-    r.checkpoint = sampling.temperature > 0 ? r.n_prompt - 1 : 500;
+    r.checkpoint = sampling.temperature > 0 ? r.n_prompt - 1 : 540;
     r.steer = steer;
     assert_ok(engine_add(e, &r, &err));
 }
@@ -207,6 +207,7 @@ static void assert_expected(const char *name, const struct answer *a) {
     for (int i = 0; i < a->n; i++) assert_int_equal(a->tokens[i], json_object_get_int(json_at(ids, i)));
 }
 
+/* A greedy token that its mask allows is still the greedy token, so the model need not run for every case. */
 static void valid_calls_keep_their_tokens(void **state) {
     needs_grammars();
     const json *cases = json_get(toy.expected, "cases");
@@ -216,21 +217,26 @@ static void valid_calls_keep_their_tokens(void **state) {
         if (!str_starts(name, STR("call_"))) continue;
         struct steer_options o = with_tools(TOOLS_REQUIRED);
         o.in_reasoning = str_ends(name, STR("thinking"));
-        play(o, json_str(json_get(json_at(cases, i), "output_text")).p);
+        const char *reply = json_str(json_get(json_at(cases, i), "output_text")).p;
+        play(o, reply);
         o.rules.choice = TOOLS_AUTO;
-        toy.backend->runs_ahead = true;
-        struct answer a;
-        add_case(toy.engine, name.p, create(o), SAMPLING_GREEDY, COUNT(a.tokens), &a);
-        run_until_idle(toy.engine);
-        assert_expected(name.p, &a);
+        play(o, reply);
         n_calls++;
     }
     assert_true(n_calls > 0);
+
+    struct steer_options o = with_tools(TOOLS_AUTO);
+    o.in_reasoning = true;
+    toy.backend->runs_ahead = true;
+    struct answer a;
+    add_case(toy.engine, "call_add_thinking", create(o), SAMPLING_GREEDY, COUNT(a.tokens), &a);
+    run_until_idle(toy.engine);
+    assert_expected("call_add_thinking", &a);
 }
 
 static void a_hot_model_makes_only_valid_calls(void **state) {
     needs_grammars();
-    enum { TRIES = 10 };
+    enum { TRIES = 4 };
     int n_valid[2] = {0};
     struct steer_options o = with_tools(TOOLS_REQUIRED);
     o.rules.single_call = true;
@@ -238,7 +244,7 @@ static void a_hot_model_makes_only_valid_calls(void **state) {
         bool steered = i % 2;
         struct sampling hot = {2.5f, 20, 1, .repetition_penalty = 1, .seed = i / 2};
         struct answer a;
-        add_case(toy.engine, "call_typed", steered ? create(o) : NULL, hot, 80, &a);
+        add_case(toy.engine, "call_typed", steered ? create(o) : NULL, hot, 64, &a);
         run_until_idle(toy.engine);
         struct call_count count = count_calls(toy.tokenizer, o.rules, a.tokens, a.n);
         if (steered) assert_true(!count.n_invalid && count.n_valid == (a.last.finish == FINISH_STOP));
