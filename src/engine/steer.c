@@ -94,7 +94,8 @@ bool steer_needed(const struct steer_options *o) {
            o->min_tokens > 0;
 }
 
-static bool compile_grammars(struct steer *steer, const struct reply_rules *r, struct error *err) {
+static bool compile_grammars(struct steer *steer, const struct steer_options *o, struct error *err) {
+    const struct reply_rules *r = &o->rules;
     const struct steering *s = steer->shared;
     if (holds_calls(r)) {
         if (r->form == CALLS_NONE || s->call < 0 || s->call_end < 0)
@@ -105,7 +106,7 @@ static bool compile_grammars(struct steer *steer, const struct reply_rules *r, s
     }
     if (!r->schema || r->choice == TOOLS_REQUIRED) return true;
     steer->json = grammar_of_json(s->compiler, r->schema, err);
-    return steer->json || fail_in(err, "response format");
+    return steer->json || fail_in(err, "%s", o->schema_field);
 }
 
 static void enter(struct steer *steer, enum phase phase) {
@@ -130,7 +131,7 @@ struct steer *steer_create(struct steering *s, const struct steer_options *o, st
                             .shaped = shaped};
     if (o->in_reasoning && s->think_end >= 0) enter(steer, REASONING);
     else enter_answer(steer);
-    if (compile_grammars(steer, &o->rules, err)) return steer;
+    if (compile_grammars(steer, o, err)) return steer;
     steer_free(steer);
     return NULL;
 }

@@ -3,8 +3,10 @@
 #include <stdlib.h>
 
 struct ask ask_default(void) {
-    return (struct ask){
-        .messages_key = "messages", .think = THINK_DEFAULT, .options = reply_options_default(), .thinking_budget = -1};
+    return (struct ask){.messages_field = "messages",
+                        .think = THINK_DEFAULT,
+                        .options = reply_options_default(),
+                        .thinking_budget = -1};
 }
 
 void ask_free(struct ask *ask) {

@@ -21,10 +21,10 @@ struct ask {
 
     /* A chat, in OpenAI's shape but as loose as clients send it: conversation_normalize() comes later. */
     json *messages;
-    const char *messages_key; /* what the client calls them */
-    json *tools;              /* all that the prompt shows, or NULL */
-    json *deferred;           /* NULL, or more tools that may be called, which the template is not given */
-    json *variables;          /* chat_template_kwargs, or NULL; they win over the next two */
+    const char *messages_field; /* what the client calls them */
+    json *tools;                /* all that the prompt shows, or NULL */
+    json *deferred;             /* NULL, or more tools that may be called, which the template is not given */
+    json *variables;            /* chat_template_kwargs, or NULL; they win over the next two */
     enum think think;
     const char *effort; /* NULL, or none, minimal, low, medium, high, xhigh, max */
 
@@ -41,7 +41,8 @@ struct ask {
     enum tool_choice choice;
     const char *forced_tool; /* with TOOLS_REQUIRED, the only one that may be called; or NULL for any */
     bool single_call;
-    json *schema; /* as in struct reply_rules */
+    json *schema;          /* as in struct reply_rules */
+    char schema_field[48]; /* what the client calls it */
 };
 
 struct ask ask_default(void);

@@ -1,5 +1,6 @@
 #include "server/prepare.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "text/conversation.h"
@@ -67,7 +68,7 @@ static bool render(struct order *order, const struct codec *codec, struct error 
     if (!chat->messages) return false;
     chat->variables = conversation_variables(ask->variables, ask->think, ask->effort, json_count(ask->tools), err);
     return chat->variables &&
-           (prompt_start_chat(codec, chat, &order->job.prompt, err) || fail_in(err, "%s", ask->messages_key));
+           (prompt_start_chat(codec, chat, &order->job.prompt, err) || fail_in(err, "%s", ask->messages_field));
 }
 
 bool order_read(struct order *order, const struct served *served, json *body, struct refusal *refusal) {
@@ -143,6 +144,7 @@ bool order_finish(struct order *order, const struct served *served, struct refus
                                .past_reasoning = job->prompt.raw || str_ends(str_trim_end(text), STR("</think>")),
                                .thinking_budget = ask->thinking_budget,
                                .min_tokens = ask->min_tokens};
+    snprintf(job->steer.schema_field, sizeof job->steer.schema_field, "%s", ask->schema_field);
     if (ask->messages && served->capacity.recurrent && !served->cold)
         prompt_find_checkpoint(served->codec, &order->chat, &job->prompt);
     return make_rules(ask, served->form, &job->steer.rules, &refusal->why);

@@ -160,6 +160,8 @@ def test_any_json_object(chat, complete):
         (Responses, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         (None, {"echo": True}, "echo"),
         (None, {"prompt": ["a", "b"]}, "prompt"),
+        (None, {"prompt": []}, "prompt"),
+        (None, {"prompt": [1, "a"]}, "prompt[1]"),
         (None, {"prompt": [1, 99999]}, "prompt[1]"),
     ],
 )

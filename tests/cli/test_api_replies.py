@@ -11,7 +11,7 @@ SAVE = [TOOLS["write_file"]]
 WEATHER = [TOOLS["get_weather"]]
 
 
-@pytest.fixture(scope="module", params=APIS)
+@pytest.fixture(params=APIS)
 def api(request, server):
     return request.param(server.url)
 
@@ -77,6 +77,16 @@ def test_types_are_found_through_references(api):
 def test_a_mention_of_a_tag_is_text(api):
     reply = api.both("Repeat this exactly:\na </think> b", think=True)
     assert (reply.reasoning, reply.text) == ("I will copy the text exactly.", "a </think> b")
+
+
+def test_a_call_that_ends_the_turn_inside_reasoning(api):
+    bias = {TOKENIZER.token_to_id("</think>"): -100, TOKENIZER.token_to_id("<tool_call>"): 12}
+    reply = api.both("Add 12 and 30", [TOOLS["add"]], think=True, logit_bias=bias)
+    assert (reply.reasoning, reply.calls, reply.finish) == (
+        "I should call add.",
+        [("add", {"a": 12, "b": 30})],
+        "calls",
+    )
 
 
 def test_a_cut_call_is_reported_as_length(api):
@@ -145,6 +155,12 @@ def test_a_schema_applies_after_the_reasoning(api):
     reply = ask_case(api.both, CASES["repeat_indented_thinking"], schema=schema)
     assert (reply.reasoning, reply.finish) == ("I will copy the text exactly.", "stop")
     assert json.loads(reply.text) in [{"ok": ok, "size": size} for ok in (True, False) for size in "sm"]
+
+
+def test_an_impossible_schema_is_refused_by_its_field(api):
+    where = {Chat: "response_format", Responses: "text.format", Messages: "output_config.format"}[type(api)]
+    with pytest.raises(api.error, match=f"{where}: no value satisfies"):
+        api.ask("hello", stream=True, schema={"type": "integer", "minimum": 3, "maximum": 2})
 
 
 def test_a_seed_fixes_the_text(api):

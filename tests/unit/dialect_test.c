@@ -183,7 +183,7 @@ static void a_wrong_type_is_blamed_on_its_field(void **state) {
             refused += !x.writer;
             finish(&x);
         }
-        assert_true(refused > 20);
+        assert_true(refused >= 15);
     }
     buf_free(&path);
 }

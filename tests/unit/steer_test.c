@@ -178,7 +178,8 @@ static void what_cannot_be_held_is_refused(void **state) {
     o.rules.form = CALLS_NONE;
     assert_fails(steer_create(toy.steering, &o, &err), "no way to call");
     o.rules = (struct reply_rules){.schema = json_of("{'enum': []}")};
-    assert_fails(steer_create(toy.steering, &o, &err), "response format: no value");
+    memcpy(o.schema_field, "format", sizeof "format");
+    assert_fails(steer_create(toy.steering, &o, &err), "format: no value");
     json_object_put(o.rules.schema);
     o = with_tools(TOOLS_AUTO);
     assert_int_equal(steer_needed(&o), grammar_available());

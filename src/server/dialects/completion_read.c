@@ -1,7 +1,5 @@
 #include "server/dialects/completion.h"
 
-#include <limits.h>
-
 static bool check_part(const struct field *part, void *context, struct error *err) {
     struct field text;
     return openai_read_text(part, &text, err);
@@ -84,7 +82,7 @@ static bool read_chat(const struct field *body, struct ask *ask, struct error *e
            read_max_tokens(body, "max_completion_tokens", ask, err);
 }
 
-/* Text or token ids, which clients also wrap in a batch of one. */
+/* Text or token ids, which clients also wrap in a batch of one. The ids are checked against the vocabulary later. */
 static bool read_prompt(const struct field *body, struct ask *ask, struct error *err) {
     struct field outer;
     if (!field_member(body, "prompt", STRING | ARRAY, &outer, err)) return false;
@@ -92,13 +90,7 @@ static bool read_prompt(const struct field *body, struct ask *ask, struct error 
     bool batch = field_is(&first, STRING | ARRAY);
     if (batch && json_count(outer.value) > 1)
         return fail_at(&outer, err, "must be one text or one array of token ids; send a request for each of a batch");
-    const struct field *prompt = batch ? &first : &outer;
-    if (!json_count(prompt->value) && !json_str(prompt->value).n) return fail_at(prompt, err, "must not be empty");
-    for (int i = 0, id; i < json_count(prompt->value); i++) {
-        struct field token = field_at(prompt, i);
-        if (!field_as_int(&token, 0, INT_MAX, &id, err)) return false;
-    }
-    ask->prompt = json_object_get(prompt->value);
+    ask->prompt = json_object_get(batch ? first.value : outer.value);
     return true;
 }
 

@@ -1,6 +1,7 @@
 #include "server/dialects/request.h"
 
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "server/dialects/history.h"
@@ -121,6 +122,7 @@ bool read_format(const struct field *format, const char *within, struct ask *ask
     struct field type = field_get(format, "type"), holder = *format, schema;
     int kind;
     if (!field_check(format, OBJECT, err) || !field_word(&type, types, &kind, err)) return false;
+    snprintf(ask->schema_field, sizeof ask->schema_field, "%.40s", field_path(format).text);
     if (kind == ANY_OBJECT) ask->schema = object_of("type", json_object_new_string("object"), NULL);
     if (kind != SCHEMA) return true;
     if (within && !field_member(format, within, OBJECT, &holder, err)) return false;

@@ -229,6 +229,6 @@ bool responses_read(const struct field *body, struct ask *ask, json *routes, str
     struct reader r = {.ask = ask, .routes = routes, .history = history_open()};
     bool ok = read_settings(body, ask, err) && read_conversation(body, &r, err);
     ask->messages = history_close(&r.history);
-    ask->messages_key = "input";
+    ask->messages_field = "input";
     return ok;
 }
