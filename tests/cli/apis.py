@@ -85,7 +85,8 @@ class Chat(Api):
 
     def streamed(self, request):
         with self.endpoint.stream(**request, stream_options={"include_usage": True}) as stream:
-            return stream.until_done().current_completion_snapshot  # get_final_completion() refuses any "length"
+            so_far = stream.until_done().current_completion_snapshot
+            return so_far if so_far.choices[0].finish_reason == "length" else stream.get_final_completion()
 
     def reply(self, raw):
         (choice,) = raw.choices
@@ -132,8 +133,8 @@ class Responses(Api):
     def streamed(self, request):
         with self.endpoint.stream(**request) as stream:
             events = list(stream)
+            response = stream.get_final_response() if events[-1].type == "response.completed" else events[-1].response
         assert [event.sequence_number for event in events] == list(range(len(events)))
-        response = events[-1].response
         assert events[-1].type == f"response.{response.status}"
         for index, item in enumerate(response.output):
             own = [event for event in events if getattr(event, "output_index", None) == index]
