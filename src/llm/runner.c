@@ -69,7 +69,7 @@ struct runner *runner_open(const char *path, const struct runner_options *option
     struct runner *runner = allocate(1, sizeof *runner);
     runner->model = model_load(path, &options->model, err);
     if (runner->model) runner->backend = device_start(options, start_engine, &(struct launch){runner, options}, err);
-    if (!runner->backend) {
+    if (!runner->model || !runner->backend) {
         runner_close(runner);
         return NULL;
     }

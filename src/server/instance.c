@@ -18,14 +18,15 @@ static void send_frame(struct instance *instance, enum frame_kind kind, int64_t 
     buf_free(&frame);
 }
 
-static void let_go(struct ticket *ticket) {
-    TAILQ_REMOVE(&ticket->instance->tickets, ticket, link);
-    ticket->instance->n_tickets--;
+static void let_go(struct instance *instance, struct ticket *ticket) {
+    TAILQ_REMOVE(&instance->tickets, ticket, link);
+    instance->n_tickets--;
     ticket->instance = NULL;
 }
 
-static void fail_ticket(struct ticket *ticket, enum refusal_kind kind, const struct error *why) {
-    let_go(ticket);
+static void fail_ticket(struct instance *instance, struct ticket *ticket, enum refusal_kind kind,
+                        const struct error *why) {
+    let_go(instance, ticket);
     ticket->failed(ticket->context, &(struct refusal){kind, *why});
 }
 
@@ -46,7 +47,8 @@ static void take_loss(struct instance *instance) {
     if (!instance->fault.text[0]) instance->fault = how;
     instance->state = INSTANCE_FAILED;
     instance->stats = (struct engine_stats){.preemptions = instance->stats.preemptions};
-    while (instance->n_tickets) fail_ticket(TAILQ_FIRST(&instance->tickets), REFUSED_UNAVAILABLE, &instance->fault);
+    while (instance->n_tickets)
+        fail_ticket(instance, TAILQ_FIRST(&instance->tickets), REFUSED_UNAVAILABLE, &instance->fault);
     instance->changed(instance->context);
 }
 
@@ -56,10 +58,10 @@ static void pass_to_ticket(struct instance *instance, struct frame *frame) {
     while (ticket && ticket->job != frame->job) ticket = TAILQ_NEXT(ticket, link);
     if (!ticket) return; /* it was cancelled */
     if (frame->kind == FRAME_ACCEPTED) ticket->accepted(ticket->context);
-    else if (frame->kind == FRAME_REFUSED) fail_ticket(ticket, REFUSED_INVALID, wire_take(&frame->parts));
+    else if (frame->kind == FRAME_REFUSED) fail_ticket(instance, ticket, REFUSED_INVALID, wire_take(&frame->parts));
     else {
         const struct token_event *event = wire_take(&frame->parts);
-        if (event->finish) let_go(ticket);
+        if (event->finish) let_go(instance, ticket);
         ticket->token(ticket->context, event);
     }
 }
@@ -144,5 +146,5 @@ void instance_submit(struct instance *instance, struct ticket *ticket, struct st
 void ticket_cancel(struct ticket *ticket) {
     if (!ticket->instance) return;
     send_frame(ticket->instance, FRAME_CANCEL, ticket->job, STR(""));
-    let_go(ticket);
+    let_go(ticket->instance, ticket);
 }
