@@ -43,7 +43,7 @@ static bool check_utf8(struct str text, struct error *err) {
 bool load_text(const char *path, struct buf *out, struct error *err) {
     if (!file_read(path, out, err)) return false;
     const struct str mark = STR("\xef\xbb\xbf");
-    if (str_starts(buf_str(out), mark)) {
+    if (out->p && str_starts(buf_str(out), mark)) {
         memmove(out->p, out->p + mark.n, out->n - mark.n);
         buf_cut(out, out->n - mark.n);
     }
