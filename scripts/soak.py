@@ -3,16 +3,20 @@
 
 Prints the statuses, and the memory and descriptors of both processes over time. It fails if a status is not the one
 due, if work outlives the clients, or if the server does not exit with 0, as after a sanitizer's report.
+AddressSanitizer holds freed memory back; set ASAN_OPTIONS=quarantine_size_mb=16 to see it level off early.
 Further options go to `ridge serve`. Standard library only.
 """
 
 import argparse
 import json
+import math
 import os
 import random
+import shutil
 import socket
 import struct
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,11 +26,35 @@ from typing import Any
 from serving import Server, wait_until
 
 ROOT = Path(__file__).resolve().parents[1]
+TOY = ROOT / "tests" / "data" / "toy-qwen3.5"
 CONTEXT = 1024
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
 ODD_VALUES: list[Any] = [None, True, -1, 1e99, 2**70, "", "x", "\0", [], [[]], [None], {}, {"type": 1}, "é" * 600]
 
 Request = tuple[str, dict[str, Any]]
+
+
+def write_tiny_model(folder: Path) -> Path:
+    """One random Llama layer behind the toy's tokenizer and template. Under the sanitizers the toy would take hours."""
+    for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]:
+        shutil.copyfile(TOY / name, folder / name)
+    width, vocabulary = 64, 4096
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1}
+    config = {"model_type": "llama", "num_attention_heads": 1, "tie_word_embeddings": True} | sizes
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {"embed_tokens": [vocabulary, width], "norm": [width]}
+    shapes |= {f"layers.0.{name}_layernorm": [width] for name in ["input", "post_attention"]}
+    shapes |= {f"layers.0.self_attn.{name}_proj": [width, width] for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": [width, width] for name in ["gate", "up", "down"]}
+    rng, header, data = random.Random(0), {}, b""
+    for name, shape in shapes.items():
+        values = b"".join(struct.pack("<e", rng.gauss(0, 0.3)) for _ in range(math.prod(shape)))
+        offsets = [len(data), len(data) + len(values)]
+        header[f"model.{name}.weight"] = {"dtype": "F16", "shape": shape, "data_offsets": offsets}
+        data += values
+    text = json.dumps(header).ljust(4096).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return folder
 
 
 def good_request(rng: random.Random) -> Request:
@@ -43,6 +71,9 @@ def good_request(rng: random.Random) -> Request:
         chat["tools"] = [{"type": "function", "function": {"name": "add", "parameters": SCHEMA}}]
         anthropic["tools"] = [{"name": "add", "input_schema": SCHEMA}]
         responses["tools"] = [{"type": "function", "name": "add", "parameters": SCHEMA}]
+        if rng.random() < 0.5:
+            chat |= {"tool_choice": "required", "reasoning_effort": "none"}
+            anthropic |= {"tool_choice": {"type": "any"}}
     requests: list[Request] = [
         ("/v1/chat/completions", chat),
         ("/v1/messages", anthropic),
@@ -151,9 +182,12 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tiny", action="store_true", help="serve a far smaller, random model")
     args, options = parser.parse_known_args()
-    with Server(args.ridge, ROOT / "tests" / "data" / "toy-qwen3.5", "--context", CONTEXT, *options) as server:
-        return 0 if soak(server, args.requests, args.clients, args.seed) else 1
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny_model(Path(folder)) if args.tiny else TOY
+        with Server(args.ridge, model, "--context", CONTEXT, *options) as server:
+            return 0 if soak(server, args.requests, args.clients, args.seed) else 1
 
 
 if __name__ == "__main__":
