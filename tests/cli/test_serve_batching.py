@@ -40,7 +40,7 @@ def tight_memory():
     """About ten pages of KV, found from the context that a roomy budget gives."""
     device = json.loads(subprocess.check_output([RIDGE, "info", TOY, "--json", *LOAD]))["devices"][0]
     memory = 16 << 20
-    while True:
+    for _ in range(30):
         try:
             with start("--memory", memory) as server:
                 spare = server.instance()["context"] - 640
@@ -51,6 +51,7 @@ def tight_memory():
             assert "the model needs" in str(error), error
             needed = float(str(error).split("needs ")[1].split()[0])
             memory = max(memory + (1 << 20), int(needed * 1e9))
+    raise AssertionError("found no budget that holds just ten pages")
 
 
 class Batching(unittest.TestCase):
