@@ -14,6 +14,7 @@ struct served {
     enum call_form form;
     struct capacity capacity;
     bool cold; /* no request reuses a prefix */
+    bool random_weights;
 
     struct instance *instance;
     struct metrics metrics;

@@ -87,6 +87,7 @@ bool server_run(const struct llm *llm, const struct server_options *options, str
                                   .codec = llm->codec,
                                   .form = codec_call_form(llm->codec),
                                   .cold = options->no_cache,
+                                  .random_weights = llm->options.model.random_weights,
                                   .created = time(NULL),
                                   .log = options->log},
                        .router = {.guard = options->guard, .served = &s.served, .queue = options->queue}};

@@ -101,6 +101,11 @@ static void on_part(void *context, enum reply_part part, struct str text) {
     tell(context, &(struct reply_event){kinds[part], text});
 }
 
+/* Bytes stand in for the tokenizer of random weights, so most ids have no text, and a stream would say nothing. */
+static int spoken(const struct served *served, int token) {
+    return served->random_weights ? 'a' + token % 26 : token;
+}
+
 static void on_token(void *context, const struct token_event *token) {
     struct turn *turn = context;
     const struct tokenizer *tokenizer = turn->served->codec->tokenizer;
@@ -108,10 +113,11 @@ static void on_token(void *context, const struct token_event *token) {
     bool whole = token->finish == FINISH_STOP;
     if (token->token >= 0) {
         metrics_add_token(&turn->served->metrics, &token->timings, exchange_seconds(turn->exchange));
-        struct reply_event event = {EVENT_TOKEN, tokenizer_piece(tokenizer, token->token), .token = token};
+        int id = spoken(turn->served, token->token);
+        struct reply_event event = {EVENT_TOKEN, tokenizer_piece(tokenizer, id), .token = token};
         for (int i = 0; i < token->n_best; i++) event.best[i] = tokenizer_piece(tokenizer, token->best[i].token);
         tell(turn, &event);
-        whole = whole || !reply_add(turn->reply, token->token);
+        whole = whole || !reply_add(turn->reply, id);
     }
     if (whole || token->finish) finish(turn, whole);
     else flush(turn);

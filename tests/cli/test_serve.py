@@ -160,7 +160,8 @@ def test_random_weights(start_server):
     with start_server(TOY / "config.json", "--random-weights") as server:
         for prompt in ["abc", [4000, 1, 2]]:
             connection = server.send("/v1/completions", {"prompt": prompt, "max_tokens": 5, "stream": True})
-            assert list(events(connection.getresponse()))[-1]["choices"][0]["finish_reason"] == "length"
+            texts = [event["choices"][0]["text"] for event in events(connection.getresponse())]
+            assert list(map(len, texts)) == [1, 1, 1, 1, 1, 0]
         assert server.metric("vllm:prompt_tokens_total") == 6
         assert "--chat-template" in server.request(CHAT, chat("forever")).json()["error"]["message"]
 
