@@ -1,8 +1,10 @@
 """Starts `ridge serve` on loopback and talks to it, for the tests and the scripts. Standard library only."""
 
+import contextlib
 import http.client
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -121,6 +123,16 @@ class Server:
 
     def instance(self) -> Any:
         return self.json("/status")["instances"][0]
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Holds the worker still."""
+        pid = self.instance()["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def metric(self, name: str, label: str = "") -> float:
         """The sum of the samples of this name whose labels hold `label`."""

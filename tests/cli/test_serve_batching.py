@@ -10,7 +10,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serving import Server
+from serving import Server, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 RIDGE = Path(os.environ.get("RIDGE", ROOT / "build" / "ridge"))
@@ -20,20 +20,26 @@ N = 16
 
 
 def start(*args):
-    return Server(RIDGE, TOY, *LOAD, "--parallel", N, "--chunk", 64, "--no-cache", *args)
+    return Server(RIDGE, TOY, *LOAD, "--parallel", N, "--chunk", 16, "--no-cache", *args)
 
 
 def reply(server, seed):
-    """Prompts of a few lengths, some of several chunks, with replies that outgrow two KV pages."""
-    prompt = "# Helpers for lists of numbers.\n" * (seed % 4 * 3) + "def "
-    body = {"prompt": prompt, "seed": seed, "temperature": 1, "ignore_eos": True, "return_token_ids": True}
-    choice = server.json("/v1/completions", body | {"max_tokens": 130 if seed % 4 == 0 else 70})["choices"][0]
-    return choice["text"], tuple(choice["token_ids"])
+    """Prompts of a few lengths, some of several chunks. Each starts in one KV page and ends in three."""
+    messages = [
+        {"role": "user", "content": "Write a Python function that sorts " + "lists of " * (seed % 4 * 3) + "names"}
+    ]
+    body = {"messages": messages, "reasoning_effort": "none", "seed": seed, "temperature": 1, "max_tokens": 140}
+    choice = server.json("/v1/chat/completions", body | {"ignore_eos": True, "return_token_ids": True})["choices"][0]
+    return choice["message"]["content"], tuple(choice["token_ids"])
 
 
 def together(server):
+    """The worker finds all the requests at once, so they overlap whatever the timing."""
     with ThreadPoolExecutor(N) as pool:
-        return list(pool.map(lambda seed: reply(server, seed), range(N)))
+        with server.paused():
+            replies = pool.map(lambda seed: reply(server, seed), range(N))
+            wait_until(lambda: server.instance()["active"] == N)
+        return list(replies)
 
 
 def tight_memory():

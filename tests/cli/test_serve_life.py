@@ -20,15 +20,6 @@ ENDLESS = {"prompt": "def", "max_tokens": 200_000, "ignore_eos": True, "return_t
 SHORT = ENDLESS | {"max_tokens": 2}
 
 
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def is_gone(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -103,7 +94,7 @@ def test_waiting_is_kept_alive_and_idling_is_not(narrow):
     running = narrow.send(COMPLETIONS, ENDLESS)
     wait_until(lambda: load(narrow) == (1, 0))
     queued = narrow.send(COMPLETIONS, SHORT | {"stream": True}).getresponse()
-    with stopped(narrow.instance()["pid"]):
+    with narrow.paused():
         assert any(line.startswith(b":") for line in queued)
     assert narrow.instance()["active"] == 2
     running.close()
@@ -178,7 +169,7 @@ def test_a_failed_start_is_one_line(ridge, refusal, server):
 def test_a_signal_to_the_whole_group_drains(start_server, number):
     with start_server(TOY, "--parallel", 1) as server:
         worker = server.instance()["pid"]
-        with stopped(worker):
+        with server.paused():
             open_requests = [server.send(COMPLETIONS, SHORT | {"stream": stream}) for stream in (False, True)]
             wait_until(lambda: server.instance()["active"] == 2)
             os.killpg(server.process.pid, number)
