@@ -169,6 +169,7 @@ bool command_bench(struct call *call, struct error *err) {
     };
     options_parse(call, options, COUNT(options));
     b.name = call->args[0];
+    b.load.template_file = CHAT_NO_TEMPLATE;
 
     struct runner_options *runner = &b.load.runner;
     int needed = largest(&b.depths) + largest(&b.prompts) + largest(&b.generated);

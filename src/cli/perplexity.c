@@ -174,7 +174,7 @@ static void print_text(const struct test *t) {
 }
 
 bool command_perplexity(struct call *call, struct error *err) {
-    struct test t = {.text.cap = PROMPT_MAX_BYTES, .max_tokens = INT32_MAX};
+    struct test t = {.load.template_file = CHAT_NO_TEMPLATE, .text.cap = PROMPT_MAX_BYTES, .max_tokens = INT32_MAX};
     bool as_json = false;
     const struct option options[] = {
         {"--against", "MODEL", "add KL divergence and top-1 agreement with this model, run as stored", option_text,

@@ -86,6 +86,7 @@ static void parse(struct call *call, struct run *run) {
     if (run->raw && (run->system || run->think != THINK_DEFAULT || run->load.template_file))
         wrong_call(call,
                    "--raw and --random-weights use no template, so --system, --think and --chat-template do not apply");
+    if (run->raw) run->load.template_file = CHAT_NO_TEMPLATE;
 }
 
 /* Starts the model if this is its first reply. The exchange joins the messages, unless it fails or is ended unanswered.

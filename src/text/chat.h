@@ -14,6 +14,9 @@ struct chat {
 
 struct chat_template;
 
+/* An empty template, as the `file` of a caller that renders nothing: the model's own is then never read. */
+#define CHAT_NO_TEMPLATE "/dev/null"
+
 /* Reads the special tokens of tokenizer_config.json in `folder` (which may be NULL or have none), and the template
  * from `file` if given, else from chat_template.jinja, chat_template.json or tokenizer_config.json. A model without
  * a template loads, and fails to render. */

@@ -95,6 +95,20 @@ def test_template_that_never_ends(refusal, tmp_path, template):
     assert "endless.jinja" in refusal("run", TOY, "Hello", "--chat-template", path)
 
 
+@pytest.mark.parametrize("place", ["chat_template.jinja", "tokenizer_config.json"])
+def test_broken_template_stops_only_what_renders_it(ridge, refusal, answer, toy_copy, place):
+    if place.endswith(".json"):
+        (toy_copy / "chat_template.jinja").unlink()
+        edit_json(toy_copy / place, lambda config: config.update(chat_template="{% if"))
+    else:
+        (toy_copy / place).write_text("{% if")
+    assert place in refusal("run", toy_copy, "Hello")
+    raw = ["<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n", "--raw", "--max-tokens", 40, "--threads", 1]
+    assert answer(toy_copy, *raw)["token_ids"] == answer(TOY, *raw)["token_ids"]
+    ridge("perplexity", toy_copy, "-", "--threads", 1, stdin="one two three")
+    ridge("bench", toy_copy, "--pp", 2, "--tg", 2, "--runs", 1, "--threads", 1)
+
+
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
 def test_text_that_is_not_utf8(refusal, tmp_path, encoding):
     path = tmp_path / "text.txt"
