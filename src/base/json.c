@@ -87,8 +87,7 @@ bool json_parse(struct str text, json **out, struct error *err) {
 }
 
 static bool parse_file(const char *path, struct str text, json **out, struct error *err) {
-    const struct str byte_order_mark = STR("\xef\xbb\xbf");
-    if (str_starts(text, byte_order_mark)) text = str_slice(text, byte_order_mark.n, text.n);
+    text = str_slice(text, str_mark_length(text), text.n);
     if (!file_check_not_pointer(path, text, err)) return false;
     if (!parse_loosely(text, out, err)) return fail_in(err, "%s", path);
     return json_object_is_type(*out, json_type_object) || fail(err, "%s: expected a JSON object", path);

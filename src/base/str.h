@@ -33,6 +33,12 @@ static inline bool str_equal(struct str a, struct str b) {
     return a.n == b.n && str_starts(a, b);
 }
 
+/* The length of the UTF-8 byte order mark that `s` starts with, or 0. */
+static inline size_t str_mark_length(struct str s) {
+    const struct str mark = STR("\xef\xbb\xbf");
+    return str_starts(s, mark) ? mark.n : 0;
+}
+
 static inline bool ascii_is_space(char c) {
     return c == ' ' || (c >= '\t' && c <= '\r');
 }

@@ -120,6 +120,7 @@ enum edit_result editor_read(struct editor *e, struct buf *out) {
         enum edit_result result = read_line(e, out);
         if (result != EDIT_MESSAGE && isatty(STDIN_FILENO)) fputc('\n', stderr);
         if (result == EDIT_DROPPED || out->overflow || (result == EDIT_END && !out->n)) return result;
+        if (!start) buf_drop(out, str_mark_length(buf_str(out)));
         bool quotes = str_equal(without_line_end(str_slice(buf_str(out), start, out->n)), STR("\"\"\""));
         if (quotes) buf_cut(out, start);
         in_block ^= quotes;

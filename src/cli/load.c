@@ -42,11 +42,7 @@ static bool check_utf8(struct str text, struct error *err) {
 
 bool load_text(const char *path, struct buf *out, struct error *err) {
     if (!file_read(path, out, err)) return false;
-    const struct str mark = STR("\xef\xbb\xbf");
-    if (out->p && str_starts(buf_str(out), mark)) {
-        memmove(out->p, out->p + mark.n, out->n - mark.n);
-        buf_cut(out, out->n - mark.n);
-    }
+    buf_drop(out, str_mark_length(buf_str(out)));
     const char *name = strcmp(path, "-") ? path : "standard input";
     if (!out->n) return fail(err, "%s is empty", name);
     return check_utf8(buf_str(out), err) || fail_in(err, "%s", name);

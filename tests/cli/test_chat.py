@@ -57,6 +57,12 @@ def test_clear_keeps_only_the_system_message_and_exit_ends(chat):
     assert "Be brief." in prompt_of(asked)
 
 
+@pytest.mark.parametrize("first", ["Hello", '"""\nHello\n"""', "/clear\nHello"])
+def test_byte_order_mark_is_not_part_of_a_script(chat, first):
+    (turn,) = chat(["\ufeff" + first], "--max-tokens", 1)
+    assert "user\nHello<|im_end|>" in prompt_of(turn)
+
+
 def test_a_script_is_told_of_a_refused_message(refusal):
     assert "context" in refusal(*CHAT, "--context", 16, stdin="word " * 50)
 
