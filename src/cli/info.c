@@ -6,6 +6,7 @@
 #include "cli/load.h"
 #include "cli/output.h"
 #include "cli/progress.h"
+#include "weights/affine.h"
 
 struct search {
     const char *id;
@@ -23,26 +24,24 @@ static bool weights_on_disk(const char *name) {
     return hub_list(match_complete, &search, &(struct error){0}) && search.found;
 }
 
-/* The width of the weights that a config describes: MLX names it there. */
-static int stored_bits(const char *path) {
+/* Sets the options such that random weights take the width which the config describes. */
+static bool stand_in(const char *path, struct model_options *options, struct error *err) {
     char *file = file_is_folder(path) ? format("%s/config.json", path) : format("%s", path);
-    json *config = json_load(file, &(struct error){0});
-    int bits = json_object_get_int(json_get(json_get(config, "quantization"), "bits"));
+    json *config = json_load(file, err);
+    struct affine stored = {0};
+    bool ok = config && ((affine_check_config(config, err) && affine_of_module(config, "", &stored, err)) ||
+                         fail_in(err, "%s", file));
+    if (stored.bits || !options->quant_bits) options->quant_bits = stored.bits ? stored.bits : 16;
+    options->random_weights = true;
     json_object_put(config);
     free(file);
-    return bits == 4 || bits == 8 ? bits : 16;
+    return ok;
 }
 
-/* Without the weights, random ones of the same width stand in. */
 static struct model *load_shape(const char *name, struct model_options *options, struct error *err) {
     char *path = resolve_with_progress(name, (struct hub_options){.need = HUB_SETTINGS}, err);
-    if (!path) return NULL;
-    if (!options->random_weights && !weights_on_disk(name)) {
-        int stored = stored_bits(path);
-        options->quant_bits = stored < 16 || !options->quant_bits ? stored : options->quant_bits;
-        options->random_weights = true;
-    }
-    struct model *model = model_load(path, options, err);
+    bool ok = path && (options->random_weights || weights_on_disk(name) || stand_in(path, options, err));
+    struct model *model = ok ? model_load(path, options, err) : NULL;
     free(path);
     return model;
 }

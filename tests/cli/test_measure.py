@@ -57,6 +57,16 @@ def test_info_downloads_no_weights(result, toy_q4, tmp_path):
     assert remote["weight_bytes"] == result("info", toy_q4)["weight_bytes"] == MATRIX_WEIGHTS * 4.5 / 8
 
 
+def test_info_reads_the_quantization_of_a_lone_config(result, refusal, toy_copy):
+    config = toy_copy / "config.json"
+    edit_json(config, lambda c: c.update(quantization_config={"bits": 8, "group_size": 64}))
+    assert result("info", config, "--quant", "q4")["weight_bytes"] == MATRIX_WEIGHTS * 8.5 / 8
+    edit_json(config, lambda c: c.update(quantization_config={"bits": 4, "quant_method": "gptq"}))
+    assert "gptq" in refusal("info", config)
+    edit_json(config, lambda c: c.update(quantization={"bits": 6, "group_size": 64}))
+    assert f"{config}: 6-bit" in refusal("info", config)
+
+
 def test_bench_records(ridge):
     lists = ["--depth", "0,70", "--pp", "5,33", "--tg", "1,6", "--batch", "1,3"]
     output = ridge("bench", TOY / "config.json", "--random-weights", *lists, "--runs", 2, "--threads", 1, "--json")
