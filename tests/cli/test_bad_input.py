@@ -76,6 +76,14 @@ def test_memory_flag_is_a_limit(refusal):
     assert "allowed" in refusal("run", TOY, "Hello", "--memory", "1.5M", "--device", "cpu")
 
 
+def test_only_remedies_that_would_help_are_named(refusal, toy_q4):
+    def remedies(model, *args):
+        return refusal("run", model, "Hello", "--memory", "1M", "--device", "cpu", *args).split("; use ")[1]
+
+    assert remedies(TOY, "--quant", "q8") == "a larger --memory, --quant q4 or a smaller model\n"
+    assert remedies(TOY, "--quant", "q4") == remedies(toy_q4) == "a larger --memory or a smaller model\n"
+
+
 def test_prompt_longer_than_the_context(refusal):
     line = refusal("run", TOY, "a b " * 100, "--context", 64)
     assert "64" in line and "--context" in line
