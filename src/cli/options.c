@@ -114,13 +114,18 @@ static int read_option(const struct call *call, int at, const struct option *opt
     return 1 + takes_next;
 }
 
+/* A name follows its dashes at once, so a prompt such as "- a list item" or a diff is an operand. */
+static bool is_option(const char *arg) {
+    return arg[0] == '-' && arg[1] && !ascii_is_space(arg[strspn(arg, "-")]);
+}
+
 void options_parse(struct call *call, const struct option *options, int n) {
     const struct command *command = call->command;
     int n_operands = 0, at = 0;
     while (at < call->n_args && strcmp(call->args[at], "--") != 0) {
         char *arg = call->args[at];
         if (!strcmp(arg, "--help") || !strcmp(arg, "-h")) show_help(command, options, n);
-        if (arg[0] == '-' && arg[1]) at += read_option(call, at, options, n);
+        if (is_option(arg)) at += read_option(call, at, options, n);
         else call->args[n_operands++] = call->args[at++];
     }
     for (at++; at < call->n_args; at++) call->args[n_operands++] = call->args[at];

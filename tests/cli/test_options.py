@@ -54,6 +54,12 @@ def test_a_wrong_call_is_one_line_whatever_it_quotes(refusal):
     assert "\x1b" not in refusal("run", "m", "--top-k", "a\n\x1b[2Jb", status=2)
 
 
+@pytest.mark.parametrize("prompt", ["- a list item", "--- a/file\n+++ b/file", "---\ntitle: x"])
+def test_prompt_that_starts_with_dashes(answer, prompt):
+    raw = ["--raw", "--max-tokens", 1]
+    assert answer(TOY, prompt, *raw)["prompt_token_ids"] == answer(TOY, "-", *raw, stdin=prompt)["prompt_token_ids"]
+
+
 def test_value_forms_order_and_double_dash(answer):
     one = answer(TOY, "--max-tokens", 9, "--raw", "--draft", "off", "--max-tokens=2", "--ignore-eos", "--", "--json")
     other = answer(TOY, "-", "--raw", "--ignore-eos", "--max-tokens", 2, stdin="--json")
