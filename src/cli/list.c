@@ -1,8 +1,8 @@
 /* ridge list: the models in the cache, whichever tool put them there. */
 #include <stdio.h>
 
-#include "base/json.h"
 #include "cli/options.h"
+#include "cli/output.h"
 #include "cli/progress.h"
 #include "model/model.h"
 
@@ -14,10 +14,10 @@ static const char *state_of(const struct hub_model *model) {
 
 static void add_record(void *records, const struct hub_model *model) {
     json *record = json_object_new_object();
-    json_object_object_add(record, "id", json_object_new_string(model->id));
-    json_object_object_add(record, "bytes", json_object_new_int64(model->bytes));
-    json_object_object_add(record, "state", json_object_new_string(state_of(model)));
-    json_object_object_add(record, "path", model->folder ? json_object_new_string(model->folder) : NULL);
+    put_text(record, "id", str_of(model->id));
+    put_int(record, "bytes", model->bytes);
+    put_text(record, "state", str_of(state_of(model)));
+    put(record, "path", model->folder ? json_object_new_string(model->folder) : NULL);
     json_object_array_add(records, record);
 }
 
@@ -40,7 +40,7 @@ bool command_list(struct call *call, struct error *err) {
     json *records = json_object_new_array();
     bool ok = hub_list(add_record, records, err);
     if (ok) {
-        if (as_json) puts(json_text(records));
+        if (as_json) output_json(json_object_get(records));
         else if (json_count(records)) print_table(records);
         else fputs("No models are cached; `ridge pull MODEL` downloads one.\n", stderr);
     }
