@@ -101,7 +101,7 @@ static void json_look_ups_check_types_and_ranges(void **state) {
 }
 
 static void json_files_hold_an_object(void **state) {
-    struct path file = path_in(*state, "a.json");
+    struct scratch_path file = path_in(*state, "a.json");
     json *value;
     write_file(file.text, STR("\xef\xbb\xbf{\"a\": 1}"));
     assert_ok((value = json_load(file.text, &err)));
@@ -117,7 +117,7 @@ static void json_files_hold_an_object(void **state) {
 static void a_file_reads_and_maps_whole(void **state) {
     static char content[200000];
     for (size_t i = 0; i < sizeof content; i++) content[i] = (char)(i % 251);
-    struct path file = path_in(*state, "file");
+    struct scratch_path file = path_in(*state, "file");
     struct str written = {content, sizeof content}, mapping;
     struct buf read = {.cap = sizeof content};
     write_file(file.text, written);

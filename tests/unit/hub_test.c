@@ -1,10 +1,8 @@
 /* Judging the cache without a network. Downloads are tested in cli/test_pull.py. */
-#include <ftw.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "test.h"
+#include "scratch.h"
 #include "weights/hub/snapshot.h"
 
 #define ID "owner/model"
@@ -17,28 +15,16 @@ static struct path in_repo(const char *name) {
 
 static void put(const char *name, const char *text) {
     assert_ok(path_make_parents(in_repo(name).text, &err));
-    FILE *file = fopen(in_repo(name).text, "w");
-    assert_non_null(file);
-    fputs(text, file);
-    fclose(file);
+    write_file(in_repo(name).text, str_of(text));
 }
 
 static int make_cache(void **state) {
-    char root[] = "/tmp/ridge-hub-XXXXXX";
-    if (!mkdtemp(root)) return 1;
-    setenv("HF_HUB_CACHE", root, true);
+    if (scratch_create(state)) return -1;
+    setenv("HF_HUB_CACHE", *state, true);
     setenv("HF_HUB_OFFLINE", "1", true);
     put("refs/main", COMMIT);
     put(SNAPSHOT "config.json", "{}");
     return 0;
-}
-
-static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *place) {
-    return remove(path);
-}
-
-static int remove_cache(void **state) {
-    return nftw(cache_root().text, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
 /* Resolves the model, and returns whether that wanted the hub: offline, each wish for it leaves a warning. */
@@ -100,10 +86,10 @@ static void file_names_never_climb(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(every_indexed_shard_is_required, make_cache, remove_cache),
-        cmocka_unit_test_setup_teardown(settings_need_no_weights, make_cache, remove_cache),
-        cmocka_unit_test_setup_teardown(notes_of_missing_files_spare_the_hub, make_cache, remove_cache),
-        cmocka_unit_test_setup_teardown(a_saved_listing_spares_the_hub, make_cache, remove_cache),
+        cmocka_unit_test_setup_teardown(every_indexed_shard_is_required, make_cache, scratch_remove),
+        cmocka_unit_test_setup_teardown(settings_need_no_weights, make_cache, scratch_remove),
+        cmocka_unit_test_setup_teardown(notes_of_missing_files_spare_the_hub, make_cache, scratch_remove),
+        cmocka_unit_test_setup_teardown(a_saved_listing_spares_the_hub, make_cache, scratch_remove),
         cmocka_unit_test(file_names_never_climb),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -23,7 +23,7 @@ static inline void link_model(const char *folder, const char *name) {
 
 /* A file as its JSON text and, in a safetensors file, the data after that. */
 struct editable {
-    struct path path;
+    struct scratch_path path;
     struct buf bytes;
     struct str text, data;
 };

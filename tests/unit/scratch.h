@@ -12,15 +12,15 @@
 
 #define scratch_test(test) cmocka_unit_test_setup_teardown(test, scratch_create, scratch_remove)
 
-struct path {
+struct scratch_path {
     char text[PATH_MAX];
 };
 
 /* Lasts to the end of the enclosing statement. */
 #define IN(folder, name) (path_in(folder, name).text)
 
-static inline struct path path_in(const char *folder, const char *name) {
-    struct path path;
+static inline struct scratch_path path_in(const char *folder, const char *name) {
+    struct scratch_path path;
     assert_in_range(snprintf(path.text, sizeof path.text, "%s/%s", folder, name), 0, sizeof path.text - 1);
     return path;
 }
