@@ -103,6 +103,9 @@ class Terminal:
     def wait_for_prompt(self):
         """Keys that come before the program sleeps in its read would meet the terminal's own line editing."""
         self.expect("> ")
+        self.wait_for_read()
+
+    def wait_for_read(self):
         with open(f"/proc/{self.process.pid}/stat") as stat:
             while stat.read().rpartition(") ")[2][0] != "S":
                 stat.seek(0)
@@ -154,6 +157,7 @@ def test_ctrl_c_ends_only_the_reply(terminal):
     t.expect("OK.")
     t.type("never sent")
     t.expect("sent")
+    t.wait_for_read()  # libedit sees a signal only as an interrupted read
     t.send("\x03")
     t.type("Say hello forever\r")
     t.expect("hello hello")
