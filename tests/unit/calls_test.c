@@ -182,6 +182,10 @@ static void a_value_loses_one_newline_at_each_end_and_nothing_else(void **state)
     static const struct example examples[] = {
         VALUE("s", "\n  a\t\r\n\n", "\"\\n  a\\t\\r\\n\\n\""),
         VALUE("s", "", "\"\""),
+        VALUE("s", "\n", "\"\\n\""),
+        VALUE("s", "</parameter>", "\"</parameter>\""),
+        {OPEN "<parameter=s>\n</parameter>\n" CLOSE, CALLED("{\"s\":\"\"}")},
+        {OPEN "<parameter=optional>\n</parameter>\n" PARAMETER("i", "1") CLOSE, CALLED("{\"optional\":\"\",\"i\":1}")},
         VALUE("s", "&lt; \"\\n\" \x1f 的😀", "\"&lt; \\\"\\\\n\\\" \\u001f 的😀\""),
         VALUE("s", "\xe7\x9a", "\"\xef\xbf\xbd\""),
         VALUE("either", " 1", "\" 1\""),

@@ -170,6 +170,7 @@ static void numbers_are_those_of_json(void **state) {
 }
 
 #define P(name, value) "<parameter=" name ">\n" value "\n</parameter>\n"
+#define EMPTY(name) "<parameter=" name ">\n</parameter>\n"
 
 static void xml_calls_are_held_to_their_parameters(void **state) {
     static const struct example examples[] = {
@@ -182,6 +183,10 @@ static void xml_calls_are_held_to_their_parameters(void **state) {
           P("a", "x\n</parameter>") P("b", "<parameter=a>")},
          {"", P("b", "x"), P("a", "x") P("a", "x"), P("a", "x") P("c", "x"), P("a", "<|im_end|>"),
           P("a", "x\n</parameter>\n</function>")}},
+        {"{'properties': {'a': {'type': ['null', 'string']}, 'b': {'type': 'integer'}, 'c': {}}}",
+         {EMPTY("a"), EMPTY("a") P("b", "1") EMPTY("c"), P("a", "</parameter>"), P("a", "</parameter>\n</p>")},
+         {EMPTY("b"), EMPTY("a") P("b", "x"), EMPTY("a") P("a", "x"), P("a", "</parameter>\n</function>"),
+          "<parameter=b>1\n</parameter>\n"}},
         {"{'properties': {'a': {'type': ['boolean', 'null']}, 'b': {'enum': ['x y', true]}, 'c': {'type': 'array'}}}",
          {P("a", "True") P("b", "x y"), P("a", "false"), P("b", "True") P("a", "None"), P("c", "[true, 'a']")},
          {P("a", "yes"), P("b", "'x y'"), P("b", "False"), P("c", "[True]"), P("c", "[1")}},

@@ -8,8 +8,9 @@
 enum { ARGUMENTS_MAX_DEPTH = 100 };
 
 /* Reads from after the first "<parameter=" through "</function>". A value is what stands between the newline after its
- * key and "\n</parameter>\n", if another parameter or the function's end follows; all else is data. It becomes JSON of
- * a type that the schema allows, if it reads as that, and otherwise a string. */
+ * key and "\n</parameter>\n", if another parameter or the function's end follows; all else is data. In an empty one
+ * the two newlines may be the same. It becomes JSON of a type that the schema allows, if it reads as that, and
+ * otherwise a string. */
 struct xml_arguments {
     const json *parameters; /* the tool's schema */
     enum { XML_KEY, XML_AFTER_KEY, XML_UNDECIDED, XML_STRING } place;

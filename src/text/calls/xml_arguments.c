@@ -71,13 +71,16 @@ static void add_to_value(struct xml_arguments *a, char c, struct buf *out) {
         json_escape(c, out);
         return;
     }
+    bool ends_tag_line = a->place == XML_AFTER_KEY && c == '\n';
+    a->place = XML_UNDECIDED;
+    if (ends_tag_line) return;
     buf_add_byte(&a->text, c);
     json_syntax_add(&a->syntax, c);
     if (!may_convert(a)) begin_string(a, out);
 }
 
 static void end_value(struct xml_arguments *a, struct buf *out) {
-    if (a->place == XML_UNDECIDED) {
+    if (a->place != XML_STRING) {
         struct str value = converted(a);
         if (value.n) buf_add(out, value);
         else begin_string(a, out);
@@ -89,10 +92,6 @@ bool xml_arguments_add(struct xml_arguments *a, char c, struct buf *out) {
     if (a->place == XML_KEY) {
         add_to_key(a, c, out);
         return false;
-    }
-    if (a->place == XML_AFTER_KEY) {
-        a->place = XML_UNDECIDED;
-        if (c == '\n') return false;
     }
     buf_add_byte(&a->ending, c);
     while (!str_starts(BEFORE_PARAMETER, buf_str(&a->ending)) && !str_starts(BEFORE_END, buf_str(&a->ending))) {
