@@ -62,6 +62,22 @@ def test_a_tool_round_trip(api, stream):
     assert second.raw.id != first.raw.id
 
 
+def tool_with(name, *parameters):
+    schema = {"type": "object", "properties": {key: {"type": "string"} for key in parameters}, "required": parameters}
+    return TOOLS[name] | {"parameters": schema}
+
+
+def test_a_forgotten_parameter_is_asked_for(server):
+    reply = Chat(server.url).both("Read a.txt", [tool_with("read_file", "path", "zone")], limit=100)
+    ((_, arguments),) = reply.calls
+    assert (reply.finish, list(arguments), arguments["path"]) == ("calls", ["path", "zone"], "a.txt")
+
+
+def test_a_parameter_too_many_ends_the_call(server):
+    reply = Chat(server.url).both("Save this as a.txt:\nhello", [tool_with("write_file", "path")], limit=100)
+    assert (reply.finish, reply.calls) == ("calls", [("write_file", {"path": "a.txt"})])
+
+
 @pytest.mark.parametrize("content", ["007", "null", '{"a": 1}', "a &amp; b"])
 def test_a_string_stays_a_string(api, content):
     reply = api.ask(f"Save this as notes.txt:\n{content}", SAVE)

@@ -204,6 +204,15 @@ static void markup_inside_a_value_is_data(void **state) {
     check(*state, examples, COUNT(examples));
 }
 
+static void the_grammar_may_overrule_how_a_value_ended(void **state) {
+    static const struct example examples[] = {
+        {OPEN PARAMETER("s", "x") "</function>\n" PARAMETER("i", "1") CLOSE, CALLED("{\"s\":\"x\",\"i\":1}")},
+        {OPEN PARAMETER("s", "x") "<parameter=" CLOSE X, CALLED_X CALLED_X},
+        {OPEN PARAMETER("s", "x") "</function>\n<para> a", CALLED_X "«t»<para> a"},
+    };
+    check(*state, examples, COUNT(examples));
+}
+
 static void values_are_typed_by_the_schema(void **state) {
     static const struct example examples[] = {
         VALUE("s", "007", "\"007\""),
@@ -285,7 +294,7 @@ static void json_arguments_pass_as_written(void **state) {
 static void a_call_streams_while_it_is_written(void **state) {
     static const struct example examples[] = {
         {"a <b \n<tool", "«t»a <b", UNENDED},
-        {OPEN "<parameter=", "«c»f«a»{\"", UNENDED},
+        {OPEN "<parameter=", "«c»f«a»{", UNENDED},
         {OPEN "<parameter=s>\n1\xe7", "«c»f«a»{\"s\":\"1", UNENDED},
         {OPEN "<parameter=s>\nab\n</param", "«c»f«a»{\"s\":\"ab", UNENDED},
         {OPEN "<parameter=optional>\nno more", "«c»f«a»{\"optional\":\"no more", UNENDED},
@@ -442,6 +451,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_value_loses_one_newline_at_each_end_and_nothing_else),
         cmocka_unit_test(markup_inside_a_value_is_data),
+        cmocka_unit_test(the_grammar_may_overrule_how_a_value_ended),
         cmocka_unit_test(values_are_typed_by_the_schema),
         cmocka_unit_test(what_does_not_convert_is_passed_on_as_text),
         cmocka_unit_test(white_space_around_calls_is_not_text),

@@ -187,6 +187,9 @@ static void xml_calls_are_held_to_their_parameters(void **state) {
          {EMPTY("a"), EMPTY("a") P("b", "1") EMPTY("c"), P("a", "</parameter>"), P("a", "</parameter>\n</p>")},
          {EMPTY("b"), EMPTY("a") P("b", "x"), EMPTY("a") P("a", "x"), P("a", "</parameter>\n</function>"),
           "<parameter=b>1\n</parameter>\n"}},
+        {"{'properties': {'a': {}, 'b': {}}, 'required': ['a', 'b']}",
+         {P("a", "x") "</function>\n" P("b", "x"), P("a", "x") P("b", "x") "<parameter="},
+         {P("a", "x") "<parameter=", P("a", "x") "</function>\n" P("a", "x"), P("a", "x") "</function>\n"}},
         {"{'properties': {'a': {'type': ['boolean', 'null']}, 'b': {'enum': ['x y', true]}, 'c': {'type': 'array'}}}",
          {P("a", "True") P("b", "x y"), P("a", "false"), P("b", "True") P("a", "None"), P("c", "[true, 'a']")},
          {P("a", "yes"), P("b", "'x y'"), P("b", "False"), P("c", "[True]"), P("c", "[1")}},
@@ -238,6 +241,7 @@ static void bad_schemas_are_refused(void **state) {
     for (int i = 0; i < COUNT(cases); i++) assert_fails(try_schema(cases[i][0], &err), cases[i][1]);
     assert_fails(try_tool(CALLS_XML, "{'type': 'string'}", &err), "f: no object of arguments");
     assert_fails(try_tool(CALLS_XML, "{'properties': {'a>b': {}}}", &err), "f: the parameter name");
+    assert_fails(try_tool(CALLS_XML, "{'properties': {'</function': {}}}", &err), "f: the parameter name");
 }
 
 static void schemas_past_the_limits_are_refused(void **state) {

@@ -9,7 +9,10 @@ enum {
 /* White space is bounded, since a model that may write it for ever sometimes does. What follows (= only tells the
  * compiler what can come next, so that it settles most tokens ahead of time. A Regex is never inlined, so its masks
  * are worked out once however many rules start with it. Numbers are not one, because xgrammar 0.2.9 lets
- * the usual expression match 01. */
+ * the usual expression match 01.
+ *
+ * Up to its last byte, either end of a text could be data, so refusing the wrong one would trap the model in the text.
+ * Instead each may be followed by the other, and the parser goes by the second. */
 static const char common_rules[] =
     "ws ::= Regex(\"( |\\n[ \\t]{0,32})?\") (=[\\]\\[{}\",:0-9tfn\\-])\n"
     "colon ::= ws \":\" ws\n"
@@ -27,8 +30,8 @@ static const char common_rules[] =
     "text ::= TagDispatch(excludes=(\"\\n</parameter>\\n<parameter=\", \"\\n</parameter>\\n</function>\"))\n"
     "any_name ::= Regex(\"[-._0-9A-Za-z]+\")\n"
     "first_parameter ::= Regex(\"<parameter=\")\n"
-    "next_parameter ::= Regex(\"\\n</parameter>\\n<parameter=\")\n"
-    "last_parameter ::= Regex(\"\\n</parameter>\\n\")\n"
+    "next_parameter ::= Regex(\"\\n</parameter>\\n(</function>\\n)?<parameter=\")\n"
+    "last_parameter ::= Regex(\"\\n</parameter>\\n(<parameter=)?\")\n"
     "before_arguments ::= comma \"\\\"arguments\\\"\" colon\n";
 
 struct ebnf ebnf_create(void) {

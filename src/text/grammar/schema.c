@@ -61,8 +61,8 @@ static void add_array(struct walk *w, struct buf *body, const json *schema, bool
 /* A key and its value. A NULL name is any key. */
 static int member_rule(struct walk *w, const char *name, const json *schema, enum style style, bool forced) {
     bool xml = style == STYLE_PARAMETERS;
-    if (xml && name && strpbrk(name, ">\n") && !w->failed)
-        check(w, fail(w->err, "the parameter name \"%.100s\" cannot hold \">\" or a newline", name));
+    if (xml && name && strpbrk(name, "<>\n") && !w->failed)
+        check(w, fail(w->err, "the parameter name \"%.100s\" cannot hold <, > or a newline", name));
     int value = rule_of(w, schema, xml ? STYLE_BARE : STYLE_JSON, forced);
     if (!value) return 0;
     struct buf body = EBNF_BODY;
