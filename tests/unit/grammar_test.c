@@ -88,6 +88,8 @@ static void check_example(struct grammar *g, const struct example *e, const char
     grammar_free(g);
 }
 
+#define D32 "12345678901234567890123456789012"
+
 static void json_is_held_to_its_schema(void **state) {
     static const struct example examples[] = {
         {"{'type': 'object'}",
@@ -116,6 +118,8 @@ static void json_is_held_to_its_schema(void **state) {
         {"{'type': 'string', 'pattern': '^(a$'}", {"'b'"}, {"1"}},
         {"{'type': 'string', 'pattern': '^((a{200}){200}){200}$'}", {"'b'"}, {"1"}},
         {"{'type': 'integer', 'exclusiveMinimum': 98.5}", {"99", "100", "12345678901234567"}, {"98", "-100", "099"}},
+        {"{'type': 'number'}", {D32 "." D32}, {D32 "1", "0." D32 "1", "1e" D32 "1"}},
+        {"{'type': 'integer', 'minimum': 0}", {D32}, {D32 D32}},
         {"{'type': 'integer', 'anyOf': [{'maximum': 1}, {'minimum': 5}]}", {"-70", "1", "5"}, {"3", "'a'"}},
         {"{'allOf': [{'$ref': '#/$defs/a'}, {'properties': {'b': {}}, 'required': ['b']}],"
          " '$defs': {'a': {'properties': {'a': {'const': 1}}, 'required': ['a']}}}",

@@ -134,7 +134,7 @@ static void add_magnitudes(struct buf *body, const char *sign, double low, doubl
     int digits = 1;
     for (; next_power <= from; digits++) next_power *= 10;
     add_runs(body, sign, from, next_power - 1);
-    buf_printf(body, " | \"%s\" [1-9] [0-9]{%d,}", sign, digits);
+    buf_printf(body, " | \"%s\" [1-9] [0-9]{%d} more_digits", sign, digits);
 }
 
 void scalar_integer(struct ebnf *e, struct buf *body, const json *schema) {
