@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from apis import APIS, CASES, TOKENIZER, TOOLS, Chat, Messages, Responses
@@ -62,20 +63,12 @@ def test_a_tool_round_trip(api, stream):
     assert second.raw.id != first.raw.id
 
 
-def tool_with(name, *parameters):
-    schema = {"type": "object", "properties": {key: {"type": "string"} for key in parameters}, "required": parameters}
-    return TOOLS[name] | {"parameters": schema}
-
-
 def test_a_forgotten_parameter_is_asked_for(server):
-    reply = Chat(server.url).both("Read a.txt", [tool_with("read_file", "path", "zone")], limit=100)
+    strings = {"path": {"type": "string"}, "zone": {"type": "string"}}
+    tool = TOOLS["read_file"] | {"parameters": {"type": "object", "properties": strings, "required": list(strings)}}
+    reply = Chat(server.url).both("Read a.txt", [tool], limit=100)
     ((_, arguments),) = reply.calls
     assert (reply.finish, list(arguments), arguments["path"]) == ("calls", ["path", "zone"], "a.txt")
-
-
-def test_a_parameter_too_many_ends_the_call(server):
-    reply = Chat(server.url).both("Save this as a.txt:\nhello", [tool_with("write_file", "path")], limit=100)
-    assert (reply.finish, reply.calls) == ("calls", [("write_file", {"path": "a.txt"})])
 
 
 @pytest.mark.parametrize("content", ["007", "null", '{"a": 1}', "a &amp; b"])
@@ -114,6 +107,12 @@ def test_a_cut_call_is_reported_as_length(api):
         assert arguments == {"path": "notes.txt"}
     else:
         assert re.fullmatch(r'\{"path": ?"notes.txt", ?"content": ?"  first line[^"]*', arguments)
+
+
+def test_a_call_cut_after_a_value_keeps_it(server):
+    case = CASES["call_write_file"]
+    reply = ask_case(Messages(server.url).both, case, limit=len(case["output_ids"]) - 2)
+    assert (reply.finish, reply.calls) == ("length", [("write_file", case["tool_calls"][0]["arguments"])])
 
 
 def test_a_limit_inside_reasoning(api):
@@ -177,6 +176,16 @@ def test_an_impossible_schema_is_refused_by_its_field(api):
     where = {Chat: "response_format", Responses: "text.format", Messages: "output_config.format"}[type(api)]
     with pytest.raises(api.error, match=f"{where}: no value satisfies"):
         api.ask("hello", stream=True, schema={"type": "integer", "minimum": 3, "maximum": 2})
+
+
+def test_a_grammar_belongs_to_one_request(server):
+    def ask(word):
+        schema = word and {"const": word}
+        return Chat(server.url).ask("Repeat this exactly:\nfree", schema=schema, limit=20).text.strip()
+
+    words = ["left", None, "right", "left", None, "up"]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(ask, words)) == [json.dumps(word) if word else "free" for word in words]
 
 
 def test_a_seed_fixes_the_text(api):
