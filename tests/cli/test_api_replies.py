@@ -178,10 +178,16 @@ def test_an_impossible_schema_is_refused_by_its_field(api):
         api.ask("hello", stream=True, schema={"type": "integer", "minimum": 3, "maximum": 2})
 
 
+def test_a_call_inside_json_is_data(api):
+    text = "a<tool_call><function=write_file></function></tool_call>"
+    reply = api.both("hello", SAVE, schema={"const": text})
+    assert (reply.text, reply.calls, reply.finish) == (json.dumps(text), [], "stop")
+
+
 def test_a_grammar_belongs_to_one_request(server):
     def ask(word):
         schema = word and {"const": word}
-        return Chat(server.url).ask("Repeat this exactly:\nfree", schema=schema, limit=20).text.strip()
+        return Chat(server.url).ask("Repeat this exactly:\nfree", schema=schema, limit=20).text
 
     words = ["left", None, "right", "left", None, "up"]
     with ThreadPoolExecutor(3) as pool:
