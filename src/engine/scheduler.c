@@ -101,23 +101,44 @@ static void start_with_decode_rows(struct scheduler *s, struct step *step) {
     }
 }
 
+static int prompt_left(const struct sequence *q) {
+    return q->request.n_prompt - q->pos;
+}
+
 /* The cuts depend on the request alone, so that a back end which rounds by chunk gives the same text under any load. */
 static int chunk_end(const struct scheduler *s, const struct sequence *q) {
-    int end = q->pos + MIN(s->chunk_rows - q->pos % s->chunk_rows, q->request.n_prompt - q->pos);
+    int end = q->pos + MIN(s->chunk_rows - q->pos % s->chunk_rows, prompt_left(q));
     return s->slots->size.state && q->request.checkpoint > q->pos ? MIN(end, q->request.checkpoint) : end;
 }
 
-static void add_prompt_chunks(struct scheduler *s, struct step *step) {
-    int rows_left = s->chunk_rows;
+static struct sequence *nearest_its_reply(const struct scheduler *s) {
+    struct sequence *nearest = NULL;
     for (int i = 0; i < s->n_running; i++) {
         struct sequence *q = s->sequences[i];
-        if (!sequence_in_prompt(q)) continue;
-        int n_rows = chunk_end(s, q) - q->pos;
-        if (n_rows > rows_left) continue;
-        add_span(step, q, n_rows);
-        step->has_prompt = true;
-        rows_left -= n_rows;
+        if (sequence_in_prompt(q) && (!nearest || prompt_left(q) < prompt_left(nearest))) nearest = q;
     }
+    return nearest;
+}
+
+/* Returns the rows that are then left. */
+static int add_chunk_if_it_fits(struct scheduler *s, struct step *step, struct sequence *q, int rows_left) {
+    int n_rows = chunk_end(s, q) - q->pos;
+    if (n_rows > rows_left) return rows_left;
+    add_span(step, q, n_rows);
+    step->has_prompt = true;
+    return rows_left - n_rows;
+}
+
+/* Oldest first, but every other time the shortest goes before them: a short prompt does not wait for the whole of a
+ * long one, and a stream of short ones cannot starve it. */
+static void add_prompt_chunks(struct scheduler *s, struct step *step) {
+    struct sequence *first = s->shortest_first ? nearest_its_reply(s) : NULL;
+    int rows_left = first ? add_chunk_if_it_fits(s, step, first, s->chunk_rows) : s->chunk_rows;
+    for (int i = 0; i < s->n_running; i++) {
+        struct sequence *q = s->sequences[i];
+        if (q != first && sequence_in_prompt(q)) rows_left = add_chunk_if_it_fits(s, step, q, rows_left);
+    }
+    s->shortest_first = step->has_prompt && !s->shortest_first;
 }
 
 bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err) {

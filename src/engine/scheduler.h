@@ -1,6 +1,6 @@
 /* Decides what each step computes: a row for every sequence that is decoding, and up to chunk_rows of prompts.
  *
- * Age settles everything. Sequences are admitted in order of arrival and the youngest is preempted first, so those that
+ * Age settles who runs. Sequences are admitted in order of arrival and the youngest is preempted first, so those that
  * run are always the oldest. The very oldest may take every page, and the pool holds a whole context, so it always
  * advances: there is no deadlock and no starvation. */
 #pragma once
@@ -12,7 +12,8 @@ struct scheduler {
     int chunk_rows;
     struct sequence **sequences; /* oldest first, and owned: n_running with a slot, then those that wait */
     int n, n_running, room;
-    bool may_admit; /* a sequence has come or gone since admission was last tried */
+    bool shortest_first; /* in the next step with prompts */
+    bool may_admit;      /* a sequence has come or gone since admission was last tried */
     int64_t n_preemptions;
 };
 

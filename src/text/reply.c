@@ -16,8 +16,7 @@ struct reply {
     struct reply_tally tally;
     bool reasoning;
     bool may_open;  /* the next token is the first, and the tags count */
-    bool after_tag; /* nothing but padding has come since a tag, or before a JSON answer */
-    bool in_json;   /* whose strings may hold anything, so no call is looked for */
+    bool after_tag; /* nothing but padding has come since a tag */
     bool over;
     struct utf8_stream utf8;
     struct buf characters; /* of one token */
@@ -59,8 +58,7 @@ struct reply *reply_open(const struct reply_setup *setup) {
     struct reply *r = allocate(1, sizeof *r);
     r->setup = *setup;
     r->may_open = !setup->raw && tokenizer_find(setup->tokenizer, THINK_END) >= 0;
-    r->reasoning = r->may_open && reply_starts_in_reasoning(setup->prompt);
-    r->after_tag = r->reasoning || (!setup->raw && setup->rules.schema);
+    r->reasoning = r->after_tag = r->may_open && reply_starts_in_reasoning(setup->prompt);
     r->characters.cap = r->thought.cap = r->text.cap = SIZE_MAX; /* the context bounds them */
     r->stops = stops_create(setup->stops, setup->n_stops);
 
@@ -86,7 +84,7 @@ static void take_characters(struct reply *r) {
         settle_thought(r, r->thought.n - scanner_unsettled(r->lookout));
     } else {
         settle_thought(r, r->thought.n);
-        if (r->scanner && !r->in_json) scanner_add(r->scanner, characters);
+        if (r->scanner) scanner_add(r->scanner, characters);
         else take_part(r, REPLY_TEXT, characters);
     }
     buf_cut(&r->characters, 0);
@@ -99,10 +97,7 @@ static bool is_padding(const struct reply *r, char c) {
 
 static void add_bytes(struct reply *r, struct str bytes) {
     while (r->after_tag && bytes.n && is_padding(r, bytes.p[0])) bytes = str_slice(bytes, 1, bytes.n);
-    if (bytes.n && r->after_tag) {
-        r->after_tag = false;
-        r->in_json = r->setup.rules.schema && !r->reasoning && bytes.p[0] != '<';
-    }
+    if (bytes.n) r->after_tag = false;
     utf8_stream_add(&r->utf8, bytes, &r->characters);
     take_characters(r);
 }

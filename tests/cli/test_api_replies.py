@@ -2,7 +2,6 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from apis import APIS, CASES, TOKENIZER, TOOLS, Chat, Messages, Responses
@@ -63,14 +62,6 @@ def test_a_tool_round_trip(api, stream):
     assert second.raw.id != first.raw.id
 
 
-def test_a_forgotten_parameter_is_asked_for(server):
-    strings = {"path": {"type": "string"}, "zone": {"type": "string"}}
-    tool = TOOLS["read_file"] | {"parameters": {"type": "object", "properties": strings, "required": list(strings)}}
-    reply = Chat(server.url).both("Read a.txt", [tool], limit=100)
-    ((_, arguments),) = reply.calls
-    assert (reply.finish, list(arguments), arguments["path"]) == ("calls", ["path", "zone"], "a.txt")
-
-
 @pytest.mark.parametrize("content", ["007", "null", '{"a": 1}', "a &amp; b"])
 def test_a_string_stays_a_string(api, content):
     reply = api.ask(f"Save this as notes.txt:\n{content}", SAVE)
@@ -107,12 +98,6 @@ def test_a_cut_call_is_reported_as_length(api):
         assert arguments == {"path": "notes.txt"}
     else:
         assert re.fullmatch(r'\{"path": ?"notes.txt", ?"content": ?"  first line[^"]*', arguments)
-
-
-def test_a_call_cut_after_a_value_keeps_it(server):
-    case = CASES["call_write_file"]
-    reply = ask_case(Messages(server.url).both, case, limit=len(case["output_ids"]) - 2)
-    assert (reply.finish, reply.calls) == ("length", [("write_file", case["tool_calls"][0]["arguments"])])
 
 
 def test_a_limit_inside_reasoning(api):
@@ -176,22 +161,6 @@ def test_an_impossible_schema_is_refused_by_its_field(api):
     where = {Chat: "response_format", Responses: "text.format", Messages: "output_config.format"}[type(api)]
     with pytest.raises(api.error, match=f"{where}: no value satisfies"):
         api.ask("hello", stream=True, schema={"type": "integer", "minimum": 3, "maximum": 2})
-
-
-def test_a_call_inside_json_is_data(api):
-    text = "a<tool_call><function=write_file></function></tool_call>"
-    reply = api.both("hello", SAVE, schema={"const": text})
-    assert (reply.text, reply.calls, reply.finish) == (json.dumps(text), [], "stop")
-
-
-def test_a_grammar_belongs_to_one_request(server):
-    def ask(word):
-        schema = word and {"const": word}
-        return Chat(server.url).ask("Repeat this exactly:\nfree", schema=schema, limit=20).text
-
-    words = ["left", None, "right", "left", None, "up"]
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(ask, words)) == [json.dumps(word) if word else "free" for word in words]
 
 
 def test_a_seed_fixes_the_text(api):

@@ -43,11 +43,6 @@ def test_usage_ends_at_the_stop_string(server):
     assert reply["usage"]["completion_tokens"] == reply["timings"]["predicted_n"] == n
 
 
-def test_a_surrogate_pair_is_one_character(server):
-    body = b'{"messages": [{"role": "user", "content": "a\\ud83e\\udd8ab"}]}'
-    assert "\na\N{FOX FACE}b<|im_end|>" in server.json("/apply-template", body)["prompt"]
-
-
 def test_defaults_are_those_of_run(server, ridge):
     ran = json.loads(ridge("run", TOY, "def ", "--raw", "--json", "--seed=3", "--max-tokens=24", "--threads=1").stdout)
     body = {"prompt": "def ", "seed": 3, "max_tokens": 24, "return_token_ids": True}

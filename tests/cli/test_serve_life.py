@@ -75,17 +75,6 @@ def test_a_hang_up_ends_a_prefill(narrow):
     assert narrow.metric("vllm:generation_tokens_total") == generated
 
 
-def test_a_retry_reuses_the_prefill_of_a_dropped_request(narrow):
-    chat = {"messages": [{"role": "user", "content": "Say left forever " * 20}]}
-    generated = narrow.metric("vllm:generation_tokens_total")
-    connection = narrow.send("/v1/chat/completions", chat | {"ignore_eos": True})
-    wait_until(lambda: narrow.metric("vllm:generation_tokens_total") > generated)
-    connection.close()
-    wait_until(lambda: load(narrow) == (0, 0))
-    timings = narrow.json("/v1/chat/completions", chat | {"max_tokens": 1})["timings"]
-    assert timings["prompt_n"] <= 8 < timings["cache_n"]
-
-
 def test_a_stream_flows_during_a_long_prompt(start_server):
     with start_server(TOY, "--chunk", 8) as server:
         running = server.send(COMPLETIONS, ENDLESS)

@@ -182,10 +182,6 @@ static void a_value_loses_one_newline_at_each_end_and_nothing_else(void **state)
     static const struct example examples[] = {
         VALUE("s", "\n  a\t\r\n\n", "\"\\n  a\\t\\r\\n\\n\""),
         VALUE("s", "", "\"\""),
-        VALUE("s", "\n", "\"\\n\""),
-        VALUE("s", "</parameter>", "\"</parameter>\""),
-        {OPEN "<parameter=s>\n</parameter>\n" CLOSE, CALLED("{\"s\":\"\"}")},
-        {OPEN "<parameter=optional>\n</parameter>\n" PARAMETER("i", "1") CLOSE, CALLED("{\"optional\":\"\",\"i\":1}")},
         VALUE("s", "&lt; \"\\n\" \x1f 的😀", "\"&lt; \\\"\\\\n\\\" \\u001f 的😀\""),
         VALUE("s", "\xe7\x9a", "\"\xef\xbf\xbd\""),
         VALUE("either", " 1", "\" 1\""),
@@ -200,15 +196,6 @@ static void markup_inside_a_value_is_data(void **state) {
         VALUE("s", "a\n</parameter>\n<parameter b>", "\"a\\n</parameter>\\n<parameter b>\""),
         VALUE("s", OPEN "<parameter=i></think><|im_start|>",
               "\"<tool_call>\\n<function=f>\\n<parameter=i></think><|im_start|>\""),
-    };
-    check(*state, examples, COUNT(examples));
-}
-
-static void the_grammar_may_overrule_how_a_value_ended(void **state) {
-    static const struct example examples[] = {
-        {OPEN PARAMETER("s", "x") "</function>\n" PARAMETER("i", "1") CLOSE, CALLED("{\"s\":\"x\",\"i\":1}")},
-        {OPEN PARAMETER("s", "x") "<parameter=" CLOSE X, CALLED_X CALLED_X},
-        {OPEN PARAMETER("s", "x") "</function>\n<para> a", CALLED_X "«t»<para> a"},
     };
     check(*state, examples, COUNT(examples));
 }
@@ -294,7 +281,7 @@ static void json_arguments_pass_as_written(void **state) {
 static void a_call_streams_while_it_is_written(void **state) {
     static const struct example examples[] = {
         {"a <b \n<tool", "«t»a <b", UNENDED},
-        {OPEN "<parameter=", "«c»f«a»{", UNENDED},
+        {OPEN "<parameter=", "«c»f«a»{\"", UNENDED},
         {OPEN "<parameter=s>\n1\xe7", "«c»f«a»{\"s\":\"1", UNENDED},
         {OPEN "<parameter=s>\nab\n</param", "«c»f«a»{\"s\":\"ab", UNENDED},
         {OPEN "<parameter=optional>\nno more", "«c»f«a»{\"optional\":\"no more", UNENDED},
@@ -451,7 +438,6 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_value_loses_one_newline_at_each_end_and_nothing_else),
         cmocka_unit_test(markup_inside_a_value_is_data),
-        cmocka_unit_test(the_grammar_may_overrule_how_a_value_ended),
         cmocka_unit_test(values_are_typed_by_the_schema),
         cmocka_unit_test(what_does_not_convert_is_passed_on_as_text),
         cmocka_unit_test(white_space_around_calls_is_not_text),

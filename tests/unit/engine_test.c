@@ -119,11 +119,27 @@ static void streams_flow_while_prompts_are_computed(void **state) {
     step(r, 1);
     add(r, greedy_request(r->text, 10 * 32 + 2, 1, &slow));
     for (int i = 0; i < COUNT(quick); i++) add(r, greedy_request(r->text, 10, 1, &quick[i]));
-    step(r, 10);
-    assert_int_equal(stream.n, 11);
-    assert_int_equal(slow.n + quick[0].n, 0);
+    step(r, 11); /* ten whole chunks of the slow one, and one that the quick ones share */
+    assert_int_equal(stream.n, 12);
+    assert_int_equal(quick[0].n + quick[1].n + quick[2].n, 3);
+    assert_int_equal(slow.n, 0);
     step(r, 1);
-    assert_int_equal(slow.n + quick[0].n + quick[1].n + quick[2].n, 4);
+    assert_int_equal(slow.n, 1);
+    rig_free(r);
+}
+
+static void a_short_prompt_does_not_wait_for_a_long_one(void **state) {
+    struct rig *r = rig_open(RECURRENT, 2, 640, 20);
+    struct answer long_one, short_one;
+    add(r, greedy_request(r->text, 10 * 32, 1, &long_one));
+    for (int i = 0; i < 9; i++) {
+        add(r, greedy_request(r->text + 1 + i, 20, 1, &short_one));
+        step(r, 2);
+        assert_int_equal(short_one.n, 1);
+    }
+    assert_int_equal(long_one.n, 0);
+    step(r, 1); /* and it had every other step meanwhile */
+    assert_int_equal(long_one.n, 1);
     rig_free(r);
 }
 
@@ -248,6 +264,7 @@ int main(void) {
         cmocka_unit_test(bad_requests_are_refused),
         cmocka_unit_test(kv_grows_with_use_in_large_steps),
         cmocka_unit_test(streams_flow_while_prompts_are_computed),
+        cmocka_unit_test(a_short_prompt_does_not_wait_for_a_long_one),
         cmocka_unit_test(decoding_runs_ahead_but_not_past_the_end),
         cmocka_unit_test(a_newcomer_waits_only_for_the_step_in_flight),
         cmocka_unit_test(a_cancelled_prompt_stops_at_once_and_keeps_its_work),

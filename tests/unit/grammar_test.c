@@ -88,8 +88,6 @@ static void check_example(struct grammar *g, const struct example *e, const char
     grammar_free(g);
 }
 
-#define D32 "12345678901234567890123456789012"
-
 static void json_is_held_to_its_schema(void **state) {
     static const struct example examples[] = {
         {"{'type': 'object'}",
@@ -118,8 +116,6 @@ static void json_is_held_to_its_schema(void **state) {
         {"{'type': 'string', 'pattern': '^(a$'}", {"'b'"}, {"1"}},
         {"{'type': 'string', 'pattern': '^((a{200}){200}){200}$'}", {"'b'"}, {"1"}},
         {"{'type': 'integer', 'exclusiveMinimum': 98.5}", {"99", "100", "12345678901234567"}, {"98", "-100", "099"}},
-        {"{'type': 'number'}", {D32 "." D32}, {D32 "1", "0." D32 "1", "1e" D32 "1"}},
-        {"{'type': 'integer', 'minimum': 0}", {D32}, {D32 D32}},
         {"{'type': 'integer', 'anyOf': [{'maximum': 1}, {'minimum': 5}]}", {"-70", "1", "5"}, {"3", "'a'"}},
         {"{'allOf': [{'$ref': '#/$defs/a'}, {'properties': {'b': {}}, 'required': ['b']}],"
          " '$defs': {'a': {'properties': {'a': {'const': 1}}, 'required': ['a']}}}",
@@ -174,7 +170,6 @@ static void numbers_are_those_of_json(void **state) {
 }
 
 #define P(name, value) "<parameter=" name ">\n" value "\n</parameter>\n"
-#define EMPTY(name) "<parameter=" name ">\n</parameter>\n"
 
 static void xml_calls_are_held_to_their_parameters(void **state) {
     static const struct example examples[] = {
@@ -187,13 +182,6 @@ static void xml_calls_are_held_to_their_parameters(void **state) {
           P("a", "x\n</parameter>") P("b", "<parameter=a>")},
          {"", P("b", "x"), P("a", "x") P("a", "x"), P("a", "x") P("c", "x"), P("a", "<|im_end|>"),
           P("a", "x\n</parameter>\n</function>")}},
-        {"{'properties': {'a': {'type': ['null', 'string']}, 'b': {'type': 'integer'}, 'c': {}}}",
-         {EMPTY("a"), EMPTY("a") P("b", "1") EMPTY("c"), P("a", "</parameter>"), P("a", "</parameter>\n</p>")},
-         {EMPTY("b"), EMPTY("a") P("b", "x"), EMPTY("a") P("a", "x"), P("a", "</parameter>\n</function>"),
-          "<parameter=b>1\n</parameter>\n"}},
-        {"{'properties': {'a': {}, 'b': {}}, 'required': ['a', 'b']}",
-         {P("a", "x") "</function>\n" P("b", "x"), P("a", "x") P("b", "x") "<parameter="},
-         {P("a", "x") "<parameter=", P("a", "x") "</function>\n" P("a", "x"), P("a", "x") "</function>\n"}},
         {"{'properties': {'a': {'type': ['boolean', 'null']}, 'b': {'enum': ['x y', true]}, 'c': {'type': 'array'}}}",
          {P("a", "True") P("b", "x y"), P("a", "false"), P("b", "True") P("a", "None"), P("c", "[true, 'a']")},
          {P("a", "yes"), P("b", "'x y'"), P("b", "False"), P("c", "[True]"), P("c", "[1")}},
@@ -245,7 +233,6 @@ static void bad_schemas_are_refused(void **state) {
     for (int i = 0; i < COUNT(cases); i++) assert_fails(try_schema(cases[i][0], &err), cases[i][1]);
     assert_fails(try_tool(CALLS_XML, "{'type': 'string'}", &err), "f: no object of arguments");
     assert_fails(try_tool(CALLS_XML, "{'properties': {'a>b': {}}}", &err), "f: the parameter name");
-    assert_fails(try_tool(CALLS_XML, "{'properties': {'</function': {}}}", &err), "f: the parameter name");
 }
 
 static void schemas_past_the_limits_are_refused(void **state) {

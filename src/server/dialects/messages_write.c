@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/json_syntax.h"
 #include "server/dialects/emit.h"
 
 /* Claude Code gives up after ten minutes of nothing but pings. This is five. */
@@ -41,13 +40,18 @@ static void refuse(const struct refusal *refusal, struct buf *out) {
 }
 
 /* A whole reply needs an object even for a call that was cut off. That gets the members that are known to be whole,
- * which is also what the SDKs make of a stream that is cut. */
+ * which is also what the SDKs make of a stream that is cut inside a string. */
 static void emit_input(struct buf *out, struct str input) {
     size_t whole = 0;
-    struct json_syntax syntax = {.max_depth = JSON_MAX_DEPTH};
-    for (size_t i = 0; i < input.n && json_syntax_add(&syntax, input.p[i]); i++) {
-        struct json_syntax closed = syntax;
-        if (json_syntax_add(&closed, '}') && json_syntax_whole(&closed)) whole = i + 1;
+    bool quoted = false;
+    int depth = 0;
+    for (size_t i = 0; i < input.n; i++) {
+        char c = input.p[i];
+        if (c == '\\') i++;
+        else if (c == '"') quoted = !quoted;
+        if (quoted) continue;
+        depth += (c == '{' || c == '[') - (c == '}' || c == ']');
+        if ((c == ',' && depth == 1) || (c == '}' && depth == 0)) whole = i;
     }
     emit(out, "%r}", whole ? str_slice(input, 0, whole) : STR("{"));
 }

@@ -8,20 +8,18 @@
 enum { ARGUMENTS_MAX_DEPTH = 100 };
 
 /* Reads from after the first "<parameter=" through "</function>". A value is what stands between the newline after its
- * key and "\n</parameter>\n", if another parameter or the function's end follows; all else is data. In an empty one
- * the two newlines may be the same. It becomes JSON of a type that the schema allows, if it reads as that, and
- * otherwise a string. "</function>" also counts in place of a key, and after it another key may be added. */
+ * key and "\n</parameter>\n", if another parameter or the function's end follows; all else is data. It becomes JSON of
+ * a type that the schema allows, if it reads as that, and otherwise a string. */
 struct xml_arguments {
     const json *parameters; /* the tool's schema */
     enum { XML_KEY, XML_AFTER_KEY, XML_UNDECIDED, XML_STRING } place;
-    bool has_members;
     int types;                 /* that the value may have */
     struct json_syntax syntax; /* of an undecided value */
     struct buf text;           /* the key so far, or an undecided value */
     struct buf ending;         /* what may be the start of the value's end */
 };
 
-void xml_arguments_begin(struct xml_arguments *a, const json *parameters);
+void xml_arguments_begin(struct xml_arguments *a, const json *parameters, struct buf *out);
 bool xml_arguments_add(struct xml_arguments *a, char c, struct buf *out); /* true at the last byte */
 void xml_arguments_cut(struct xml_arguments *a, struct buf *out);         /* appends what is held back */
 void xml_arguments_free(struct xml_arguments *a);                         /* accepts {0} */

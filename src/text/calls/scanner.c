@@ -10,11 +10,10 @@
 struct frame {
     const char *head, *tail;
     const char *bare; /* a whole call without arguments */
-    const char *more; /* in place of the tail, a parameter that the grammar still asked for; or NULL */
 };
 
 static const struct frame xml_frame = {" <tool_call> <function=*> <parameter=", " </tool_call>",
-                                       " <tool_call> <function=*> </function> </tool_call>", " <parameter="};
+                                       " <tool_call> <function=*> </function> </tool_call>"};
 static const struct frame json_frame = {" <tool_call> { \"name\" : \"*\" , \"arguments\" : {", " } </tool_call>",
                                         " <tool_call> { \"name\" : \"*\" } </tool_call>"};
 
@@ -90,7 +89,7 @@ static void start_over(struct scanner *s) {
     while (!str_ends(held, str_slice(TAG, 0, of_tag))) of_tag--;
     settle(s, str_trim_end(str_slice(held, 0, held.n - of_tag)).n);
     size_t matched = of_tag ? 1 + of_tag : 0;
-    s->rest = (struct frame){s->frame->head + matched, s->frame->tail, s->frame->bare + matched, s->frame->more};
+    s->rest = (struct frame){s->frame->head + matched, s->frame->tail, s->frame->bare + matched};
     buf_cut(&s->name, 0);
 }
 
@@ -136,7 +135,7 @@ static void add_outside(struct scanner *s, char c) {
     begin_call(s);
     if (is_matched(s->rest.bare)) end_call(s);
     else if (s->frame == &json_frame) json_arguments_begin(&s->json);
-    else xml_arguments_begin(&s->xml, json_get(function, "parameters"));
+    else xml_arguments_begin(&s->xml, json_get(function, "parameters"), &s->out);
 }
 
 static void add_to_arguments(struct scanner *s, char c) {
@@ -144,19 +143,12 @@ static void add_to_arguments(struct scanner *s, char c) {
         s->place = IN_TAIL;
 }
 
-static void resume_arguments(struct scanner *s) {
-    s->place = IN_ARGUMENTS;
-    s->rest = *s->frame;
-}
-
 /* The arguments are whole, so a wrong tail does not undo the call: it is text. */
 static void add_to_tail(struct scanner *s, char c) {
     s->rest.tail = step(s->rest.tail, c);
-    s->rest.more = step(s->rest.more, c);
     buf_add_byte(&s->held, c);
-    if (is_matched(s->rest.tail) || is_matched(s->rest.more)) buf_cut(&s->held, 0);
-    if (is_matched(s->rest.more)) resume_arguments(s);
-    else if (is_matched(s->rest.tail) || (!s->rest.tail && !s->rest.more)) end_call(s);
+    if (is_matched(s->rest.tail)) buf_cut(&s->held, 0);
+    if (!s->rest.tail || !*s->rest.tail) end_call(s);
 }
 
 void scanner_add(struct scanner *s, struct str characters) {

@@ -4,27 +4,24 @@
 #define BEFORE_PARAMETER STR("\n</parameter>\n<parameter=")
 #define BEFORE_END STR("\n</parameter>\n</function>")
 
-static void begin_key(struct xml_arguments *a) {
+static void begin_key(struct xml_arguments *a, struct buf *out) {
     a->place = XML_KEY;
     buf_cut(&a->text, 0);
-}
-
-void xml_arguments_begin(struct xml_arguments *a, const json *parameters) {
-    a->parameters = parameters;
-    a->has_members = false;
-    a->text.cap = a->ending.cap = SIZE_MAX;
-    begin_key(a);
-}
-
-static void open_string(const struct xml_arguments *a, struct buf *out) {
     buf_add_byte(out, '"');
-    for (size_t i = 0; i < a->text.n; i++) json_escape(a->text.p[i], out);
 }
 
-static void end_key(struct xml_arguments *a, struct buf *out) {
-    if (a->has_members) buf_add_byte(out, ',');
-    a->has_members = true;
-    open_string(a, out);
+void xml_arguments_begin(struct xml_arguments *a, const json *parameters, struct buf *out) {
+    a->parameters = parameters;
+    a->text.cap = a->ending.cap = SIZE_MAX;
+    begin_key(a, out);
+}
+
+static void add_to_key(struct xml_arguments *a, char c, struct buf *out) {
+    if (c != '>') {
+        buf_add_byte(&a->text, c);
+        json_escape(c, out);
+        return;
+    }
     buf_add(out, STR("\":"));
     a->place = XML_AFTER_KEY;
     a->types = parameter_types(a->parameters, buf_str(&a->text).p);
@@ -32,20 +29,10 @@ static void end_key(struct xml_arguments *a, struct buf *out) {
     buf_cut(&a->text, 0);
 }
 
-/* Returns true if the function's end stands in place of the key. */
-static bool add_to_key(struct xml_arguments *a, char c, struct buf *out) {
-    if (c != '>') buf_add_byte(&a->text, c);
-    else if (!str_equal(buf_str(&a->text), STR("</function"))) end_key(a, out);
-    else {
-        begin_key(a);
-        return true;
-    }
-    return false;
-}
-
 static void begin_string(struct xml_arguments *a, struct buf *out) {
     a->place = XML_STRING;
-    open_string(a, out);
+    buf_add_byte(out, '"');
+    for (size_t i = 0; i < a->text.n; i++) json_escape(a->text.p[i], out);
 }
 
 /* The types, other than a string, of JSON that starts with this byte. */
@@ -84,16 +71,13 @@ static void add_to_value(struct xml_arguments *a, char c, struct buf *out) {
         json_escape(c, out);
         return;
     }
-    bool ends_tag_line = a->place == XML_AFTER_KEY && c == '\n';
-    a->place = XML_UNDECIDED;
-    if (ends_tag_line) return;
     buf_add_byte(&a->text, c);
     json_syntax_add(&a->syntax, c);
     if (!may_convert(a)) begin_string(a, out);
 }
 
 static void end_value(struct xml_arguments *a, struct buf *out) {
-    if (a->place != XML_STRING) {
+    if (a->place == XML_UNDECIDED) {
         struct str value = converted(a);
         if (value.n) buf_add(out, value);
         else begin_string(a, out);
@@ -102,7 +86,14 @@ static void end_value(struct xml_arguments *a, struct buf *out) {
 }
 
 bool xml_arguments_add(struct xml_arguments *a, char c, struct buf *out) {
-    if (a->place == XML_KEY) return add_to_key(a, c, out);
+    if (a->place == XML_KEY) {
+        add_to_key(a, c, out);
+        return false;
+    }
+    if (a->place == XML_AFTER_KEY) {
+        a->place = XML_UNDECIDED;
+        if (c == '\n') return false;
+    }
     buf_add_byte(&a->ending, c);
     while (!str_starts(BEFORE_PARAMETER, buf_str(&a->ending)) && !str_starts(BEFORE_END, buf_str(&a->ending))) {
         add_to_value(a, a->ending.p[0], out);
@@ -112,8 +103,10 @@ bool xml_arguments_add(struct xml_arguments *a, char c, struct buf *out) {
     if (!last && !str_equal(buf_str(&a->ending), BEFORE_PARAMETER)) return false;
     buf_cut(&a->ending, 0);
     end_value(a, out);
-    begin_key(a);
-    return last;
+    if (last) return true;
+    buf_add_byte(out, ',');
+    begin_key(a, out);
+    return false;
 }
 
 void xml_arguments_cut(struct xml_arguments *a, struct buf *out) {

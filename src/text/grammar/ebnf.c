@@ -6,13 +6,10 @@ enum {
     REMEMBERED_LATE = 2,
 };
 
-/* White space and digits are bounded, since a model that may write them for ever sometimes does. What follows (= only
- * tells the compiler what can come next, so that it settles most tokens ahead of time. A Regex is never inlined, so its
- * masks are worked out once however many rules start with it. Numbers are not one, because xgrammar 0.2.9 lets the
- * usual expression match 01.
- *
- * Up to its last byte, either end of a text could be data, so refusing the wrong one would trap the model in the text.
- * Instead each may be followed by the other, and the parser goes by the second. */
+/* White space is bounded, since a model that may write it for ever sometimes does. What follows (= only tells the
+ * compiler what can come next, so that it settles most tokens ahead of time. A Regex is never inlined, so its masks
+ * are worked out once however many rules start with it. Numbers are not one, because xgrammar 0.2.9 lets
+ * the usual expression match 01. */
 static const char common_rules[] =
     "ws ::= Regex(\"( |\\n[ \\t]{0,32})?\") (=[\\]\\[{}\",:0-9tfn\\-])\n"
     "colon ::= ws \":\" ws\n"
@@ -21,9 +18,8 @@ static const char common_rules[] =
     "string_end ::= \"\\\"\" | [^\"\\\\\\u0000-\\u001f] string_end | \"\\\\\" escaped\n"
     "string ::= \"\\\"\" string_end\n"
     "filled_string ::= \"\\\"\" ([^\"\\\\\\u0000-\\u001f] string_end | \"\\\\\" escaped)\n"
-    "more_digits ::= [0-9]{0,31}\n"
-    "integer ::= \"-\"? (\"0\" | [1-9] more_digits)\n"
-    "number ::= integer (\".\" [0-9] more_digits)? ([eE] [+\\-]? [0-9] more_digits)?\n"
+    "integer ::= \"-\"? (\"0\" | [1-9] [0-9]*)\n"
+    "number ::= integer (\".\" [0-9]+)? ([eE] [+\\-]? [0-9]+)?\n"
     "pair ::= string colon value\n"
     "object ::= \"{\" ws \"}\" | \"{\" ws pair (comma pair)* ws \"}\"\n"
     "array ::= \"[\" ws \"]\" | \"[\" ws value (comma value)* ws \"]\"\n"
@@ -31,8 +27,8 @@ static const char common_rules[] =
     "text ::= TagDispatch(excludes=(\"\\n</parameter>\\n<parameter=\", \"\\n</parameter>\\n</function>\"))\n"
     "any_name ::= Regex(\"[-._0-9A-Za-z]+\")\n"
     "first_parameter ::= Regex(\"<parameter=\")\n"
-    "next_parameter ::= Regex(\"\\n</parameter>\\n(</function>\\n)?<parameter=\")\n"
-    "last_parameter ::= Regex(\"\\n</parameter>\\n(<parameter=)?\")\n"
+    "next_parameter ::= Regex(\"\\n</parameter>\\n<parameter=\")\n"
+    "last_parameter ::= Regex(\"\\n</parameter>\\n\")\n"
     "before_arguments ::= comma \"\\\"arguments\\\"\" colon\n";
 
 struct ebnf ebnf_create(void) {

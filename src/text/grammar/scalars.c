@@ -82,7 +82,6 @@ static bool add_pattern(struct ebnf *e, struct buf *body, struct str pattern, bo
     buf_add(&probe, STR(", json_string=true)"));
     bool valid = grammar_is_valid(buf_str(&probe));
     const char *quote = bare ? "" : "\"\\\"\"";
-    if (valid) ebnf_or(body);
     if (valid) buf_printf(body, "%s %s %s", quote, probe.p + start, quote);
     buf_free(&probe);
     return valid;
@@ -95,20 +94,21 @@ static void add_lengths(struct buf *body, int least, int most) {
     if (most) buf_printf(body, " | \"\\\"\" %s{0,%d} \"\\\\\" escaped", plain, most - 1);
 }
 
-bool scalar_string(struct ebnf *e, struct buf *body, const json *schema, bool bare) {
+void scalar_string(struct ebnf *e, struct buf *body, const json *schema, bool bare) {
     double least = 0, most = INFINITY;
     scalar_bound(schema, "minLength", &least);
     scalar_bound(schema, "maxLength", &most);
-    if (MAX(least, 0) > most || add_pattern(e, body, json_str(json_get(schema, "pattern")), bare)) return false;
-    if (bare) return true;
+    if (MAX(least, 0) > most) return;
     ebnf_or(body);
-    if (most <= MAX_LENGTH && e->passes + LENGTH_PASSES <= MAX_PASSES) {
+    if (add_pattern(e, body, json_str(json_get(schema, "pattern")), bare)) return;
+    if (bare) {
+        buf_add(body, STR("text"));
+    } else if (most <= MAX_LENGTH && e->passes + LENGTH_PASSES <= MAX_PASSES) {
         e->passes += LENGTH_PASSES;
         add_lengths(body, (int)MAX(least, 0), (int)most);
     } else {
         buf_add(body, least > 0 ? STR("filled_string") : STR("string"));
     }
-    return false;
 }
 
 /* Covers low to high, neither below 0, with runs of the form: fixed digits, a range of one digit, then any digits. */
@@ -134,7 +134,7 @@ static void add_magnitudes(struct buf *body, const char *sign, double low, doubl
     int digits = 1;
     for (; next_power <= from; digits++) next_power *= 10;
     add_runs(body, sign, from, next_power - 1);
-    buf_printf(body, " | \"%s\" [1-9] [0-9]{%d} more_digits", sign, digits);
+    buf_printf(body, " | \"%s\" [1-9] [0-9]{%d,}", sign, digits);
 }
 
 void scalar_integer(struct ebnf *e, struct buf *body, const json *schema) {

@@ -8,9 +8,7 @@
 bool scalar_bound(const json *schema, const char *key, double *out);
 
 void scalar_constant(struct ebnf *e, struct buf *body, const json *value, bool bare);
+void scalar_string(struct ebnf *e, struct buf *body, const json *schema, bool bare);
 void scalar_integer(struct ebnf *e, struct buf *body, const json *schema);
 void scalar_number(struct buf *body, const json *schema);
 void scalar_boolean(struct buf *body, bool bare);
-
-/* Returns true, and adds nothing, for a bare string that may be any text. */
-bool scalar_string(struct ebnf *e, struct buf *body, const json *schema, bool bare);

@@ -61,15 +61,15 @@ static void add_array(struct walk *w, struct buf *body, const json *schema, bool
 /* A key and its value. A NULL name is any key. */
 static int member_rule(struct walk *w, const char *name, const json *schema, enum style style, bool forced) {
     bool xml = style == STYLE_PARAMETERS;
-    if (xml && name && strpbrk(name, "<>\n") && !w->failed)
-        check(w, fail(w->err, "the parameter name \"%.100s\" cannot hold <, > or a newline", name));
+    if (xml && name && strpbrk(name, ">\n") && !w->failed)
+        check(w, fail(w->err, "the parameter name \"%.100s\" cannot hold \">\" or a newline", name));
     int value = rule_of(w, schema, xml ? STYLE_BARE : STYLE_JSON, forced);
     if (!value) return 0;
     struct buf body = EBNF_BODY;
     if (!name) buf_add(&body, xml ? STR("any_name") : STR("string"));
     else if (xml) ebnf_spell(w->ebnf, &body, str_of(name));
     else ebnf_spell_json(w->ebnf, &body, str_of(name));
-    buf_printf(&body, xml ? " \">\" r%d" : " colon r%d", value);
+    buf_printf(&body, xml ? " \">\\n\" r%d" : " colon r%d", value);
     return ebnf_add(w->ebnf, &body);
 }
 
@@ -169,31 +169,20 @@ static bool add_constants(struct walk *w, struct buf *body, const json *schema, 
     return is_const || list;
 }
 
-/* Returns true for a bare value that may be any text, for which it adds nothing. */
-static bool add_types(struct walk *w, struct buf *body, const json *schema, enum style style) {
+static void add_types(struct walk *w, struct buf *body, const json *schema, enum style style) {
     unsigned types = types_of(w, schema);
     bool bare = style == STYLE_BARE;
-    if (w->failed || (!is_call(style) && add_constants(w, body, schema, types, bare))) return false;
+    if (w->failed || (!is_call(style) && add_constants(w, body, schema, types, bare))) return;
     if (is_call(style)) types = !types || types & 1 << OBJECT ? 1 << OBJECT : 0;
-    else if (!types && bare) return true;
-    else if (!types) buf_add(body, STR("value"));
+    else if (!types) buf_add(body, bare ? STR("text") : STR("value"));
     bool forced = !(types & (types - 1)); /* there is only one */
-    if (types & 1 << STRING && scalar_string(w->ebnf, body, schema, bare)) return true;
+    if (types & 1 << STRING) scalar_string(w->ebnf, body, schema, bare);
     if (types & 1 << INTEGER) scalar_integer(w->ebnf, body, schema);
     if (types & 1 << NUMBER) scalar_number(body, schema);
     if (types & 1 << BOOLEAN) scalar_boolean(body, bare);
     if (types & 1 << NOTHING) scalar_constant(w->ebnf, body, NULL, bare);
     if (types & 1 << ARRAY) add_array(w, body, schema, forced);
     if (types & 1 << OBJECT) add_object(w, body, schema, style, forced);
-    return false;
-}
-
-/* Text takes in the newline after its tag, since in an empty value that may be the one that starts the end. */
-static void add_bare(struct walk *w, struct buf *body, const json *schema) {
-    struct buf typed = EBNF_BODY;
-    if (add_types(w, &typed, schema, STYLE_BARE)) buf_add(body, STR("text"));
-    int rule = ebnf_add(w->ebnf, &typed);
-    if (rule) buf_printf(body, "\"\\n\" r%d", rule);
 }
 
 /* oneOf counts as anyOf. Each branch takes on the keywords beside it. */
@@ -201,8 +190,7 @@ static void add_schema(struct walk *w, struct buf *body, json *flat, enum style 
     const char *key = json_get(flat, "anyOf") ? "anyOf" : "oneOf";
     const json *branches = json_get(flat, key); /* the schema that they came from still holds them */
     if (!branches) {
-        if (style == STYLE_BARE) add_bare(w, body, flat);
-        else add_types(w, body, flat, style);
+        add_types(w, body, flat, style);
         return;
     }
     json_object_object_del(flat, key);

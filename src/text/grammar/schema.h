@@ -7,7 +7,7 @@
 /* How a value is written. */
 enum style {
     STYLE_JSON,
-    STYLE_BARE,       /* the whole of an XML parameter, from the end of its tag */
+    STYLE_BARE,       /* the whole of an XML parameter */
     STYLE_ARGUMENTS,  /* a call's arguments as a JSON object */
     STYLE_PARAMETERS, /* the same as XML parameters, each with its newline */
     N_STYLES,
