@@ -23,8 +23,8 @@ def source_text() -> str:
     return "".join(path.read_text() for path in sorted((ROOT / "src").rglob("*.[ch]")))
 
 
-def stream(server: Server, prompt: list[int], n_tokens: int) -> tuple[float, float]:
-    """When the first token and the last arrived. Lines are not parsed, so that the client takes little of the CPU."""
+def stream(server: Server, prompt: list[int], n_tokens: int) -> list[float]:
+    """When each token arrived. Lines are not parsed, so that the client takes little of the CPU."""
     body = {"prompt": prompt, "max_tokens": n_tokens, "ignore_eos": True, "stream": True, "return_token_ids": True}
     connection = server.send("/v1/completions", body)
     response = connection.getresponse()
@@ -32,7 +32,7 @@ def stream(server: Server, prompt: list[int], n_tokens: int) -> tuple[float, flo
         raise RuntimeError(response.read().decode())
     times = [time.perf_counter() for line in response if b'"token_ids":[' in line and b'"token_ids":[]' not in line]
     connection.close()
-    return times[0], times[-1]
+    return times
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -50,7 +50,7 @@ def rate_in_process(args: argparse.Namespace, options: list[str]) -> float:
 def time_one_stream(server: Server, prompt: list[int], args: argparse.Namespace, in_process: float) -> None:
     stream(server, prompt, 8)
     spans = [stream(server, prompt, args.tg) for _ in range(args.runs)]
-    rate = statistics.median((args.tg - 1) / (last - first) for first, last in spans)
+    rate = statistics.median((args.tg - 1) / (times[-1] - times[0]) for times in spans)
     print(f"one stream: {rate:.1f} tok/s through HTTP, {in_process:.1f} in process: {rate / in_process:.1%}")
 
 
@@ -60,10 +60,12 @@ def time_many(server: Server, prompts: list[list[int]], n_tokens: int) -> None:
         list(pool.map(lambda prompt: stream(server, prompt[:16], 16), prompts))
         start = time.perf_counter()
         spans = list(pool.map(lambda prompt: stream(server, prompt, n_tokens), prompts))
-    together = max(last for _, last in spans) - start
+    all_begun, end = max(times[0] for times in spans), max(times[-1] for times in spans)
+    together = end - start
+    decode = sum(at > all_begun for times in spans for at in times) / (end - all_begun)
     alone = seconds(lambda: [stream(server, prompt, n_tokens) for prompt in prompts])
     print(
-        f"{n} requests: {together:.2f} s at once ({n * n_tokens / together:.0f} tok/s, prefill included),",
+        f"{n} requests: {together:.2f} s at once ({decode:.0f} tok/s in all after the last prefill),",
         f"{alone:.2f} s one by one: {alone / together:.2f} times as fast",
     )
 
