@@ -244,6 +244,8 @@ struct PromptShared : PageTiles<D> {
     SharedTile<16 * WARPS, D> queries;
 };
 
+static_assert(sizeof(PromptShared<256>) <= RTX_SHARED_LIMIT);
+
 /* A block takes one head of 64 rows, 16 to a warp. The last rows see the most keys, so their blocks start first. */
 template <int D>
 __global__ __launch_bounds__(THREADS) void attend_rows(const __grid_constant__ Attention<bf16> a) {

@@ -7,8 +7,6 @@ extern "C" {
 #include "base/platform.h"
 }
 
-constexpr size_t RTX_SHARED_LIMIT = 99 << 10;
-
 /* Expanding the weights costs as much as multiplying 280 rows by them, which is 7% of this many. */
 constexpr int CHUNK_ROWS = 4096;
 
@@ -112,6 +110,7 @@ static void open_card(Cuda &c, const backend_options &options) {
     if (card.major < 8) throw Failure(std::string(card.name) + " is too old: Ridge needs compute capability 8.0");
     c.gpu.processors = card.multiProcessorCount;
     c.gpu.threads = options.threads;
+    c.gpu.card_shared_limit = card.sharedMemPerBlockOptin;
     c.gpu.shared_limit = baseline ? RTX_SHARED_LIMIT : card.sharedMemPerBlockOptin;
     cudaFuncAttributes compiled; /* a build for older cards runs on Hopper too, but without its instructions */
     check(cudaFuncGetAttributes(&compiled, read_all), "loading the kernels");
@@ -121,7 +120,8 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.chunk_rows = CHUNK_ROWS;
     c.runs_ahead = true;
     snprintf(c.name, sizeof c.name, "cuda:%d", c.index);
-    snprintf(c.description, sizeof c.description, "%.100s, %s kernels", card.name, c.gpu.hopper ? "sm90" : "sm80");
+    snprintf(c.description, sizeof c.description, "%.100s, sm%d kernels%s", card.name, compiled.ptxVersion,
+             baseline ? " within sm80 limits" : "");
 }
 
 extern "C" __attribute__((visibility("default"))) backend *cuda_open(const backend_options *options, error *err) {

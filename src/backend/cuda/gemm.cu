@@ -46,10 +46,12 @@ static void multiply_short(const Gpu &gpu, const Gemm &g, Operand few_rows) {
 }
 
 Blas::Blas(const Gpu &gpu, const GemmScratch &scratch) : scratch(scratch) {
-    check(cublasCreate(&handle), "starting cuBLAS");
-    check(cublasSetStream(handle, gpu.stream), "starting cuBLAS");
-    check(cublasSetWorkspace(handle, scratch.workspace, scratch.WORKSPACE_BYTES), "starting cuBLAS");
-    check(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION), "starting cuBLAS");
+    cublasHandle_t made;
+    check(cublasCreate(&made), "starting cuBLAS");
+    handle.reset(made);
+    check(cublasSetStream(made, gpu.stream), "starting cuBLAS");
+    check(cublasSetWorkspace(made, scratch.workspace, scratch.WORKSPACE_BYTES), "starting cuBLAS");
+    check(cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION), "starting cuBLAS");
 }
 
 void Blas::multiply(const Gpu &gpu, const Gemm &g) const {
@@ -58,7 +60,7 @@ void Blas::multiply(const Gpu &gpu, const Gemm &g) const {
     const int outputs = g.weights.rows() * TILE_OUTPUTS, inputs = g.weights.columns() * TILE_INPUTS;
     const auto product = [&](auto out, cudaDataType type, float keep) {
         const float one = 1;
-        check(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, outputs, g.n_rows, inputs, &one, scratch.expanded,
+        check(cublasGemmEx(handle.get(), CUBLAS_OP_T, CUBLAS_OP_N, outputs, g.n_rows, inputs, &one, scratch.expanded,
                            CUDA_R_16BF, inputs, g.in.first, CUDA_R_16BF, g.in.row_stride, &keep, out.first, type,
                            out.stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
               "multiplying matrices");

@@ -28,13 +28,11 @@ struct GemmScratch {
 };
 
 class Blas {
-    cublasHandle_t handle = nullptr;
+    Owned<cublasHandle_t, cublasDestroy> handle;
     GemmScratch scratch;
 
   public:
     Blas(const Gpu &gpu, const GemmScratch &scratch);
-    Blas(const Blas &) = delete;
-    ~Blas() { cublasDestroy(handle); }
 
     void multiply(const Gpu &gpu, const Gemm &gemm) const;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -50,6 +51,8 @@ struct Arena {
     }
 };
 
+constexpr size_t RTX_SHARED_LIMIT = 99 << 10; /* the least that a supported card allows a block */
+
 struct Shape {
     dim3 grid;
     int threads;
@@ -59,9 +62,9 @@ struct Shape {
 struct Gpu {
     cudaStream_t stream;
     int processors;
-    int threads;         /* of the host, for loading */
-    size_t shared_limit; /* for one block */
-    bool hopper;         /* it has dependent launch */
+    int threads;                            /* of the host, for loading */
+    size_t card_shared_limit, shared_limit; /* for one block: what the card allows, and what is to be used */
+    bool hopper;                            /* it has dependent launch */
 
     template <class... Params, class... Args>
     void launch(void (*kernel)(Params...), Shape shape, Args... args) const {
@@ -93,8 +96,9 @@ struct Gpu {
     void start(bool early, void (*kernel)(Params...), Shape shape, Args... args) const {
         /* Kernels can share a processor only if they agree on how its memory is divided. */
         check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
-              "reserving shared memory");
+        if (shape.shared) /* always the same, since graphs and other threads launch this kernel too */
+            check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card_shared_limit),
+                  "reserving shared memory");
         cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
         attribute.val.programmaticStreamSerializationAllowed = 1;
         cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared, stream, &attribute, early};
@@ -112,7 +116,9 @@ class Allocation {
     Allocation(size_t bytes, const char *what) {
         cudaError_t status = ON_HOST ? cudaMallocHost(&memory, bytes + 1) : cudaMalloc(&memory, MAX(bytes, 1));
         if (status != cudaSuccess) cudaGetLastError(); /* the context survives this one */
-        check(status, ("allocating " + std::to_string(bytes >> 20) + " MiB for " + what).c_str());
+        check(status, ("allocating " + std::to_string(bytes >> 20) + " MiB for " + what +
+                       " (a lower --memory leaves more room)")
+                          .c_str());
     }
     Allocation(Allocation &&other) noexcept { std::swap(memory, other.memory); }
     Allocation &operator=(Allocation &&other) noexcept { return std::swap(memory, other.memory), *this; }
@@ -124,3 +130,19 @@ class Allocation {
 
 using DeviceMemory = Allocation<false>;
 using PinnedMemory = Allocation<true>;
+
+/* Owns a handle of the runtime. */
+template <class Handle, auto DESTROY>
+struct Destroy {
+    void operator()(Handle handle) const { DESTROY(handle); }
+};
+template <class Handle, auto DESTROY>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, DESTROY>>;
+
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+inline Event create_event(unsigned flags = cudaEventDefault) {
+    cudaEvent_t event;
+    check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+    return Event(event);
+}

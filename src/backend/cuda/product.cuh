@@ -7,7 +7,7 @@
 struct Product {
     Tiles weights;
     Operand in;        /* in blocks */
-    const int *n_rows; /* in device memory; if null, all `most_rows` are real */
+    const int *n_rows; /* in device memory; if null, all `most_rows` are computed */
     int most_rows;
 
     Rows<float> squares; /* null, or those of the FewStream that `in` belongs to: results are divided by its rms */

@@ -15,7 +15,6 @@ Runner::Runner(const Gpu &gpu, const program &source, const limits &bounds)
     plan.load(gpu);
     walker = std::make_unique<Walker>(gpu, plan);
     for (Pending &pending : queue) {
-        check(cudaEventCreateWithFlags(&pending.done, cudaEventDisableTiming), "creating an event");
         pending.sampled = PinnedMemory(sizeof(int) * bounds.out_rows, "sampled tokens");
         pending.destinations.reserve(bounds.out_rows);
     }
@@ -24,7 +23,6 @@ Runner::Runner(const Gpu &gpu, const program &source, const limits &bounds)
 
 Runner::~Runner() {
     cudaStreamSynchronize(gpu.stream);
-    for (Pending &pending : queue) cudaEventDestroy(pending.done);
 }
 
 void Runner::reserve(int n_pages) {
@@ -138,13 +136,13 @@ void Runner::submit(const batch &work, double *op_seconds) {
     for (const span *s = work.spans; s < work.spans + work.n_spans; s++)
         if (!is_generated(*s)) run_prompt(*s);
     fill_masks();
-    check(cudaEventRecord(queue[submitted++ % BACKEND_QUEUE].done, gpu.stream), "submitting a step");
+    check(cudaEventRecord(queue[submitted++ % BACKEND_QUEUE].done.get(), gpu.stream), "submitting a step");
 }
 
 void Runner::wait() {
     assert(waited != submitted);
     Pending &pending = queue[waited++ % BACKEND_QUEUE];
-    check(cudaEventSynchronize(pending.done), "running a step");
+    check(cudaEventSynchronize(pending.done.get()), "running a step");
     const int *token = (const int *)pending.sampled.get();
     for (int *destination : pending.destinations) *destination = *token++;
     pending.destinations.clear();

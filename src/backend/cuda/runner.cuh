@@ -1,8 +1,6 @@
 /* A compiled program: turns batches into passes, and keeps the host's side of pages, slots and results. */
 #pragma once
 
-#include <memory>
-
 #include "backend/cuda/walk.cuh"
 
 class Runner {
@@ -29,7 +27,7 @@ class Runner {
   private:
     /* A batch that has been submitted. */
     struct Pending {
-        cudaEvent_t done = nullptr;
+        Event done = create_event(cudaEventDisableTiming);
         PinnedMemory sampled;            /* [out_rows] ints, which the device writes */
         std::vector<int *> destinations; /* of each */
     };

@@ -60,8 +60,9 @@ static Tiles next_weights(const Plan &plan, int index) {
 static Product product_of(const Plan &plan, int index, int most_rows) {
     const Node &node = plan.nodes[index];
     const linear_op &op = node.linear;
-    Product p = {node.weights, op.norm ? plan.few_stream.weighted : feature(plan, plan.few, op.in), &plan.pass->n_rows,
-                 most_rows};
+    /* After a prompt, the kernel just ahead writes the pass, so what follows select cannot read it early. */
+    const int *n_rows = index > plan.select ? nullptr : &plan.pass->n_rows;
+    Product p = {node.weights, op.norm ? plan.few_stream.weighted : feature(plan, plan.few, op.in), n_rows, most_rows};
     if (op.norm) p.squares = plan.few_stream.squares, p.epsilon = plan.source.epsilon;
     if (op.swiglu) p.swiglu = feature(plan, plan.few, node.out);
     else if (op.residual != NO_VALUE) p.stream = plan.few_stream, p.norm = node.out_norm;
@@ -116,11 +117,11 @@ template <class F>
 void Walker::timed(int index, F launch) {
     if (!op_seconds) return launch();
     float milliseconds;
-    check(cudaEventRecord(started, gpu.stream), "timing an op");
+    check(cudaEventRecord(started.get(), gpu.stream), "timing an op");
     launch();
-    check(cudaEventRecord(ended, gpu.stream), "timing an op");
+    check(cudaEventRecord(ended.get(), gpu.stream), "timing an op");
     gpu.finish();
-    check(cudaEventElapsedTime(&milliseconds, started, ended), "timing an op");
+    check(cudaEventElapsedTime(&milliseconds, started.get(), ended.get()), "timing an op");
     op_seconds[index] += milliseconds / 1e3;
 }
 
@@ -128,27 +129,31 @@ void Walker::walk_few(int first, int most_rows) {
     for (int i = first; i < plan.source.n_ops - 1; i++) timed(i, [&] { launch_few(i, most_rows); });
 }
 
-Walker::Walker(const Gpu &gpu, const Plan &plan) : gpu(gpu), plan(plan), blas(gpu, plan.gemm) {
-    check(cudaEventCreate(&started), "creating an event");
-    check(cudaEventCreate(&ended), "creating an event");
-    const int most_rows = std::min(plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft));
-    for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++) {
-        cudaGraph_t graph;
-        check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal), "capturing a graph");
+void Walker::capture(int bucket) {
+    Owned<cudaGraph_t, cudaGraphDestroy> graph;
+    const auto end_capture = [&] {
+        cudaGraph_t captured = nullptr;
+        const cudaError_t status = cudaStreamEndCapture(gpu.stream, &captured);
+        graph.reset(captured);
+        return status;
+    };
+    check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal), "capturing a graph");
+    try {
         walk_few(1, rows_of(bucket));
-        check(cudaStreamEndCapture(gpu.stream, &graph), "capturing a graph");
-        const cudaError_t status = cudaGraphInstantiate(&graphs[bucket], graph);
-        cudaGraphDestroy(graph);
-        check(status, "building a graph");
-        check(cudaGraphUpload(graphs[bucket], gpu.stream), "building a graph");
+    } catch (...) {
+        end_capture(); /* or no memory could be freed */
+        throw;
     }
+    check(end_capture(), "capturing a graph");
+    cudaGraphExec_t ready;
+    check(cudaGraphInstantiate(&ready, graph.get()), "building a graph");
+    graphs[bucket].reset(ready);
+    check(cudaGraphUpload(ready, gpu.stream), "building a graph");
 }
 
-Walker::~Walker() {
-    for (cudaGraphExec_t graph : graphs)
-        if (graph) cudaGraphExecDestroy(graph);
-    cudaEventDestroy(started);
-    cudaEventDestroy(ended);
+Walker::Walker(const Gpu &gpu, const Plan &plan) : gpu(gpu), plan(plan), blas(gpu, plan.gemm) {
+    const int most_rows = std::min(plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft));
+    for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++) capture(bucket);
 }
 
 void Walker::run_generated(const Pass &pass) {
@@ -156,7 +161,7 @@ void Walker::run_generated(const Pass &pass) {
     timed(0,
           [&] { embed_generated(gpu, pass, plan.pass, plan.slots, embed.weights, plan.few_stream, embed.out_norm); });
     if (op_seconds) walk_few(1, rows_of(bucket_of(pass.n_rows)));
-    else check(cudaGraphLaunch(graphs[bucket_of(pass.n_rows)], gpu.stream), "launching a graph");
+    else check(cudaGraphLaunch(graphs[bucket_of(pass.n_rows)].get(), gpu.stream), "launching a graph");
 }
 
 void Walker::run_prompt(const Pass &pass) {

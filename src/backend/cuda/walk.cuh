@@ -6,8 +6,6 @@
 class Walker {
   public:
     Walker(const Gpu &gpu, const Plan &plan);
-    Walker(const Walker &) = delete;
-    ~Walker();
 
     void run_generated(const Pass &pass); /* up to the logits */
 
@@ -28,11 +26,12 @@ class Walker {
     const Gpu &gpu;
     const Plan &plan;
     Blas blas;
-    cudaGraphExec_t graphs[BUCKETS] = {};
-    cudaEvent_t started = nullptr, ended = nullptr;
+    Owned<cudaGraphExec_t, cudaGraphExecDestroy> graphs[BUCKETS];
+    const Event started = create_event(), ended = create_event();
 
     template <class F>
     void timed(int index, F launch);
+    void capture(int bucket);
     void walk_few(int first, int most_rows);
     void launch_few(int index, int most_rows) const;
     void launch_many(int index, const Pass &pass) const;
