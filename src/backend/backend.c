@@ -19,13 +19,7 @@ static struct backend *open_cuda_module(const struct backend_options *options, s
     return NULL;
 }
 
-static struct backend *open_best(const struct backend_options *options, struct error *err) {
-    struct backend *gpu = platform_has_nvidia_driver() ? open_cuda_module(options, err) : NULL;
-    return gpu ? gpu : cpu_open(options, err);
-}
-
 static backend_opener *parse_device(const char *name, struct backend_options *options) {
-    if (!strcmp(name, "auto") && !options->kernels) return open_best;
     if (!strcmp(name, "ref") && !options->kernels) return ref_open;
     if (!strcmp(name, "cpu")) return cpu_open;
     if (!strcmp(name, "cuda")) return open_cuda_module;

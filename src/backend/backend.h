@@ -72,7 +72,7 @@ struct backend_options {
     const char *kernels;
 };
 
-/* `device` is auto, cpu, ref, cuda or cuda:N. cpu and cuda may be followed by /KERNELS, as in cpu/avx2.
+/* `device` is cpu, ref, cuda or cuda:N. cpu and cuda may be followed by /KERNELS, as in cpu/avx2.
  * 0 threads means one for each core granted. */
 struct backend *backend_open(const char *device, int threads, struct error *err);
 void backend_close(struct backend *b); /* accepts NULL */

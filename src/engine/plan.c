@@ -41,7 +41,7 @@ static void add_remedies(struct error *err, const char *const *remedies, int n) 
 bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
                  struct limits *limits, struct error *err) {
     size_t free_bytes = backend->calls->free_memory(backend);
-    size_t budget = memory ? MIN(memory, free_bytes) : nearly_all(free_bytes);
+    size_t budget = MIN(memory ? memory : SIZE_MAX, nearly_all(free_bytes));
     int low = pages_for(1, min_context), high = pages_for(limits->slots, limits->context);
     size_t least = bytes_needed(backend, program, with_pages(*limits, low));
     if (least > budget) {

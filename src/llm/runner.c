@@ -3,19 +3,27 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/platform.h"
+
+static struct backend *start_on(const char *device, int threads, device_starter *start, void *context,
+                                struct error *err) {
+    struct backend *backend = backend_open(device, threads, err);
+    if (!backend || start(context, backend, err)) return backend;
+    backend_close(backend);
+    return NULL;
+}
+
 struct backend *device_start(const struct runner_options *options, device_starter *start, void *context,
                              struct error *err) {
-    const char *device = options->device ? options->device : "auto";
-    for (;;) {
-        struct backend *backend = backend_open(device, options->threads, err);
-        if (!backend || start(context, backend, err)) return backend;
-        bool try_cpu = !strcmp(device, "auto") && strcmp(backend->name, "cpu") != 0;
-        if (try_cpu) error_prefix(err, "using the CPU, because %s cannot run this model", backend->name);
-        backend_close(backend);
-        if (!try_cpu) return NULL;
+    if (options->device && strcmp(options->device, "auto") != 0)
+        return start_on(options->device, options->threads, start, context, err);
+    if (platform_has_nvidia_driver()) {
+        struct backend *gpu = start_on("cuda", options->threads, start, context, err);
+        if (gpu) return gpu;
+        error_prefix(err, "using the CPU, because the GPU cannot run this model");
         if (options->warn) options->warn(err->text);
-        device = "cpu";
     }
+    return start_on("cpu", options->threads, start, context, err);
 }
 
 struct engine_options runner_engine_options(const struct runner_options *options, const struct model *model) {

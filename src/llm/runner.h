@@ -8,7 +8,7 @@ enum { MAX_THREADS = 1024, MAX_CONTEXT = 1 << 24 }; /* bounds on what a user may
 
 /* Zero is the default of every field. */
 struct runner_options {
-    const char *device; /* as backend_open() takes it; "auto" by default */
+    const char *device; /* as backend_open() takes it, or "auto", the default */
     int threads;
     struct model_options model;
     struct engine_options engine; /* one slot and the model's whole context by default */

@@ -167,7 +167,7 @@ static bool load(struct worker *w, void (*warn)(const char *text), struct error 
     struct frame frame;
     while (!wire_next(&w->inbox, &frame))
         if (!wire_receive(&w->inbox, SOCKET)) return fail(err, "no server is listening");
-    struct llm_options options = {.template_file = "/dev/null"}; /* it renders nothing */
+    struct llm_options options = {.template_file = CHAT_NO_TEMPLATE};
     const char *path = wire_take_model(&frame.parts, &options.runner);
     options.runner.warn = warn;
     w->llm = llm_open(path, &options, err);

@@ -18,7 +18,7 @@ int check_count(void);
 const char *check_name(int index);
 const char *check_status_name(enum check_status status);
 
-/* Runs one check on each of `n` devices, named as for backend_open() but not "auto". They share the work of ref. */
+/* Runs one check on each of `n` devices, named as for backend_open(). They share the work of ref. */
 void check_run(int index, const char *const *devices, int n, int threads, struct check_result *results);
 
 /* How far a device's logit may lie from ref's, over the rms of its row, if the program's activations are near 1. */
