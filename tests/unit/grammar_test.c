@@ -134,6 +134,22 @@ static void json_is_held_to_its_schema(void **state) {
     }
 }
 
+/* Arrays of the whole, n times over, or null. */
+static struct grammar *union_of_arrays(int n) {
+    struct buf text = {.cap = 1 << 20};
+    buf_add(&text, STR("{'anyOf': [{'type': 'null'}"));
+    for (int i = 0; i < n; i++) buf_add(&text, STR(", {'items': {'$ref': '#'}}"));
+    buf_add(&text, STR("]}"));
+    struct grammar *g;
+    assert_ok(g = try_schema(text.p, &err));
+    buf_free(&text);
+    return g;
+}
+
+static void many_references_are_not_depth(void **state) {
+    check_example(union_of_arrays(60), &(struct example){.taken = {"[[null]]"}, .refused = {"[1]"}}, "", "");
+}
+
 static void integers_keep_their_bounds(void **state) {
     static const int bounds[][2] = {{0, 0}, {1, 10}, {7, 213}, {-120, -9}, {-15, 100}, {99, 101}, {20, 199}};
     for (int i = 0; i < COUNT(bounds); i++) {
@@ -306,6 +322,7 @@ static void any_call_to_an_agents_tools_is_valid(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(json_is_held_to_its_schema),
+        cmocka_unit_test(many_references_are_not_depth),
         cmocka_unit_test(integers_keep_their_bounds),
         cmocka_unit_test(numbers_are_those_of_json),
         cmocka_unit_test(xml_calls_are_held_to_their_parameters),

@@ -72,6 +72,13 @@ static bool follow(const struct flattener *f, struct str ref, json **target, str
            fail(err, "the $ref \"%.200s\" points at nothing", ref.p);
 }
 
+const json *schema_target(const struct flattener *f, const json *schema) {
+    json *target = NULL;
+    const json *ref = json_get(schema, "$ref");
+    if (ref && json_object_object_length(schema) == 1) follow(f, json_str(ref), &target, &(struct error){0});
+    return target ? target : schema;
+}
+
 static bool gather(struct flattener *f, const json *schema, json **into, int depth, struct error *err) {
     if (json_object_is_type(schema, json_type_boolean) && !json_object_get_boolean(schema)) *into = NULL;
     if (!*into || !schema || json_object_is_type(schema, json_type_boolean)) return schema_spend(f, 1, depth, err);

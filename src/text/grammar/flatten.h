@@ -18,3 +18,6 @@ bool schema_flatten(struct flattener *f, const json *schema, json **out, struct 
 const json *schema_both(struct flattener *f, const json *a, const json *b); /* their allOf */
 
 bool schema_spend(struct flattener *f, int steps, int depth, struct error *err); /* refuses what is past the limits */
+
+/* What a schema that is only a $ref points at, so that all such can share a rule. Otherwise the schema itself. */
+const json *schema_target(const struct flattener *f, const json *schema);

@@ -219,6 +219,7 @@ static void write_rule(struct walk *w, const json *schema, enum style style, str
 /* `forced` says that the value around this one cannot do without it. A value that must contain itself has no end. */
 static int rule_of(struct walk *w, const json *schema, enum style style, bool forced) {
     if (w->failed) return 0;
+    schema = schema_target(w->flattener, schema);
     void *found;
     if (lh_table_lookup_ex(w->visits[style], schema, &found)) {
         const struct visit *visit = found;
