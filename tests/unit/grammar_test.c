@@ -150,6 +150,10 @@ static void many_references_are_not_depth(void **state) {
     check_example(union_of_arrays(60), &(struct example){.taken = {"[[null]]"}, .refused = {"[1]"}}, "", "");
 }
 
+static void too_wide_a_union_is_not_held(void **state) {
+    check_example(union_of_arrays(4000), &(struct example){.taken = {"[1]"}, .refused = {"[x]"}}, "", "");
+}
+
 static void integers_keep_their_bounds(void **state) {
     static const int bounds[][2] = {{0, 0}, {1, 10}, {7, 213}, {-120, -9}, {-15, 100}, {99, 101}, {20, 199}};
     for (int i = 0; i < COUNT(bounds); i++) {
@@ -323,6 +327,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(json_is_held_to_its_schema),
         cmocka_unit_test(many_references_are_not_depth),
+        cmocka_unit_test(too_wide_a_union_is_not_held),
         cmocka_unit_test(integers_keep_their_bounds),
         cmocka_unit_test(numbers_are_those_of_json),
         cmocka_unit_test(xml_calls_are_held_to_their_parameters),

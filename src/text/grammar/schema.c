@@ -5,7 +5,11 @@
 
 #include "text/grammar/scalars.h"
 
-enum { MAX_COUNTED_ITEMS = 128 }; /* the compiler unrolls counts; a larger one is not held */
+/* More than these are not held. */
+enum {
+    MAX_COUNTED_ITEMS = 128, /* the compiler unrolls counts */
+    MAX_BRANCHES = 512,      /* a token costs the square of those that still match, and all streams wait for it */
+};
 
 enum type { STRING, INTEGER, NUMBER, BOOLEAN, NOTHING, ARRAY, OBJECT, N_TYPES };
 static const char *const type_names[N_TYPES] = {"string", "integer", "number", "boolean", "null", "array", "object"};
@@ -194,6 +198,10 @@ static void add_schema(struct walk *w, struct buf *body, json *flat, enum style 
         return;
     }
     json_object_object_del(flat, key);
+    if (json_count(branches) > MAX_BRANCHES) {
+        add_schema(w, body, flat, style);
+        return;
+    }
     for (int i = 0; i < json_count(branches) && !w->failed; i++) {
         int rule = rule_of(w, schema_both(w->flattener, json_at(branches, i), flat), style, json_count(branches) == 1);
         if (!rule) continue;
