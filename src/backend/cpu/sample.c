@@ -136,46 +136,52 @@ static double whole_weight(const struct draw *d, float best) {
     return total;
 }
 
-/* Gathers candidates, and returns how many. Those that pass top_k, top_p and min_p are the ones at or above `floor`. */
-static int shortlist(const struct draw *d, float best, float *floor) {
+/* Those that pass top_k, top_p and min_p are the tokens that score this or more. */
+static float find_floor(const struct draw *d, float best) {
     const struct sampling *s = d->settings;
     struct candidate *list = d->candidates;
-    *floor = best + MAX(logf(s->min_p), -SAMPLING_MAX_NOISE - 3); /* no noise makes up for more than this */
+    float floor = best + MAX(logf(s->min_p), -SAMPLING_MAX_NOISE - 3); /* no noise makes up for more than this */
     double total = 0;
-    int n;
+    int n = 0;
     if (s->top_k && s->top_k < d->n_tokens) {
         n = gather(d, top_k_bound(d, s->top_k));
         float kth = cutoff(list, n, s->top_k);
         for (int i = 0; i < n; i++) total += list[i].weight = list[i].score >= kth ? expf(list[i].score - best) : 0;
-        *floor = fmaxf(*floor, kth);
+        floor = fmaxf(floor, kth);
     } else if (s->top_p < 1) {
         total = whole_weight(d, best); /* tokens below an even share of what top_p drops are surely dropped */
-        n = gather(d, MAX(*floor, best + logf((float)((1 - s->top_p) * total / d->n_tokens))));
+        n = gather(d, MAX(floor, best + logf((float)((1 - s->top_p) * total / d->n_tokens))));
         for (int i = 0; i < n; i++) list[i].weight = expf(list[i].score - best);
-    } else {
-        return gather(d, *floor);
     }
-    if (s->top_p < 1) *floor = fmaxf(*floor, cutoff(list, n, s->top_p * total));
-    return n;
+    return s->top_p < 1 ? fmaxf(floor, cutoff(list, n, s->top_p * total)) : floor;
+}
+
+/* The highest noisy score. Noise of g needs a uniform number above 1 - exp(-g), which rules out nearly every token of a
+ * chunk without a logarithm. `winner` has the best plain score. */
+static int race(const struct draw *d, uint64_t key, int winner, float best, float floor) {
+    float record = best + sampling_noise(key, winner);
+    for (int chunk = 0; chunk < d->n_chunks; chunk++) {
+        if (d->peaks[chunk] < floor) continue;
+        float rounding = 0.01f + fabsf(record) * 0x1p-22f, least = 1 - expf(d->peaks[chunk] - record + rounding);
+        for (int token = chunk * CHUNK, end = token + chunk_size(d, chunk); token < end; token++) {
+            if (random_uniform(key, token) < least) continue;
+            float score = d->logits[token] / d->temperature, noisy = score + sampling_noise(key, token);
+            if (score >= floor && (noisy > record || (noisy == record && token < winner)))
+                record = noisy, winner = token;
+        }
+    }
+    return winner;
 }
 
 static int choose(const struct draw *d, int position) {
     for (int i = 0; i < d->n_chunks; i++)
         d->peaks[i] = d->kernels->largest(d->logits + i * CHUNK, chunk_size(d, i)) / d->temperature;
-    float best = d->kernels->largest(d->peaks, d->n_chunks), floor;
+    float best = d->kernels->largest(d->peaks, d->n_chunks);
     if (best == -INFINITY) return 0;
     gather(d, best);
     int winner = d->candidates[0].token;
     if (d->settings->temperature == 0 || best == INFINITY) return winner;
-
-    uint64_t key = sampling_key(d->settings, position);
-    float record = best + sampling_noise(key, winner);
-    for (const struct candidate *c = d->candidates, *end = c + shortlist(d, best, &floor); c < end; c++) {
-        if (c->score < floor || c->score + SAMPLING_MAX_NOISE < record) continue;
-        float noisy = c->score + sampling_noise(key, c->token);
-        if (noisy > record || (noisy == record && c->token < winner)) record = noisy, winner = c->token;
-    }
-    return winner;
+    return race(d, sampling_key(d->settings, position), winner, best, find_floor(d, best));
 }
 
 static void sample_rows(void *context, int first, int end, int thread) {
