@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times `ridge serve` on loopback: one stream beside `ridge bench`, many requests at once, and a long prompt's text.
 
-Further options, such as --device, --quant and --random-weights, go to both commands. Standard library only.
+Further options, such as --device, --quant and --random-weights, go to both commands, and the memory must hold
+the model twice. Standard library only.
 """
 
 import argparse
@@ -42,15 +43,20 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def rate_in_process(args: argparse.Namespace, options: list[str]) -> float:
-    workload = ["--pp", args.pp, "--tg", args.tg, "--runs", args.runs, "--json"]
+    workload = ["--pp", args.pp, "--tg", args.tg, "--runs", 1, "--json"]
     output = subprocess.check_output([args.ridge, "bench", args.model, *map(str, workload), *options])
-    return statistics.median(float(json.loads(line)["generation_tps"]) for line in output.splitlines())
+    return float(json.loads(output)["generation_tps"])
 
 
-def time_one_stream(server: Server, prompt: list[int], args: argparse.Namespace, in_process: float) -> None:
-    stream(server, prompt, 8)
-    spans = [stream(server, prompt, args.tg) for _ in range(args.runs)]
-    rate = statistics.median((args.tg - 1) / (times[-1] - times[0]) for times in spans)
+def time_one_stream(server: Server, prompt: list[int], args: argparse.Namespace, options: list[str]) -> None:
+    """In turns with `ridge bench`, so that a machine's changing load falls on both alike."""
+    pairs = []
+    for _ in range(args.runs):
+        in_process = rate_in_process(args, options)
+        stream(server, prompt, 8)
+        times = stream(server, prompt, args.tg)
+        pairs.append(((args.tg - 1) / (times[-1] - times[0]), in_process))
+    rate, in_process = (statistics.median(rates) for rates in zip(*pairs, strict=True))
     print(f"one stream: {rate:.1f} tok/s through HTTP, {in_process:.1f} in process: {rate / in_process:.1%}")
 
 
@@ -96,12 +102,11 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--chunk", type=int, help="for the server")
     args, options = parser.parse_known_args()
-    in_process = rate_in_process(args, options)
-    options += ["--no-cache", "--parallel", str(max(args.requests))] + ["--chunk", str(args.chunk)] * bool(args.chunk)
-    with Server(args.ridge, args.model, *options) as server:
+    serving = ["--no-cache", "--parallel", str(max(args.requests))] + ["--chunk", str(args.chunk)] * bool(args.chunk)
+    with Server(args.ridge, args.model, *options, *serving) as server:
         ids = server.json("/tokenize", {"content": source_text()})["tokens"]
         prompts = [ids[i * args.pp : (i + 1) * args.pp] for i in range(max(args.requests))]
-        time_one_stream(server, prompts[0], args, in_process)
+        time_one_stream(server, prompts[0], args, options)
         for n in args.requests:
             time_many(server, prompts[:n], args.tg)
         time_long_prompt(server, args.runs)
