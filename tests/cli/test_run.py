@@ -69,7 +69,8 @@ def test_seed_decides_the_text(answer):
 
 @pytest.mark.parametrize("flag", ["--top-k=1", "--top-p=0.000001", "--min-p=1"])
 def test_the_narrowest_filter_is_greedy(answer, flag):
-    greedy, narrowed = (answer(TOY, *FREE, "--think=off", *more) for more in ([], ["--temperature=5", flag]))
+    call = [TOY, *FREE, "--think=off", "--presence-penalty=0"]
+    greedy, narrowed = (answer(*call, *more) for more in ([], ["--temperature=5", flag]))
     assert narrowed["token_ids"] == greedy["token_ids"]
 
 
