@@ -29,12 +29,13 @@ run:
 	@$(MAKE) --no-print-directory all
 	build/ridge run "$$MODEL" "$$PROMPT" $(RUN_FLAGS)
 
+# Under the sanitizers toy_test takes minutes, and other tests run the same code on the same model.
 test: lint
 	cmake --build build --target all tests
 	$(CTEST) --test-dir build
 	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF
 	cmake --build build-san --target tests
-	$(CTEST) --test-dir build-san
+	$(CTEST) --test-dir build-san --exclude-regex toy_test
 	$(VENV)/pytest
 
 lint: setup
