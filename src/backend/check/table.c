@@ -45,6 +45,7 @@ const struct check checks[] = {
     CHECK("linear: large epsilon", row_counts, "F", .epsilon = 0.01f, .bias = true),
     CHECK("linear: after select", ragged, "FSF", Q8),
     CHECK("linear: wide", row_counts, "", .vocabulary = 9601, Q4, .tied = true),
+    CHECK("linear: wide, over two stages", row_counts, "", .hidden = 576, .vocabulary = 16001, Q4),
     CHECK("linear: deep q4", row_counts, "F", .hidden = 64, .features = 5120, Q4),
     CHECK("linear: deep q8 with a norm", row_counts, "", .hidden = 5120, .vocabulary = 67, Q8),
     CHECK("linear: deep bf16 with a norm", row_counts, "", .hidden = 5128, .vocabulary = 67),
