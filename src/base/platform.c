@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <time.h>
@@ -94,6 +95,12 @@ void platform_cpu_name(char *out, size_t size) {
     snprintf(out, size, "%s", name ? name : "unknown processor");
     free(name);
 }
+
+#ifdef __aarch64__
+bool platform_has_arm_feature(enum arm_feature feature) {
+    return feature == ARM_I8MM ? getauxval(AT_HWCAP2) & HWCAP2_I8MM : getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+#endif
 
 bool platform_has_nvidia_driver(void) {
     return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != NULL;

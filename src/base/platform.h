@@ -13,6 +13,10 @@ size_t platform_free_memory(void);
 
 size_t platform_peak_memory(void); /* the most that this process has had resident, in bytes */
 void platform_cpu_name(char *out, size_t size);
+
+enum arm_feature { ARM_DOT_PRODUCT, ARM_I8MM };
+bool platform_has_arm_feature(enum arm_feature feature); /* defined on AArch64 only */
+
 bool platform_has_nvidia_driver(void);
 uint64_t platform_entropy(void);
 
