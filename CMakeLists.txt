@@ -34,6 +34,14 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 add_compile_definitions(_GNU_SOURCE RIDGE_VERSION="${PROJECT_VERSION}")
 include_directories(src include)
 
+# What the two systems' linkers spell differently. Apple's needs no help to hide symbols that were compiled as hidden.
+if(APPLE)
+  set(origin @loader_path)
+else()
+  set(origin $ORIGIN)
+  set(export_own_symbols_only LINKER:--exclude-libs,ALL)
+endif()
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc)
@@ -102,7 +110,7 @@ set_property(SOURCE src/cli/doctor.c PROPERTY COMPILE_DEFINITIONS
 
 add_library(ridge_library SHARED src/library/ridge.c)
 target_link_libraries(ridge_library PRIVATE ridge_core)
-target_link_options(ridge_library PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(ridge_library PRIVATE ${export_own_symbols_only})
 set_target_properties(ridge_library PROPERTIES OUTPUT_NAME ridge VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 # The CUDA module is found at run time beside libridge: in the build folder, or in the installed library folder. Every
@@ -110,8 +118,8 @@ set_target_properties(ridge_library PROPERTIES OUTPUT_NAME ridge VERSION ${PROJE
 include(GNUInstallDirs)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-set_target_properties(ridge PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/${lib_from_bin}")
-set_target_properties(ridge_library PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+set_target_properties(ridge PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${origin};${origin}/${lib_from_bin}")
+set_target_properties(ridge_library PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${origin})
 configure_file(src/library/ridge.pc.in ridge.pc @ONLY)
 install(TARGETS ridge ridge_library)
 install(FILES include/ridge.h TYPE INCLUDE)

@@ -44,8 +44,10 @@ lint: setup
 	$(VENV)/ruff format --check
 	$(VENV)/mypy scripts
 	$(CONFIGURE) -B build -DRIDGE_WERROR=ON
+ifneq ($(shell uname -s),Darwin) # .clang-tidy is written for Debian's version, which Homebrew lacks
 	@echo clang-tidy; echo $(filter %.c,$(SOURCES)) | xargs -n 4 -P $(JOBS) \
 		clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+endif
 
 format: setup
 	@echo clang-format; $(VENV)/clang-format -i $(SOURCES)

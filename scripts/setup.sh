@@ -5,12 +5,13 @@ set -eu
 cd "$(dirname "$0")/.."
 
 missing=
+system=$(uname -s)
 
-# need PACKAGE PROBE...: notes Debian's PACKAGE as missing if the probe fails.
+# need DEBIAN HOMEBREW PROBE...: notes this system's package as missing if the probe fails. A dash stands for none.
 need() {
-    package=$1
-    shift
-    "$@" >/dev/null 2>&1 || missing="$missing $package"
+    if [ "$system" = Darwin ]; then package=$2; else package=$1; fi
+    shift 2
+    [ "$package" = - ] || "$@" >/dev/null 2>&1 || missing="$missing $package"
 }
 
 has_header() {
@@ -18,29 +19,39 @@ has_header() {
 }
 
 need_for_build() {
-    need build-essential command -v "${CXX:-c++}"
-    need cmake command -v cmake
-    need ninja-build command -v ninja
-    need pkg-config command -v pkg-config
-    need libjson-c-dev pkg-config --exists json-c
-    need libpcre2-dev pkg-config --exists libpcre2-8
-    need libutf8proc-dev pkg-config --exists libutf8proc
-    need python3-pip python3 -m pip --version
-    need libevent-dev pkg-config --exists libevent_extra
-    need libcurl4-openssl-dev pkg-config --exists libcurl
-    need libssl-dev pkg-config --exists libcrypto
-    need libedit-dev pkg-config --exists libedit
+    need build-essential - command -v "${CXX:-c++}"
+    need cmake cmake command -v cmake
+    need ninja-build ninja command -v ninja
+    need pkg-config pkgconf command -v pkg-config
+    need libjson-c-dev json-c pkg-config --exists json-c
+    need libpcre2-dev pcre2 pkg-config --exists libpcre2-8
+    need libutf8proc-dev utf8proc pkg-config --exists libutf8proc
+    need - python python3 -c "import tomllib" # macOS comes with 3.9
+    need python3-pip - python3 -m pip --version
+    need libevent-dev libevent pkg-config --exists libevent_extra
+    need libcurl4-openssl-dev - pkg-config --exists libcurl
+    need libssl-dev openssl@3 pkg-config --exists libcrypto
+    need libedit-dev - pkg-config --exists libedit
 }
 
 need_for_tests() {
-    need libcmocka-dev pkg-config --exists cmocka
-    need libsimde-dev has_header simde/simde-features.h
-    need clang-tidy command -v clang-tidy
-    need python3-venv python3 -c "import ensurepip"
+    need libcmocka-dev cmocka pkg-config --exists cmocka
+    need libsimde-dev - has_header simde/simde-features.h
+    need clang-tidy - command -v clang-tidy
+    need python3-venv - python3 -c "import ensurepip"
 }
 
-install_packages() {
-    [ -n "$missing" ] || return 0
+install_with_homebrew() {
+    if ! command -v brew >/dev/null; then
+        echo "Install Homebrew, or these packages in another way, then try again:$missing" >&2
+        exit 1
+    fi
+    # shellcheck disable=SC2086 # one word for each package
+    brew install --quiet $missing
+    hash -r
+}
+
+install_with_apt() {
     sudo=
     [ "$(id -u)" = 0 ] || sudo=sudo
     if ! command -v apt-get >/dev/null || ! command -v "${sudo:-true}" >/dev/null; then
@@ -51,6 +62,11 @@ install_packages() {
     $sudo apt-get update -qq || echo "Going on with the package lists already here." >&2
     # shellcheck disable=SC2086 # one word for each package
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends ca-certificates $missing
+}
+
+install_packages() {
+    [ -n "$missing" ] || return 0
+    if [ "$system" = Darwin ]; then install_with_homebrew; else install_with_apt; fi
 }
 
 # The copy of the requirements is made last, so it marks a finished environment.

@@ -7,6 +7,9 @@ endif()
 add_custom_target(tests)
 set(backend_test_arguments --cpu)
 file(GLOB test_sources CONFIGURE_DEPENDS unit/*_test.c)
+if(APPLE) # its linker has no --wrap
+  list(FILTER test_sources EXCLUDE REGEX allocation_test)
+endif()
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} EXCLUDE_FROM_ALL ${source})
@@ -23,8 +26,10 @@ set_tests_properties(backend_test_cuda PROPERTIES SKIP_RETURN_CODE 77)
 add_test(NAME backend_test_ref COMMAND backend_test spans:)
 set_tests_properties(backend_test_ref PROPERTIES ENVIRONMENT RIDGE_TEST_DEVICE=ref)
 
-target_link_options(allocation_test PRIVATE
-  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=mmap)
+if(TARGET allocation_test)
+  target_link_options(allocation_test PRIVATE
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=mmap)
+endif()
 
 target_link_libraries(library_test ridge_library)
 
@@ -33,7 +38,7 @@ target_link_libraries(grammar_bench ridge_core)
 add_dependencies(tests grammar_bench)
 
 find_path(SIMDE_INCLUDE simde/x86/avx512/dpbusd.h)
-if(SIMDE_INCLUDE AND avx2_flags AND NOT RIDGE_SANITIZE) # sanitized, the simulation takes minutes
+if(SIMDE_INCLUDE AND avx2_flags AND NOT APPLE AND NOT RIDGE_SANITIZE) # sanitized, the simulation takes minutes
   target_sources(backend_test PRIVATE unit/simulated_avx512.c)
   set_source_files_properties(unit/simulated_avx512.c PROPERTIES COMPILE_OPTIONS "${avx2_flags};-O2;-Wno-psabi")
   target_link_options(backend_test PRIVATE LINKER:--wrap=kernels_choose)

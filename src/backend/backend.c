@@ -11,7 +11,7 @@
 /* CUDA lives in a module, so that one binary also starts on machines with no driver. The loader finds it through the
  * run path of this binary or library. It is never unloaded: the CUDA runtime does not survive that. */
 static struct backend *open_cuda_module(const struct backend_options *options, struct error *err) {
-    void *module = dlopen("libridge-cuda.so", RTLD_NOW | RTLD_LOCAL);
+    void *module = platform_load_module("libridge-cuda.so");
     backend_opener *open = module ? (backend_opener *)dlsym(module, "cuda_open") : NULL;
     if (open) return open(options, err);
     error_set(err, "cannot load the CUDA back end (%s); it needs CUDA's libraries and a build with -DRIDGE_CUDA=ON",

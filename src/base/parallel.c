@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/common.h"
+#include "base/platform.h"
 
 struct loop {
     atomic_int next;
@@ -23,7 +23,7 @@ void parallel_for(int threads, int n, void (*body)(void *context, int i), void *
     struct loop loop = {.n = n, .body = body, .context = context};
     pthread_t *helpers = allocate(threads, sizeof *helpers);
     int started = 0;
-    while (started < MIN(threads, n) - 1 && pthread_create(&helpers[started], NULL, work, &loop) == 0) started++;
+    while (started < MIN(threads, n) - 1 && thread_start(&helpers[started], work, &loop) == 0) started++;
     work(&loop);
     while (started) pthread_join(helpers[--started], NULL);
     free(helpers);

@@ -1,28 +1,40 @@
-/* Everything that differs between operating systems. */
+/* Everything that differs between operating systems: platform_linux.c and platform_macos.c. The rest of Ridge calls
+ * only what both have. */
 #pragma once
+
+#include <pthread.h>
 
 #include "base/error.h"
 
 double clock_seconds(void); /* monotonic */
 
-/* Physical cores that this process may really use: affinity and a cgroup's CPU quota count. */
+/* Physical cores that this process may really use: affinity and a cgroup's CPU quota count. Efficiency cores are left
+ * out, since a team is as slow as its slowest thread. */
 int platform_cores(void);
 
 /* Bytes that can still be taken without swapping or passing a cgroup's limit. */
 size_t platform_free_memory(void);
 
+size_t platform_installed_memory(void);
 size_t platform_peak_memory(void); /* the most that this process has had resident, in bytes */
 void platform_cpu_name(char *out, size_t size);
 
 enum arm_feature { ARM_DOT_PRODUCT, ARM_I8MM };
 bool platform_has_arm_feature(enum arm_feature feature); /* defined on AArch64 only */
 
-bool platform_has_nvidia_driver(void);
+const char *platform_gpu(void); /* the --device for the kind of GPU that this machine has, "cuda" or "mlx"; or NULL */
 uint64_t platform_entropy(void);
 
 /* Starts this same program with other arguments and `input` as its standard input. The child ignores SIGINT and
- * SIGTERM, and is killed when the calling thread ends. Returns its process id, or 0. */
+ * SIGTERM, and does not outlive the caller, which is to be the main thread. Returns its process id, or 0. */
 int platform_spawn_self(char *const *argv, int input, struct error *err);
+void platform_become_child(const char *name); /* that child's first call; `name` is for top and debuggers */
+
+/* dlopen() of a file in the run path of this binary or library. */
+void *platform_load_module(const char *file);
+
+/* pthread_create(), with a stack as large as the main thread's. macOS would give 512 KB. */
+int thread_start(pthread_t *thread, void *(*body)(void *context), void *context);
 
 /* Zeroed, page-aligned address space that takes memory only where it is touched. `what` names it in the error. */
 void *memory_map(size_t bytes, const char *what, struct error *err);

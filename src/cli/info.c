@@ -121,9 +121,9 @@ static bool add_devices(json *devices, const struct model *model, const struct r
                         struct error *err) {
     if (options->device && strcmp(options->device, "auto") != 0)
         return add_device(devices, options->device, model, options, err);
-    bool found = platform_has_nvidia_driver();
-    for (int i = 0; found; i++) {
-        char *name = format("cuda:%d", i);
+    const char *gpu = platform_gpu();
+    for (int i = 0, found = gpu != NULL; found; i++) {
+        char *name = format("%s:%d", gpu, i);
         found = add_device(devices, name, model, options, err);
         if (!found && !i) warn_user(err->text);
         free(name);

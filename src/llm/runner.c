@@ -17,8 +17,9 @@ struct backend *device_start(const struct runner_options *options, device_starte
                              struct error *err) {
     if (options->device && strcmp(options->device, "auto") != 0)
         return start_on(options->device, options->threads, start, context, err);
-    if (platform_has_nvidia_driver()) {
-        struct backend *gpu = start_on("cuda", options->threads, start, context, err);
+    const char *device = platform_gpu();
+    if (device) {
+        struct backend *gpu = start_on(device, options->threads, start, context, err);
         if (gpu) return gpu;
         error_prefix(err, "using the CPU, because the GPU cannot run this model");
         if (options->warn) options->warn(err->text);

@@ -7,6 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/platform.h"
+
 enum { THREADS = 4 }; /* not for speed: so that a few slow tasks do not hold up the quick ones */
 
 struct crew {
@@ -43,9 +45,10 @@ struct crew *crew_create(struct error *err) {
     struct crew *crew = allocate(1, sizeof *crew);
     *crew = (struct crew){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .done = {-1, -1}};
     STAILQ_INIT(&crew->waiting);
-    int problem = pipe2(crew->done, O_CLOEXEC) == 0 ? 0 : errno;
+    int problem = pipe(crew->done) == 0 ? 0 : errno;
+    for (int i = 0; !problem && i < 2; i++) fcntl(crew->done[i], F_SETFD, FD_CLOEXEC);
     while (!problem && crew->n_threads < THREADS) {
-        problem = pthread_create(&crew->threads[crew->n_threads], NULL, work, crew);
+        problem = thread_start(&crew->threads[crew->n_threads], work, crew);
         crew->n_threads += !problem;
     }
     if (!problem) return crew;

@@ -88,10 +88,11 @@ static void on_readable(evutil_socket_t socket, short what, void *context) {
 struct instance *instance_start(struct event_base *loop, const char *path, const struct runner_options *options,
                                 void (*changed)(void *context), void *context, struct error *err) {
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0) {
         error_set(err, "cannot make a socket for the engine: %s", strerror(errno));
         return NULL;
     }
+    for (int i = 0; i < 2; i++) evutil_make_socket_closeonexec(ends[i]);
     int pid = platform_spawn_self((char *[]){"ridge", WORKER_COMMAND, NULL}, ends[1], err);
     close(ends[1]);
     if (!pid) {

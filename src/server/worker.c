@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -191,7 +190,7 @@ static bool get_ready(struct worker *w, struct error *err) {
 }
 
 bool worker_run(void (*warn)(const char *text)) {
-    pthread_setname_np(pthread_self(), "ridge-worker");
+    platform_become_child("ridge-worker");
     struct worker w = {.outbox.cap = SIZE_MAX};
     TAILQ_INIT(&w.errands);
     struct error err;

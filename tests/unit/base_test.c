@@ -4,6 +4,7 @@
 
 #include "scratch.h"
 
+#include "base/chip.h"
 #include "base/file.h"
 #include "base/json.h"
 
@@ -143,11 +144,21 @@ static void other_things_are_not_files(void **state) {
     assert_fails(file_read(*state, &read, &err), "Is a directory");
 }
 
+/* The figures are those of Apple's specifications for each configuration. */
+static void memory_tells_a_chips_two_buses_apart(void **state) {
+    const size_t gb = (size_t)1 << 30;
+    assert_true(chip_bandwidth("Apple M4", 16 * gb) == 120e9);
+    assert_true(chip_bandwidth("Apple M4 Max", 36 * gb) == 410e9 && chip_bandwidth("Apple M4 Max", 48 * gb) == 546e9);
+    assert_true(chip_bandwidth("Apple M3 Max", 96 * gb) == 300e9 && chip_bandwidth("Apple M2 Max", 96 * gb) == 400e9);
+    assert_true(chip_bandwidth("Apple M1 (Virtual)", 7 * gb) == 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_buffer_fills_to_its_cap_and_no_further),
                                        cmocka_unit_test(an_error_is_one_bounded_line),
                                        cmocka_unit_test(json_is_exactly_one_valid_value),
                                        cmocka_unit_test(json_look_ups_check_types_and_ranges),
+                                       cmocka_unit_test(memory_tells_a_chips_two_buses_apart),
                                        scratch_test(json_files_hold_an_object),
                                        scratch_test(a_file_reads_and_maps_whole),
                                        scratch_test(other_things_are_not_files)};

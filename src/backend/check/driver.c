@@ -229,8 +229,9 @@ void drive_queue(struct driver *d) {
     struct batch lent = {lend(&loans, spans, batch->n, sizeof *spans), batch->n};
     d->ok = d->ok && d->backend->calls->submit(d->backend, &lent, d->err);
     d->submitted++;
+    void *(*volatile spoil)(void *, int, size_t) = memset; /* or the compiler drops it, as free() follows */
     for (int i = 0; i < loans.n; i++) {
-        explicit_bzero(loans.copies[i], loans.bytes[i]);
+        spoil(loans.copies[i], 0, loans.bytes[i]);
         free(loans.copies[i]);
     }
 }

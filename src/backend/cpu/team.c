@@ -150,7 +150,7 @@ struct team *team_create(int threads, struct error *err) {
     t->threads = threads;
     t->helpers = allocate(threads, sizeof *t->helpers);
     for (; t->n_helpers < threads - 1; t->n_helpers++) {
-        int problem = pthread_create(&t->helpers[t->n_helpers], NULL, help, t);
+        int problem = thread_start(&t->helpers[t->n_helpers], help, t);
         if (!problem) continue;
         error_set(err, "cannot start %d threads (%s); ask for fewer with --threads", threads, strerror(problem));
         team_free(t);

@@ -57,7 +57,9 @@ static size_t on_header(char *data, size_t size, size_t n, void *context) {
     struct request *request = context;
     if (!request->next || n < 5 || strncasecmp(data, "link:", 5) != 0) return n;
     const char *relation = memmem(data, n, "rel=\"next\"", 10);
-    const char *url = relation ? memrchr(data, '<', (size_t)(relation - data)) : NULL;
+    const char *url = NULL;
+    for (const char *at = data; relation && at < relation; at++)
+        if (*at == '<') url = at;
     const char *end = url ? memchr(url, '>', (size_t)(relation - url)) : NULL;
     const char *query = end ? memchr(url, '?', (size_t)(end - url)) : NULL;
     buf_cut(request->next, 0);

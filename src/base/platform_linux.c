@@ -1,0 +1,135 @@
+/* platform.h on Linux. */
+#ifdef __linux__
+#include "base/platform.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <math.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+/* The rest of the first line of a kernel file that starts with `label`, which the caller frees; or NULL. */
+static char *find_line(const char *folder, const char *name, const char *label) {
+    char *path = format("%s/%s", folder, name), *line = NULL, *found = NULL;
+    FILE *file = fopen(path, "re");
+    for (size_t room = 0, skip = strlen(label); file && !found && getline(&line, &room, file) > 0;)
+        if (!strncmp(line, label, skip)) found = format("%.*s", (int)strcspn(line + skip, "\n"), line + skip);
+    if (file) fclose(file);
+    free(line);
+    free(path);
+    return found;
+}
+
+/* The number at place `index` on that line. NaN, which fmin() ignores, if there is none or it is "max" or -1. */
+static double find_number(const char *folder, const char *name, const char *label, int index) {
+    char *line = find_line(folder, name, label), *at = line;
+    double number = NAN;
+    for (int i = 0; line && i <= index; i++) {
+        char *start = at;
+        number = strtod(start, &at);
+        if (at == start || number < 0) number = NAN;
+    }
+    free(line);
+    return number;
+}
+
+/* The tightest limit from this process's cgroup (version 2) up to the root. */
+static double cgroup_limit(double (*limit_in)(const char *folder)) {
+    char *own = find_line("/proc/self", "cgroup", "0::"), *folder = format("/sys/fs/cgroup%s", own ? own : "");
+    double limit = INFINITY;
+    for (; strlen(folder) >= strlen("/sys/fs/cgroup"); *strrchr(folder, '/') = 0) limit = fmin(limit, limit_in(folder));
+    free(folder);
+    free(own);
+    return limit;
+}
+
+static double cores_in(const char *cgroup) {
+    return find_number(cgroup, "cpu.max", "", 0) / find_number(cgroup, "cpu.max", "", 1);
+}
+
+static double memory_in(const char *cgroup) {
+    double reclaimable =
+        find_number(cgroup, "memory.stat", "inactive_file ", 0) + find_number(cgroup, "memory.stat", "active_file ", 0);
+    return find_number(cgroup, "memory.max", "", 0) - find_number(cgroup, "memory.current", "", 0) + reclaimable;
+}
+
+/* A fact of one hardware thread. */
+static double cpu_number(int cpu, const char *name) {
+    char *folder = format("/sys/devices/system/cpu/cpu%d", cpu);
+    double number = find_number(folder, name, "", 0);
+    free(folder);
+    return number;
+}
+
+/* Arm's little cores report under half the capacity of the big ones. Other chips report none, or the same for all. */
+int platform_cores(void) {
+    cpu_set_t allowed, cores; /* a core goes by the lowest number among its hardware threads */
+    CPU_ZERO(&cores);
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return (int)sysconf(_SC_NPROCESSORS_ONLN);
+    double biggest = 0;
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed)) biggest = fmax(biggest, cpu_number(cpu, "cpu_capacity"));
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed) || cpu_number(cpu, "cpu_capacity") < biggest / 2) continue;
+        CPU_SET((int)fmin(cpu, cpu_number(cpu, "topology/thread_siblings_list")), &cores);
+    }
+    return (int)fmax(1, fmin(CPU_COUNT(&cores), cgroup_limit(cores_in)));
+}
+
+size_t platform_free_memory(void) {
+    double installed = (double)platform_installed_memory();
+    double available = fmin(installed, 1024 * find_number("/proc", "meminfo", "MemAvailable:", 0));
+    return (size_t)fmax(0, fmin(available, cgroup_limit(memory_in)));
+}
+
+/* Not getrusage(), whose figure starts from that of the process that launched this one. */
+size_t platform_peak_memory(void) {
+    return (size_t)fmax(0, 1024 * find_number("/proc/self", "status", "VmHWM:", 0));
+}
+
+void platform_cpu_name(char *out, size_t size) {
+    char *name = find_line("/proc", "cpuinfo", "model name\t: ");
+    snprintf(out, size, "%s", name ? name : "unknown processor");
+    free(name);
+}
+
+#ifdef __aarch64__
+bool platform_has_arm_feature(enum arm_feature feature) {
+    return feature == ARM_I8MM ? getauxval(AT_HWCAP2) & HWCAP2_I8MM : getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+#endif
+
+const char *platform_gpu(void) {
+    return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) ? "cuda" : NULL;
+}
+
+void *platform_load_module(const char *file) {
+    return dlopen(file, RTLD_NOW | RTLD_LOCAL);
+}
+
+int platform_spawn_self(char *const *argv, int input, struct error *err) {
+    pid_t parent = getpid(), child = fork();
+    if (child < 0) return fail(err, "cannot start a process: %s", strerror(errno));
+    if (child) return child;
+    signal(SIGINT, SIG_IGN);
+    signal(SIGTERM, SIG_IGN);
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && dup2(input, STDIN_FILENO) >= 0)
+        execv("/proc/self/exe", argv);
+    _exit(127);
+}
+
+void platform_become_child(const char *name) {
+    prctl(PR_SET_NAME, name);
+}
+
+void memory_prefer_huge_pages(void *memory, size_t bytes) {
+    madvise(memory, bytes, MADV_HUGEPAGE);
+}
+#endif

@@ -1,0 +1,109 @@
+/* platform.h on macOS. */
+#ifdef __APPLE__
+#include "base/platform.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <mach-o/dyld.h>
+#include <mach/mach.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/sysctl.h>
+#include <unistd.h>
+
+/* These give 0, or an empty text, for a key that this system lacks. */
+static int system_number(const char *key) {
+    int number = 0;
+    sysctlbyname(key, &number, &(size_t){sizeof number}, NULL, 0);
+    return number;
+}
+
+static void system_text(const char *key, char *out, size_t size) {
+    if (sysctlbyname(key, out, &size, NULL, 0) != 0) *out = 0;
+}
+
+/* Cores come in levels, the fastest first. Some chips have two levels and no efficiency cores. */
+int platform_cores(void) {
+    int cores = 0;
+    for (int level = 0; level < system_number("hw.nperflevels"); level++) {
+        char key[48], name[32];
+        snprintf(key, sizeof key, "hw.perflevel%d.name", level);
+        system_text(key, name, sizeof name);
+        snprintf(key, sizeof key, "hw.perflevel%d.physicalcpu", level);
+        if (strcmp(name, "Efficiency") != 0) cores += system_number(key);
+    }
+    return cores ? cores : system_number("hw.physicalcpu");
+}
+
+/* All but what Activity Monitor counts as used: applications' memory, wired memory and compressed memory. */
+size_t platform_free_memory(void) {
+    vm_statistics64_data_t pages = {0};
+    mach_port_t host = mach_host_self();
+    host_statistics64(host, HOST_VM_INFO64, (host_info64_t)&pages, &(mach_msg_type_number_t){HOST_VM_INFO64_COUNT});
+    mach_port_deallocate(mach_task_self(), host);
+    size_t used = (size_t)pages.internal_page_count + pages.wire_count + pages.compressor_page_count;
+    used = (used - MIN(used, pages.purgeable_count)) * vm_kernel_page_size;
+    return platform_installed_memory() - MIN(used, platform_installed_memory());
+}
+
+size_t platform_peak_memory(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_SELF, &usage);
+    return (size_t)usage.ru_maxrss; /* bytes here */
+}
+
+void platform_cpu_name(char *out, size_t size) {
+    char name[128];
+    system_text("machdep.cpu.brand_string", name, sizeof name);
+    snprintf(out, size, "%s", name);
+}
+
+#ifdef __aarch64__
+bool platform_has_arm_feature(enum arm_feature feature) {
+    return system_number(feature == ARM_I8MM ? "hw.optional.arm.FEAT_I8MM" : "hw.optional.arm.FEAT_DotProd");
+}
+#endif
+
+const char *platform_gpu(void) {
+    return system_number("hw.optional.arm64") ? "mlx" : NULL;
+}
+
+/* A bare name would be looked for in the working folder too. */
+void *platform_load_module(const char *file) {
+    char *path = format("@rpath/%s", file);
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    free(path);
+    return module;
+}
+
+int platform_spawn_self(char *const *argv, int input, struct error *err) {
+    char path[PATH_MAX];
+    if (_NSGetExecutablePath(path, &(uint32_t){sizeof path}) != 0) return fail(err, "this program's path is too long");
+    pid_t child = fork();
+    if (child < 0) return fail(err, "cannot start a process: %s", strerror(errno));
+    if (child) return child;
+    signal(SIGINT, SIG_IGN);
+    signal(SIGTERM, SIG_IGN);
+    if (dup2(input, STDIN_FILENO) >= 0) execv(path, argv);
+    _exit(127);
+}
+
+/* macOS has no signal for a parent's death, but hands an orphan to process 1. */
+static void *follow_parent(void *unused) {
+    while (getppid() != 1) sleep(1);
+    kill(getpid(), SIGKILL);
+    return NULL;
+}
+
+void platform_become_child(const char *name) {
+    pthread_setname_np(name);
+    pthread_t watcher;
+    if (thread_start(&watcher, follow_parent, NULL) == 0) pthread_detach(watcher);
+}
+
+void memory_prefer_huge_pages(void *memory, size_t bytes) {} /* Apple's chips have pages of one size */
+#endif
