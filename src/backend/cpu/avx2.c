@@ -46,8 +46,9 @@ INLINE ints in_order(ints sums) {
 }
 
 /* The sums stay in 16 bits: a block adds at most 16 * 15 * 127 = 30,480 to each. */
-INLINE ints dot_nibbles(ints sums, words codes, words x) {
-    return in_order((ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
+INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col) {
+    return in_order(
+        (ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)splat_four(x + col))));
 }
 
 INLINE ints nibble_total(ints sums) {
@@ -55,9 +56,10 @@ INLINE ints nibble_total(ints sums) {
 }
 
 /* maddubs would saturate on codes up to 255. Centered, with their signs moved to x, a pair is at most 2 * 128 * 127. */
-INLINE ints dot_bytes(ints sums, words codes, words x) {
+INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col) {
     __m256i centered = (__m256i)(codes ^ 0x80808080);
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centered), _mm256_sign_epi8((__m256i)x, centered));
+    __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8(centered), _mm256_sign_epi8((__m256i)splat_four(x + col), centered));
     return in_order(sums + nibble_total((ints)pairs));
 }
 #endif

@@ -33,12 +33,12 @@ INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {
         _mm_storeu_si128((__m128i *)out + i, _mm512_cvtepi32_epi8((__m512i)block[i]));
 }
 
-INLINE ints dot_bytes(ints sums, words codes, words x) {
-    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)splat_four(x + col));
 }
 
-INLINE ints dot_nibbles(ints sums, words codes, words x) {
-    return dot_bytes(sums, codes, x);
+INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col) {
+    return dot_bytes(sums, codes, x, col);
 }
 
 INLINE ints nibble_total(ints sums) {

@@ -2,9 +2,14 @@
 
 #include <string.h>
 
-#ifdef __x86_64__
+#include "base/platform.h"
+
+#if defined(__x86_64__)
 #define KERNEL_NAMES "avx512, avx2 or portable"
 #define HAS(feature) __builtin_cpu_supports(feature)
+#elif defined(__aarch64__)
+#define KERNEL_NAMES "i8mm, neon or portable"
+#define HAS(feature) platform_has_arm_feature(feature)
 #else
 #define KERNEL_NAMES "portable"
 #endif
@@ -14,9 +19,12 @@ const struct kernels *kernels_choose(const char *name, struct error *err) {
         const struct kernels *set;
         bool runs;
     } best_first[] = {
-#ifdef __x86_64__
+#if defined(__x86_64__)
         {&avx512_kernels, HAS("avx512f") && HAS("avx512bw") && HAS("avx512vnni")},
         {&avx2_kernels, HAS("avx2") && HAS("fma")}, /* no processor has these without F16C */
+#elif defined(__aarch64__)
+        {&i8mm_kernels, HAS(ARM_DOT_PRODUCT) && HAS(ARM_I8MM)},
+        {&neon_kernels, HAS(ARM_DOT_PRODUCT)},
 #endif
         {&portable_kernels, true},
     };

@@ -72,7 +72,7 @@ struct kernels {
                   const float *query, float out[2][STRIP]);
 };
 
-extern const struct kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const struct kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels, i8mm_kernels;
 
 /* The set of that name, or for NULL the best that this processor runs. */
 const struct kernels *kernels_choose(const char *name, struct error *err);

@@ -45,14 +45,14 @@ INLINE shorts pair_products(words a, words b) {
     return ((shorts)(a << 8) >> 8) * ((shorts)(b << 8) >> 8) + ((shorts)a >> 8) * ((shorts)b >> 8);
 }
 
-INLINE ints dot_nibbles(ints sums, words codes, words x) {
-    return (ints)((shorts)sums + pair_products(codes, x));
+INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col) {
+    return (ints)((shorts)sums + pair_products(codes, splat_four(x + col)));
 }
 
 INLINE ints nibble_total(ints sums) {
     return ((ints)((words)sums << 16) >> 16) + (sums >> 16);
 }
 
-INLINE ints dot_bytes(ints sums, words codes, words x) {
-    return sums + nibble_total((ints)pair_products(codes ^ 0x80808080, x));
+INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col) {
+    return sums + nibble_total((ints)pair_products(codes ^ 0x80808080, splat_four(x + col)));
 }

@@ -87,16 +87,38 @@ INLINE int column_bytes(int bits) {
     return PANEL * bits / 8;
 }
 
-/* Four columns of every row. */
-INLINE void load_codes(int bits, const char *at, words out[2]) {
-    words first = (words)load(at);
-    out[0] = bits == 4 ? first & 0x0f0f0f0f : first;
-    out[1] = bits == 4 ? first >> 4 & 0x0f0f0f0f : (words)load(at + sizeof first);
+/* Four columns of every row, as stored. */
+INLINE void load_packed(int bits, const char *at, words out[2]) {
+    out[0] = (words)load(at);
+    out[1] = (words)load(bits == 4 ? at : at + sizeof *out);
 }
+
+INLINE void unpack(int bits, const words packed[2], words out[2]) {
+    out[0] = bits == 4 ? packed[0] & 0x0f0f0f0f : packed[0];
+    out[1] = bits == 4 ? (words)((bytes)packed[1] >> 4) : packed[1];
+}
+
+INLINE void load_codes(int bits, const char *at, words out[2]) {
+    words packed[2];
+    load_packed(bits, at, packed);
+    unpack(bits, packed, out);
+}
+
+#ifdef ROW_PAIRS
+/* What dot_block() gives for one panel and an even number of rows. */
+INLINE void dot_pairs(int bits, int rows, const char *at, const struct block *x, size_t stride, ints *dots);
+#endif
 
 /* The integer sums over the block of columns at w.at. */
 INLINE void dot_block(int bits, struct shape s, struct bundle w, const struct block *x, size_t stride, ints *dots) {
     UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) dots[i] = (ints){0};
+#ifdef ROW_PAIRS
+    if (s.rows % 2 == 0) {
+        UNROLLED for (int i = 0; i < s.panels; i++)
+            dot_pairs(bits, s.rows, w.at + i * w.stride, x, stride, dots + 2 * i * s.rows);
+        return;
+    }
+#endif
     UNROLLED for (int col = 0; col < BLOCK; col += 4) {
         UNROLLED for (int panel = 0; panel < s.panels; panel++) {
             const char *at = w.at + panel * w.stride + col * column_bytes(bits);
@@ -104,11 +126,9 @@ INLINE void dot_block(int bits, struct shape s, struct bundle w, const struct bl
             words codes[2];
             load_codes(bits, at, codes);
             UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
-                uint32_t four;
-                memcpy(&four, x[i / 2 * stride].codes + col, sizeof four);
                 int here = 2 * panel * s.rows + i;
-                if (bits == 8) dots[here] = dot_bytes(dots[here], codes[i % 2], four + (words){0});
-                else dots[here] = dot_nibbles(dots[here], codes[i % 2], four + (words){0});
+                if (bits == 8) dots[here] = dot_bytes(dots[here], codes[i % 2], x[i / 2 * stride].codes, col);
+                else dots[here] = dot_nibbles(dots[here], codes[i % 2], x[i / 2 * stride].codes, col);
             }
         }
     }
@@ -186,6 +206,7 @@ INLINE int code_tiles(int bits, struct layout layout, struct shape s, struct bun
 INLINE void code_product(int bits, struct layout layout, struct bundle w, struct quantized x, int rows,
                          struct sums sums) {
     int row = code_tiles(bits, layout, shape_for(CODE_TILE), w, x.blocks, 0, rows, sums);
+    if (CODE_TILE > 4) row = code_tiles(bits, layout, shape_for(4), w, x.blocks, row, rows, sums);
     row = code_tiles(bits, layout, shape_for(2), w, x.blocks, row, rows, sums);
     code_tiles(bits, layout, shape_for(1), w, x.blocks, row, rows, sums);
     for (row = 0; row < rows; row++)

@@ -4,6 +4,7 @@
  *     FLOAT_TILE   rows of activations whose sums, two vectors each, fit the registers in a float product
  *     CODE_TILE    the same in an integer product
  *     BYTE_ZERO    the code that dot_bytes() takes for zero: 0, or 128 where it multiplies signed bytes
+ *     ROW_PAIRS    a macro, only if it has dot_pairs()
  *
  * then includes simd/set.h, and then defines the primitives declared here. */
 #pragma once
@@ -24,6 +25,7 @@ enum { PANEL = 2 * LANES };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 
 INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once if the set can */
 INLINE floats larger(floats a, floats b);          /* a > b ? a : b */
@@ -32,14 +34,20 @@ INLINE float lane_max(floats x);
 INLINE floats widen_f16(const void *halves);
 INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]);
 
-/* Each lane holds four unsigned codes, a byte each, and four signed activations; their products join the lane's sum.
+/* Each lane holds four unsigned codes, a byte each; their products with x[col] to x[col + 3] join the lane's sum.
  * Codes below 16 may be summed in a form of the set's own, for up to a BLOCK of columns, until nibble_total(). */
-INLINE ints dot_nibbles(ints sums, words codes, words x);
+INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col);
 INLINE ints nibble_total(ints sums);
-INLINE ints dot_bytes(ints sums, words codes, words x);
+INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col);
 
 INLINE floats splat(float x) {
     return x - (floats){0};
+}
+
+INLINE words splat_four(const int8_t *x) {
+    uint32_t four;
+    memcpy(&four, x, sizeof four);
+    return four + (words){0};
 }
 
 INLINE floats load(const void *from) {

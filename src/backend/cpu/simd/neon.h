@@ -1,0 +1,54 @@
+/* The primitives that the two sets for Arm share. */
+#pragma once
+
+#include <arm_neon.h>
+
+#include "backend/cpu/simd/set.h"
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return vfmaq_f32(c, a, b);
+}
+
+/* Both of Arm's maximum instructions treat NaN in another way. */
+INLINE floats larger(floats a, floats b) {
+    return vbslq_f32(vcgtq_f32(a, b), a, b);
+}
+
+INLINE float lane_sum(floats x) {
+    return vaddvq_f32(x);
+}
+
+INLINE float lane_max(floats x) {
+    return vmaxvq_f32(x);
+}
+
+INLINE floats widen_f16(const void *halves) {
+    return vcvt_f32_f16((float16x4_t)vld1_u8(halves));
+}
+
+INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {
+    for (int i = 0; i < BLOCK / LANES; i += 4) {
+        int16x8_t low = vuzp1q_s16((int16x8_t)block[i], (int16x8_t)block[i + 1]);
+        int16x8_t high = vuzp1q_s16((int16x8_t)block[i + 2], (int16x8_t)block[i + 3]);
+        vst1q_s8(out + i * LANES, vuzp1q_s8((int8x16_t)low, (int8x16_t)high));
+    }
+}
+
+/* One load serves sixteen columns, since sdot takes its four from any lane. That has to be named by a constant. */
+INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col) {
+    int8x16_t sixteen = vld1q_s8(x + col / 16 * 16);
+    switch (col % 16) {
+    case 0: return vdotq_laneq_s32(sums, (int8x16_t)codes, sixteen, 0);
+    case 4: return vdotq_laneq_s32(sums, (int8x16_t)codes, sixteen, 1);
+    case 8: return vdotq_laneq_s32(sums, (int8x16_t)codes, sixteen, 2);
+    default: return vdotq_laneq_s32(sums, (int8x16_t)codes, sixteen, 3);
+    }
+}
+
+INLINE ints nibble_total(ints sums) {
+    return sums;
+}
+
+INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col) {
+    return dot_nibbles(sums, codes ^ 0x80808080, x, col);
+}
