@@ -13,20 +13,22 @@ enum { BACKEND_QUEUE = 2, BACKEND_MAX_DRAFT = 31 };
 
 /* Bounds on all later batches. Everything but KV pages is allocated for them by compile(). */
 struct limits {
-    int slots;    /* sequences */
-    int context;  /* positions in a sequence */
-    int pages;    /* the most that reserve() will be asked for */
-    int rows;     /* in a batch */
-    int out_rows; /* sampled in a batch */
-    int draft;    /* n_draft of a span, up to BACKEND_MAX_DRAFT */
+    int slots;     /* sequences */
+    int context;   /* positions in a sequence */
+    int pages;     /* the most that reserve() will be asked for */
+    int rows;      /* in a batch */
+    int out_rows;  /* sampled in a batch */
+    int draft;     /* n_draft of a span, up to BACKEND_MAX_DRAFT */
+    int snapshots; /* places on the device for a slot's state at one position */
 };
 
 /* Device memory, in bytes. */
 struct footprint {
     size_t weights;
     size_t scratch;
-    size_t state; /* for each slot; also the size of what seq_save writes. 0 for a program without deltanet */
-    size_t page;  /* for each KV page; also the size of what page_save writes */
+    size_t state;    /* for each slot; also the size of what seq_save writes. 0 without deltanet, recall or join */
+    size_t page;     /* for each KV page; also the size of what page_save writes */
+    size_t snapshot; /* for each snapshot; also the size of what snapshot_save writes. 0 exactly if `state` is */
 };
 
 struct backend {
@@ -34,8 +36,15 @@ struct backend {
     char name[16];         /* as --device takes it: "cpu", "cuda:0" */
     char description[160]; /* for people: the chip, and the kernels or threads in use */
     int chunk_rows;        /* the prompt chunk beyond which prefill gets no faster */
-    bool runs_ahead;       /* submit() returns before the work is done, so queueing a second batch pays */
-    double *op_seconds;    /* NULL, or set to [n_ops] to have steps add each op's time to it, which may slow them */
+    bool runs_ahead; /* submit() returns before the work is done, so queueing a second batch pays. compile() may clear
+                        it */
+    double *op_seconds; /* NULL, or set to [n_ops] to have steps add each op's time to it, which may slow them */
+
+    /* Changes with the bytes that pages and snapshots are saved as, and with the arithmetic behind them: "cuda 1". */
+    char state_format[32];
+
+    /* One other thread may call page_save and snapshot_save at any time, for what is reserved and no longer written. */
+    bool saves_aside;
 };
 
 struct backend_calls {
@@ -62,6 +71,18 @@ struct backend_calls {
     bool (*seq_load)(struct backend *b, int slot, const void *state, const int *tokens, int n, struct error *err);
     bool (*page_save)(struct backend *b, int page, void *kv, struct error *err);
     bool (*page_load)(struct backend *b, int page, const void *kv, struct error *err);
+    bool (*page_copy)(struct backend *b, int from, int to, struct error *err);
+
+    /* Writes a slot's state as of `pos`, which is where its next span could start. That span may not start earlier. */
+    bool (*keep)(struct backend *b, int slot, int pos, int snapshot, struct error *err);
+
+    /* Any slot then goes on from position `n` as the kept one would have, given pages with the same KV. `tokens` are
+     * the sequence's first n. A program without state ignores `snapshot`. */
+    bool (*restore)(struct backend *b, int slot, int snapshot, const int *tokens, int n, struct error *err);
+
+    /* These bytes, like a page's, depend on the program and state_format, and never on the limits. */
+    bool (*snapshot_save)(struct backend *b, int snapshot, void *state, struct error *err);
+    bool (*snapshot_load)(struct backend *b, int snapshot, const void *state, struct error *err);
 };
 
 struct backend_options {

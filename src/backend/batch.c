@@ -8,8 +8,14 @@ void batch_check(const struct batch *batch, const struct program *p, const struc
         assert(s->n_draft <= limits->draft && (s->n_draft == 0 || s->n_draft == s->n_rows - 1));
         assert(s->n_out >= 0 && s->n_out <= s->n_rows && (s->tokens || s->n_rows == 1));
         assert(!s->n_out || (s->sampled && s->sampling->n_biases <= SAMPLING_MAX_BIASES));
-        for (int i = 0; s->tokens && i < s->n_rows; i++)
+        for (int i = 0; s->tokens && i < (s->drafted ? 1 : s->n_rows); i++)
             assert(s->tokens[i] >= 0 && s->tokens[i] < p->ops[0].embed.table->rows);
+        assert(!s->drafted || (program_drafts(p) && s->n_draft && s->n_out == s->n_rows));
+        assert(!s->n_marks || (s->n_rows > 1 && !s->n_draft));
+        for (int i = 0; i < s->n_marks; i++) {
+            assert(s->marks[i].pos > (i ? s->marks[i - 1].pos : s->pos) && s->marks[i].pos <= s->pos + s->n_rows);
+            assert(s->marks[i].snapshot >= 0 && s->marks[i].snapshot < limits->snapshots);
+        }
         for (const struct span *other = batch->spans; other < s; other++) assert(other->slot != s->slot);
         rows += s->n_rows;
         out_rows += s->n_out;

@@ -6,12 +6,22 @@
  *
  * Rollback needs no call. A slot's next span starts anywhere from the first draft row of its last span to just after
  * that span, and its `pos` tells the back end how many drafts survived. Position 0 starts a new sequence. A program
- * without deltanet has only KV, which is overwritten, so there a span may go back to any earlier position. */
+ * without state has only KV, which is overwritten, so there a span may go back to any earlier position.
+ *
+ * If the program has a drafter, every span's rows also pass through it after the trunk, as far as its KV. A span with
+ * `drafted` first runs the whole drafter n_draft times, a row at a time from its first: each draws the next row's token
+ * by the span's own sampling and noise, without masks. */
 #pragma once
 
 #include "backend/sampling.h"
 
 enum { PAGE_TOKENS = 64 }; /* positions in a KV page, which holds them for all layers */
+
+/* Has a span write its state into a snapshot on the way. */
+struct state_mark {
+    int pos; /* the state is that of this many positions: above the span's pos, and at most its end */
+    int snapshot;
+};
 
 /* Consecutive rows of one sequence. */
 struct span {
@@ -21,7 +31,8 @@ struct span {
     int n_draft; /* the last n_draft rows may be rejected. Either 0 or n_rows - 1 */
     int n_out;   /* sample from the last n_out rows */
 
-    /* [n_rows]. NULL, for one row, means the token that this slot sampled last: the host need not have seen it yet. */
+    /* [n_rows], or only the first with `drafted`. NULL, for one row, means the token that this slot sampled last: the
+     * host need not have seen it yet. */
     const int *tokens;
     const int *pages; /* [DIV_UP(pos + n_rows, PAGE_TOKENS)]: the page of each run of PAGE_TOKENS positions */
 
@@ -31,6 +42,13 @@ struct span {
     /* Results, valid once the batch has been waited for. */
     int *sampled;  /* [n_out] */
     float *logits; /* NULL, or [n_out, n_tokens]: the model's own logits, before step 1 of sampling.h */
+
+    /* NULL, or [n_draft] to have the drafter choose the drafts. With masks, it is valid when fill_masks is called. */
+    int *drafted;
+    float *draft_logits; /* NULL, or [n_draft, n_tokens]: the drafter's, where the batch has no draft_tokens */
+
+    const struct state_mark *marks; /* in order of position. Only for a prompt chunk of two rows or more */
+    int n_marks;
 };
 
 struct batch {
@@ -41,4 +59,7 @@ struct batch {
      * host then works out the masks while the model runs. */
     void (*fill_masks)(void *context);
     void *context;
+
+    /* 0, or a multiple of 1024: the drafter reads only this many rows of the head, and draws from those tokens. */
+    int draft_tokens;
 };

@@ -7,24 +7,46 @@ void *program_allocate(struct program *p, size_t count, size_t size) {
     return p->owned[p->n_owned++] = allocate(count, size);
 }
 
+/* The input of a product: the stream through a norm, or a feature. */
+static struct value product_input(const struct program *p, int value, const float *norm) {
+    assert(p->values[value].kind == (norm ? VALUE_STREAM : VALUE_FEATURE) && (!norm || p->lanes == 1));
+    assert(!program_norm_of(p, value) || program_norm_of(p, value) == norm);
+    return p->values[value];
+}
+
+static struct value sum_output(const struct program *p, int residual, int width, bool selected) {
+    struct value sum = p->values[residual];
+    assert(sum.kind == VALUE_STREAM && sum.width == p->lanes * width && sum.selected == selected);
+    return sum;
+}
+
 static struct value linear_output(const struct program *p, const struct linear_op *op) {
-    struct value in = p->values[op->in], out = {VALUE_PROJECTION, linear_rows(op), in.selected, 0};
-    assert(in.kind == (op->norm ? VALUE_STREAM : VALUE_FEATURE));
-    assert(!program_norm_of(p, op->in) || program_norm_of(p, op->in) == op->norm);
+    struct value in = product_input(p, op->in, op->norm);
     for (int i = 0; i < op->n_parts; i++)
         assert(op->parts[i]->cols == in.width && layout_equal(op->parts[i]->layout, op->parts[0]->layout));
-    assert(op->swiglu + (op->residual != NO_VALUE) + (op->bias != NULL) <= 1);
-    if (op->swiglu) {
-        assert(op->n_parts == 2 && op->parts[0]->rows == op->parts[1]->rows);
-        out.kind = VALUE_FEATURE;
-        out.width /= 2;
-    } else if (op->residual != NO_VALUE) {
-        struct value sum = p->values[op->residual];
-        assert(sum.kind == VALUE_STREAM && sum.width == out.width && sum.selected == in.selected);
-        assert(op->residual != op->in);
-        out.kind = VALUE_STREAM;
-    }
-    return out;
+    assert(op->swiglu + (op->residual != NO_VALUE) + (op->bias != NULL) <= 1 && op->residual != op->in);
+    if (op->residual != NO_VALUE) return sum_output(p, op->residual, linear_rows(op), in.selected);
+    if (!op->swiglu) return (struct value){VALUE_PROJECTION, linear_rows(op), in.selected, 0};
+    assert(op->n_parts == 2 && op->parts[0]->rows == op->parts[1]->rows);
+    return (struct value){VALUE_FEATURE, op->parts[0]->rows, in.selected, 0};
+}
+
+static bool alike(const struct matrix *a, const struct matrix *b) {
+    return a->rows == b->rows && a->cols == b->cols && layout_equal(a->layout, b->layout);
+}
+
+static bool is_expert(struct expert e, int width) {
+    return alike(e.gate, e.up) && e.gate->cols == width && e.down->cols == e.gate->rows && e.down->rows == width;
+}
+
+static struct value experts_output(const struct program *p, const struct experts_op *op) {
+    int width = product_input(p, op->in, op->norm).width;
+    assert(op->n_active >= 1 && op->n_active <= MIN(op->n_experts, MAX_ACTIVE_EXPERTS) && op->n_experts <= MAX_EXPERTS);
+    assert(op->router->rows == op->n_experts && op->router->cols == width && op->shared_gate->cols == width);
+    assert(layout_equal(op->router->layout, op->shared_gate->layout) && is_expert(op->shared, width));
+    for (const struct expert *e = op->routed; e < op->routed + op->n_experts; e++)
+        assert(is_expert(*e, width) && alike(e->gate, op->routed->gate) && alike(e->down, op->routed->down));
+    return sum_output(p, op->residual, width, false);
 }
 
 /* Whether a mixer can read these columns. It needs every row, so it cannot come after select. */
@@ -37,6 +59,8 @@ static struct value attention_output(const struct program *p, const struct atten
     int width = op->heads * op->head_dim, kv_width = op->kv_heads * op->head_dim;
     assert(holds(p, op->q, width << op->gated) && holds(p, op->k, kv_width) && holds(p, op->v, kv_width));
     assert(op->heads % op->kv_heads == 0 && 2 * op->rope_pairs <= op->head_dim);
+    const struct indexer *x = &op->indexer;
+    assert(!x->heads || (holds(p, x->qk, (x->heads + 1) * x->dim) && 2 * op->rope_pairs <= x->dim && x->budget > 0));
     return (struct value){.kind = VALUE_FEATURE, .width = width};
 }
 
@@ -48,12 +72,33 @@ static struct value deltanet_output(const struct program *p, const struct deltan
     return (struct value){.kind = VALUE_FEATURE, .width = width};
 }
 
+static struct value mix_output(const struct program *p, const struct mix_op *op) {
+    struct value in = p->values[op->in];
+    assert(in.kind == VALUE_STREAM && op->down->cols == in.width);
+    assert(op->up->rows == in.width && op->up->cols == op->down->rows);
+    assert(!op->inject || (op->inject->rows == p->lanes && layout_equal(op->inject->layout, op->down->layout)));
+    return (struct value){VALUE_FEATURE, in.width / p->lanes, in.selected, 0};
+}
+
+static struct value recall_output(const struct program *p, const struct recall_op *op) {
+    int width = p->ops[0].embed.table->cols;
+    assert(holds(p, op->key, p->lanes * width) && holds(p, op->value, width));
+    return sum_output(p, op->residual, width, false);
+}
+
 static struct value output_of(const struct program *p, const struct op *op) {
     switch (op->kind) {
-    case OP_EMBED: return (struct value){.kind = VALUE_STREAM, .width = op->embed.table->cols};
+    case OP_EMBED: return (struct value){.kind = VALUE_STREAM, .width = p->lanes * op->embed.table->cols};
     case OP_LINEAR: return linear_output(p, &op->linear);
+    case OP_EXPERTS: return experts_output(p, &op->experts);
     case OP_ATTENTION: return attention_output(p, &op->attention);
     case OP_DELTANET: return deltanet_output(p, &op->deltanet);
+    case OP_MIX: return mix_output(p, &op->mix);
+    case OP_NGRAM: return (struct value){.kind = VALUE_FEATURE, .width = op->ngram.heads * op->ngram.pieces->cols};
+    case OP_RECALL: return recall_output(p, &op->recall);
+    case OP_JOIN:
+        assert(p->n_ops == p->n_trunk && op->join.fc->cols == 2 * op->join.fc->rows);
+        return sum_output(p, op->join.hidden, op->join.fc->rows, false);
     case OP_SELECT: return (struct value){VALUE_STREAM, p->values[op->select.in].width, true, 0};
     case OP_SAMPLE: break;
     }
@@ -63,24 +108,40 @@ static struct value output_of(const struct program *p, const struct op *op) {
 }
 
 int program_add(struct program *p, struct op op) {
+    if (!p->lanes) p->lanes = 1;
+    assert(p->lanes <= MAX_LANES);
     struct value out = output_of(p, &op);
     RESERVE(p->ops, p->ops_room, p->n_ops + 1);
     RESERVE(p->values, p->values_room, p->n_ops + 1);
     op.out = op.kind == OP_SAMPLE ? NO_VALUE : p->n_ops;
     p->values[p->n_ops] = out;
     p->ops[p->n_ops++] = op;
+    if (op.kind == OP_SAMPLE && !p->n_trunk) p->n_trunk = p->n_ops;
     return op.out;
 }
 
+static int residual_of(const struct op *op) {
+    if (op->kind == OP_LINEAR) return op->linear.residual;
+    if (op->kind == OP_EXPERTS) return op->experts.residual;
+    return op->kind == OP_RECALL ? op->recall.residual : NO_VALUE;
+}
+
 static bool reads(const struct op *op, int value) {
+    if (residual_of(op) == value) return true;
+    const struct attention_op *a = &op->attention;
+    const struct deltanet_op *d = &op->deltanet;
     switch (op->kind) {
-    case OP_EMBED: break;
-    case OP_LINEAR: return op->linear.in == value || op->linear.residual == value;
+    case OP_EMBED:
+    case OP_NGRAM: break;
+    case OP_LINEAR: return op->linear.in == value;
+    case OP_EXPERTS: return op->experts.in == value;
     case OP_ATTENTION:
-        return op->attention.q.value == value || op->attention.k.value == value || op->attention.v.value == value;
-    case OP_DELTANET:
-        return op->deltanet.qkv.value == value || op->deltanet.z.value == value || op->deltanet.a.value == value ||
-               op->deltanet.b.value == value;
+        return a->q.value == value || a->k.value == value || a->v.value == value ||
+               (a->indexer.heads && a->indexer.qk.value == value);
+    case OP_DELTANET: return d->qkv.value == value || d->z.value == value || d->a.value == value || d->b.value == value;
+    case OP_MIX: return op->mix.in == value;
+    case OP_RECALL: return op->recall.key.value == value || op->recall.value.value == value;
+    case OP_JOIN: return op->join.hidden == value;
     case OP_SELECT: return op->select.in == value;
     case OP_SAMPLE: return op->sample.logits == value;
     }
@@ -97,11 +158,13 @@ void program_finish(struct program *p) {
     assert(p->ops[0].kind == OP_EMBED && p->ops[p->n_ops - 1].kind == OP_SAMPLE);
     p->buffers = allocate(p->n_ops, sizeof *p->buffers);
     int *busy_until = allocate(p->n_ops, sizeof *busy_until); /* by buffer: the last op that reads it */
-    for (int i = 0; i < p->n_ops - 1; i++) {
+    for (int i = 0; i < p->n_ops; i++) {
+        if (i >= p->n_trunk && p->ops[i].kind == OP_SELECT) p->ops[p->n_trunk].join.own = p->ops[i].select.in;
+        if (p->ops[i].kind == OP_SAMPLE) continue;
         struct value *v = &p->values[i];
         int at = 0;
-        if (p->ops[i].kind == OP_LINEAR && v->kind == VALUE_STREAM) {
-            at = p->values[p->ops[i].linear.residual].buffer;
+        if (residual_of(&p->ops[i]) != NO_VALUE) {
+            at = p->values[residual_of(&p->ops[i])].buffer;
             assert(busy_until[at] == i);
         } else {
             while (at < p->n_buffers &&
@@ -126,8 +189,10 @@ void program_free(struct program *p) {
 }
 
 const float *program_norm_of(const struct program *p, int stream) {
-    for (int i = stream + 1; i < p->n_ops; i++)
-        if (p->ops[i].kind == OP_LINEAR && p->ops[i].linear.in == stream) return p->ops[i].linear.norm;
+    for (const struct op *op = p->ops + stream + 1; op < p->ops + p->n_ops; op++) {
+        if (op->kind == OP_LINEAR && op->linear.in == stream) return op->linear.norm;
+        if (op->kind == OP_EXPERTS && op->experts.in == stream) return op->experts.norm;
+    }
     return NULL;
 }
 
@@ -143,15 +208,37 @@ size_t linear_bytes(const struct linear_op *op) {
     return layout_bytes(op->parts[0]->layout, (size_t)linear_rows(op) * op->parts[0]->cols);
 }
 
+static size_t bytes_of(const struct matrix *m) {
+    return m ? layout_bytes(m->layout, (size_t)m->rows * m->cols) : 0;
+}
+
+size_t expert_bytes(struct expert e) {
+    return bytes_of(e.gate) + bytes_of(e.up) + bytes_of(e.down);
+}
+
+size_t op_bytes_per_token(const struct op *op) {
+    const struct experts_op *e = &op->experts;
+    if (op->kind == OP_LINEAR) return linear_bytes(&op->linear);
+    if (op->kind == OP_MIX) return bytes_of(op->mix.down) + bytes_of(op->mix.up) + bytes_of(op->mix.inject);
+    if (op->kind == OP_JOIN) return bytes_of(op->join.fc);
+    if (op->kind != OP_EXPERTS) return 0;
+    return bytes_of(e->router) + bytes_of(e->shared_gate) + expert_bytes(e->shared) +
+           e->n_active * expert_bytes(*e->routed);
+}
+
 size_t program_bytes_per_token(const struct program *p) {
     size_t bytes = 0;
-    for (int i = 0; i < p->n_ops; i++)
-        if (p->ops[i].kind == OP_LINEAR) bytes += linear_bytes(&p->ops[i].linear);
+    for (int i = 0; i < p->n_trunk; i++) bytes += op_bytes_per_token(&p->ops[i]);
     return bytes;
 }
 
 size_t program_weight_bytes(const struct program *p) {
-    const struct matrix *table = p->ops[0].embed.table;
-    size_t table_bytes = layout_bytes(table->layout, (size_t)table->rows * table->cols);
-    return program_bytes_per_token(p) + (program_tied_head(p) < 0 ? table_bytes : 0);
+    size_t bytes = program_tied_head(p) < 0 ? bytes_of(p->ops[0].embed.table) : 0;
+    int n_ops = program_drafts(p) ? p->n_ops - 2 : p->n_ops; /* without the drafter's use of the trunk's head */
+    for (const struct op *op = p->ops; op < p->ops + n_ops; op++) {
+        bytes += op_bytes_per_token(op);
+        if (op->kind == OP_EXPERTS)
+            bytes += (op->experts.n_experts - op->experts.n_active) * expert_bytes(*op->experts.routed);
+    }
+    return bytes;
 }

@@ -2,19 +2,25 @@
  * src/model writes a program and a back end compiles it once. The formulas here are the contract; ref/ spells them out.
  *
  *     rms(x) = x / sqrt(mean(x^2) + epsilon)        silu(x) = x * sigmoid(x)
+ *
+ * The trunk runs from one embed to one sample. A drafter (the MTP head) may follow it, from a join to a second sample;
+ * batch.h says when that runs.
+ *
+ * The residual stream has `lanes` vectors side by side: one, or Flash-Next's four. With several, only mix reads it for
+ * a product, and lane_rms(x) is rms of each lane on its own.
  */
 #pragma once
 
 #include "weights/matrix.h"
 
-enum { NO_VALUE = -1, LINEAR_MAX_PARTS = 4, CONV_TAPS = 4 };
+enum { NO_VALUE = -1, LINEAR_MAX_PARTS = 4, CONV_TAPS = 4, MAX_LANES = 4, MAX_ACTIVE_EXPERTS = 16, MAX_EXPERTS = 1024 };
 
 /* Who writes a value and who reads it. A back end may store each kind in its own way. */
 enum value_kind {
-    VALUE_STREAM,     /* embed, select or a linear with a residual -> linears with one and the same norm; then, last
-                         of all, a linear as its residual, or select */
-    VALUE_PROJECTION, /* a plain linear -> attention, deltanet or sample */
-    VALUE_FEATURE,    /* attention, deltanet or a SwiGLU linear -> a linear without a norm */
+    VALUE_STREAM,     /* embed, join, select or an op with a residual -> mix, or ops with one and the same norm; then,
+                         last of all, an op as its residual, or select and join */
+    VALUE_PROJECTION, /* a plain linear -> attention, deltanet, recall or sample */
+    VALUE_FEATURE,    /* attention, deltanet, mix, ngram or a SwiGLU linear -> linears or experts without a norm */
 };
 
 struct value {
@@ -35,12 +41,14 @@ struct view {
     int value, offset;
 };
 
+/* Every lane starts as the token's row. */
 struct embed_op {
     const struct matrix *table; /* [vocabulary, width]. A tied head is a linear whose only part is this pointer */
 };
 
 /* y = W (rms(in) * norm) + bias, with the parts' rows one after another in W. Then either out = y + residual, or
- * out = silu(y of part 0) * (y of part 1), or out = y. */
+ * out = silu(y of part 0) * (y of part 1), or out = y. Each lane of a residual with several gets y times its gain from
+ * the last mix. */
 struct linear_op {
     int in;
     const float *norm;                            /* [cols], or NULL to use `in` as it is */
@@ -49,6 +57,43 @@ struct linear_op {
     const float *bias; /* [width] or NULL; only where out = y */
     int residual;      /* or NO_VALUE */
     bool swiglu;
+};
+
+/* down (silu(gate x) * up x). gate and up share a layout. */
+struct expert {
+    const struct matrix *gate, *up, *down;
+};
+
+/* With x = rms(in) * norm, the n_active experts with the highest `router x` are chosen, the lower index among equals,
+ * and weighted by the softmax of those logits alone:
+ *
+ *     y = sum of weight * expert(x) + sigmoid(shared_gate x) * shared(x)
+ *
+ * y is added to the residual as a linear's is. */
+struct experts_op {
+    int in, residual;
+    const float *norm;                         /* [cols], or NULL to use `in` as it is */
+    const struct matrix *router, *shared_gate; /* [n_experts, cols] and [1, cols], in one layout */
+    const struct expert *routed;               /* [n_experts], alike in shape and layouts */
+    struct expert shared;
+    int n_experts, n_active;
+};
+
+/* Sparse attention's choice among blocks of INDEX_BLOCK positions. `qk` has `heads` queries and then one key, each
+ * `dim` wide; the key joins the KV pages as it is. With the attention's own rope:
+ *
+ *     query = rope(rms(q) * q_norm)        block = rope(rms(mean of its keys) * k_norm) at its first position
+ *     score = sum over the heads of max(0, query . block)
+ *
+ * A row sees the `budget` best of the blocks that are complete at its position, the earlier among equals, and the
+ * positions after the last complete one. */
+enum { INDEX_BLOCK = 4 };
+
+struct indexer {
+    struct view qk;
+    int heads, dim; /* 0 heads for dense attention */
+    int budget;
+    const float *q_norm, *k_norm; /* [dim] */
 };
 
 /* For each head: q and k become rope(rms(.) * their norm); k and v join the sequence's KV pages; then
@@ -61,11 +106,12 @@ struct attention_op {
     const float *q_norm, *k_norm; /* [head_dim], or both NULL for no rms */
     int rope_pairs;               /* elements i and i + rope_pairs turn by the f32 angle position * frequencies[i] */
     const float *frequencies;     /* [rope_pairs] */
+    struct indexer indexer;
 };
 
 /* Gated DeltaNet. c = silu(causal convolution of qkv over time) is cut into all q heads, all k heads, all v heads.
- * k /= sqrt(sum(k^2) + 1e-6), and q likewise and by sqrt(key_dim). Value head j uses key head j / (value_heads /
- * key_heads) and an f32 state S[key_dim, value_dim] that is zero at position 0:
+ * k /= sqrt(sum(k^2) + 1e-6), and q likewise and by sqrt(key_dim). Value head j uses deltanet_key_head() and an
+ * f32 state S[key_dim, value_dim] that is zero at position 0:
  *
  *     S *= exp(decay[j] * softplus(a[j] + dt_bias[j]))
  *     S += k (sigmoid(b[j]) * (v - S'k))'
@@ -77,20 +123,91 @@ struct deltanet_op {
     const float *conv;            /* [channels, CONV_TAPS]; the last tap is the current row's */
     const float *decay, *dt_bias; /* [value_heads]; decay is -exp(A_log) */
     const float *norm;            /* [value_dim] */
+    bool sigmoid_gate;            /* sigmoid(z) takes the place of silu(z) */
+    bool heads_cycle;             /* GGUF's order of value heads */
 };
 
-/* Keeps the last n_out rows of each span. With none in a batch, this op and all after it are skipped. */
+/* Blends the lanes into one block's input, and leaves each row's gains for the op that adds the block's result:
+ *
+ *     n     = lane_rms(in) * norm
+ *     out   = mean over the lanes of sigmoid(up silu(down n / lanes)) * n
+ *     gains = 2 sigmoid(inject n / lanes)
+ */
+struct mix_op {
+    int in;
+    const float *norm;           /* [lanes * width] */
+    const struct matrix *down;   /* [rank, lanes * width] */
+    const struct matrix *up;     /* [lanes * width, rank] */
+    const struct matrix *inject; /* [lanes, lanes * width] in down's layout, or NULL before the head */
+};
+
+/* One row of a huge table for each head, side by side, chosen by the row's token and the two before it. The table is
+ * never repacked or moved to a device: the host reads it with ngram_read(). */
+enum { NGRAM_TOKENS = 3, NGRAM_MAX_HEADS = 32 };
+
+struct ngram_op {
+    const struct matrix *pieces; /* [n_pieces], whose rows follow one another; all but the last are equally long */
+    int n_pieces;
+    int heads;                     /* the first half hash two tokens, the rest three */
+    int end_token;                 /* stands for all tokens before it, and before position 0 */
+    const int64_t *multipliers;    /* [NGRAM_TOKENS] */
+    const int64_t *sizes, *starts; /* [heads]: each head's run of rows */
+};
+
+/* Adds an n-gram's value to each lane as far as its key agrees with that lane. Y is zero before position 0.
+ *
+ *     a   = (lane_rms(key) * key_norm) . (lane_rms(residual) * query_norm) / sqrt(width), for each lane
+ *     U   = sigmoid(sign(a) sqrt(max(|a|, 1e-6))) * value
+ *     Y   = lane_rms(U) * conv_norm
+ *     out = residual + U + silu(causal convolution of Y over time, with taps NGRAM_TOKENS positions apart)
+ */
+enum { RECALL_HISTORY = (CONV_TAPS - 1) * NGRAM_TOKENS };
+
+struct recall_op {
+    int residual;
+    struct view key, value;                         /* [lanes * width] and [width] */
+    const float *key_norm, *query_norm, *conv_norm; /* [lanes * width] */
+    const float *conv;                              /* [lanes * width, CONV_TAPS]; the last tap is the current row's */
+};
+
+/* The drafter's first op. Its row at a position takes that position's token and h of the position before, so that the
+ * drafter's KV, like the trunk's, depends on no later token. h is zero before position 0, and part of a slot's state.
+ *
+ *     h           = rms(hidden) * trunk_norm; or, at a position that only the drafter has run, rms(own) * own_norm
+ *     lane of out = fc concat(rms(embedding) * embedding_norm, that lane of rms(h) * hidden_norm)
+ */
+struct join_op {
+    int hidden, own;                    /* the inputs of the trunk's select and of the drafter's */
+    const float *trunk_norm, *own_norm; /* [lanes * width], or both NULL to use them as they are */
+    const float *embedding_norm;        /* [width] */
+    const float *hidden_norm;           /* [lanes * width] */
+    const struct matrix *fc;            /* [width, 2 * width] */
+};
+
+/* Keeps the last n_out rows of each span. With none in a batch, it and the ops up to sample are skipped. */
 struct select_op {
     int in;
 };
 
-/* Draws a token from each row (sampling.h). It is the last op. */
+/* Draws a token from each row (sampling.h). The drafter's logits come from the trunk's own head matrix. */
 struct sample_op {
     int logits;
     int n_tokens; /* columns from here on are padding and never drawn */
 };
 
-enum op_kind { OP_EMBED, OP_LINEAR, OP_ATTENTION, OP_DELTANET, OP_SELECT, OP_SAMPLE };
+enum op_kind {
+    OP_EMBED,
+    OP_LINEAR,
+    OP_EXPERTS,
+    OP_ATTENTION,
+    OP_DELTANET,
+    OP_MIX,
+    OP_NGRAM,
+    OP_RECALL,
+    OP_JOIN,
+    OP_SELECT,
+    OP_SAMPLE,
+};
 
 struct op {
     enum op_kind kind;
@@ -99,20 +216,27 @@ struct op {
     union {
         struct embed_op embed;
         struct linear_op linear;
+        struct experts_op experts;
         struct attention_op attention;
         struct deltanet_op deltanet;
+        struct mix_op mix;
+        struct ngram_op ngram;
+        struct recall_op recall;
+        struct join_op join;
         struct select_op select;
         struct sample_op sample;
     };
 };
 
-/* Start from {.epsilon = ...}, add ops in order from one embed to one sample, and finish. */
+/* Start from {.epsilon = ...}, add ops in order, and finish. */
 struct program {
     float epsilon;
+    int lanes; /* of the stream; 0 becomes 1 */
     struct op *ops;
     struct value *values; /* values[i] is the output of ops[i] */
     struct buffer *buffers;
     int n_ops, n_buffers;
+    int n_trunk;  /* ops; the rest are the drafter's */
     void **owned; /* what program_allocate() handed out */
     int n_owned, ops_room, values_room, owned_room;
 };
@@ -123,21 +247,31 @@ void *program_allocate(struct program *p, size_t count, size_t size);
 /* Appends an op, sets its `out` and returns that. Asserts that it fits the values it reads. */
 int program_add(struct program *p, struct op op);
 
-void program_finish(struct program *p); /* assigns buffers */
+void program_finish(struct program *p); /* assigns buffers, and sets the join's `own` */
 void program_free(struct program *p);
 
-/* The norm of the linears that read this stream, or NULL if none does. */
+/* The norm of the linears or experts that read this stream, or NULL if none does. */
 const float *program_norm_of(const struct program *p, int stream);
 
 int program_tied_head(const struct program *p); /* the linear that multiplies by the embedding table, or -1 */
 
-/* Bytes of matrices in their run-time layouts: all of them, counting a tied head once, or those one token reads. */
+/* Bytes of matrices in their run-time layouts, without the n-gram table: all of them, each counted once, or those that
+ * the trunk reads for one token. */
 size_t program_weight_bytes(const struct program *p);
 size_t program_bytes_per_token(const struct program *p);
 size_t linear_bytes(const struct linear_op *op);
+size_t expert_bytes(struct expert e);
+size_t op_bytes_per_token(const struct op *op);
+
+/* The ngram op's output for a position, from the sequence's tokens up to there. Any thread may call it. */
+void ngram_read(const struct ngram_op *op, const int *tokens, int position, float *out);
 
 static inline const struct sample_op *program_sampler(const struct program *p) {
-    return &p->ops[p->n_ops - 1].sample;
+    return &p->ops[p->n_trunk - 1].sample;
+}
+
+static inline bool program_drafts(const struct program *p) {
+    return p->n_trunk < p->n_ops;
 }
 
 static inline int linear_rows(const struct linear_op *op) {
@@ -148,4 +282,8 @@ static inline int linear_rows(const struct linear_op *op) {
 
 PORTABLE int deltanet_channels(const struct deltanet_op *op) {
     return 2 * op->key_heads * op->key_dim + op->value_heads * op->value_dim;
+}
+
+PORTABLE int deltanet_key_head(const struct deltanet_op *op, int value_head) {
+    return op->heads_cycle ? value_head % op->key_heads : value_head / (op->value_heads / op->key_heads);
 }

@@ -47,7 +47,22 @@ static void add_work(struct profile_line *line, const struct program *p, const s
         break;
     }
     case OP_SAMPLE: line->bytes += d->out_rows * op->sample.n_tokens * sizeof(float); break;
+    case OP_EXPERTS: { /* rows are taken to choose their experts independently */
+        const struct experts_op *e = &op->experts;
+        double share = (double)e->n_active / e->n_experts, weights = 3.0 * e->routed->up->rows * e->routed->up->cols;
+        double more = e->n_experts * (1 - pow(1 - share, d->rows / d->passes)) - e->n_active;
+        line->bytes += ((double)op_bytes_per_token(op) + more * (double)expert_bytes(*e->routed)) * d->passes;
+        line->operations += 2 * weights * (e->n_active + 1) * d->rows;
+        break;
+    }
+    case OP_MIX:
+        line->bytes += (double)op_bytes_per_token(op) * d->passes;
+        line->operations += 4.0 * op->mix.up->rows * op->mix.up->cols * d->rows;
+        break;
     case OP_EMBED:
+    case OP_NGRAM:
+    case OP_RECALL:
+    case OP_JOIN:
     case OP_SELECT: break;
     }
 }

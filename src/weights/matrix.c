@@ -22,7 +22,7 @@ struct layout layout_widest(struct layout a, struct layout b) {
 }
 
 bool layout_equal(struct layout a, struct layout b) {
-    return a.bits == b.bits && a.group == b.group && a.floats == b.floats;
+    return a.bits == b.bits && a.group == b.group && a.floats == b.floats && a.coding == b.coding;
 }
 
 static size_t data_bytes(struct layout layout, size_t n) {
@@ -35,7 +35,7 @@ static size_t factor_bytes(struct layout layout, size_t n) {
 }
 
 size_t layout_bytes(struct layout layout, size_t n) {
-    return data_bytes(layout, n) + 2 * factor_bytes(layout, n);
+    return data_bytes(layout, n) + (layout.coding == CODING_AFFINE ? 2 : 1) * factor_bytes(layout, n);
 }
 
 float dtype_read(enum dtype type, const void *floats, size_t index) {

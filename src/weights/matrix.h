@@ -6,18 +6,43 @@
 
 enum dtype { DTYPE_BF16, DTYPE_F16, DTYPE_F32 };
 
-/* 4 or 8 bits: weight = scale * code + bias, with an unsigned code and a scale and bias for each group of columns.
- * 16 bits, or 32 in a file: plain floats. */
+/* What a code stands for. Only affine codes have a bias. */
+enum coding {
+    CODING_AFFINE, /* scale * code + bias */
+    CODING_E2M1,   /* scale * one of 0, 0.5, 1, 1.5, 2, 3, 4, 6, or from code 8 on their negatives */
+    CODING_IQ4,    /* scale * one of GGUF's 16 uneven steps from -127 to 113 */
+    CODING_E4M3,   /* scale * an 8-bit float */
+};
+
+/* Unsigned codes with factors for each group of columns, or plain floats. These run:
+ *
+ *     coding    bits    group
+ *     affine    4, 8    16, 32, 64
+ *     E2M1      4       16, 32
+ *     IQ4       4       32
+ *     E4M3      8       32
+ *     (floats)  16      0
+ */
 struct layout {
     int bits;
-    int group;         /* columns to a scale, a divisor of cols; 0 for plain floats. At run time 32 or 64 */
-    enum dtype floats; /* of the scales and biases, or of the plain floats. At run time never F32 */
+    int group;         /* columns to a scale, a divisor of cols; 0 for plain floats */
+    enum dtype floats; /* of the scales and biases, or of the plain floats. At run time BF16 or F16 */
+    enum coding coding;
 };
+
+/* What the scale multiplies. E4M3's two NaNs read as 480 and -480. */
+PORTABLE float coding_value(enum coding coding, int code) {
+    if (coding == CODING_AFFINE) return (float)code;
+    if (coding == CODING_IQ4) return (int8_t)((code < 8 ? 0xf6eaddcfbfad9881 : 0x7159453526190d01) >> 8 * (code % 8));
+    if (coding == CODING_E2M1) return (float)(0xc8643210 >> 4 * (code % 8) & 15) * (code < 8 ? 0.5f : -0.5f);
+    int exponent = code >> 3 & 15, steps = exponent ? (8 + code % 8) << (exponent - 1) : code % 8;
+    return (float)steps * (code < 128 ? 0x1p-9f : -0x1p-9f);
+}
 
 /* Rows one after another with no padding, as MLX stores them. Nothing need be aligned. */
 struct plain_rows {
     void *data;            /* [rows, cols * bits / 8] bytes; of two 4-bit codes the first is the low nibble */
-    void *scales, *biases; /* [rows, cols / group] floats; unused for plain floats */
+    void *scales, *biases; /* [rows, cols / group] floats, where the layout has them */
 };
 
 enum matrix_source {

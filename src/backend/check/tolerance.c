@@ -65,6 +65,7 @@ double tolerance_of(const struct program *p, struct arithmetic arithmetic) {
         case OP_DELTANET: variance[i] = deltanet(arithmetic, variance[op->deltanet.qkv.value]) + f32(); break;
         case OP_SELECT: variance[i] = variance[op->select.in]; break;
         case OP_SAMPLE: variance[i] = variance[op->sample.logits]; break;
+        default: assert(false);
         }
         if (op->kind != OP_LINEAR || op->linear.residual == NO_VALUE) continue;
         variance[i] = (variance[i] + blocks * variance[op->linear.residual]) / (blocks + 1); /* blocks are of a size */

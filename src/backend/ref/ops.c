@@ -222,5 +222,6 @@ void ref_run_op(struct ref_run *run, const struct op *op) {
                sizeof(float) * s->n_out * run->program->values[op->out].width);
         break;
     case OP_SAMPLE: sample(run, &op->sample); break;
+    default: assert(false);
     }
 }

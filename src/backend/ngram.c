@@ -1,0 +1,15 @@
+/* The host's part of the ngram op, which every back end shares. */
+#include "backend/program.h"
+
+void ngram_read(const struct ngram_op *op, const int *tokens, int position, float *out) {
+    int64_t hashes[NGRAM_TOKENS], hash = 0;
+    bool ended = false;
+    for (int back = 0; back < NGRAM_TOKENS; back++) {
+        ended = ended || back > position || (back && tokens[position - back] == op->end_token);
+        hashes[back] = hash ^= (ended ? op->end_token : tokens[position - back]) * op->multipliers[back];
+    }
+    for (int head = 0; head < op->heads; head++, out += op->pieces->cols) {
+        int64_t row = op->starts[head] + hashes[head < op->heads / 2 ? 1 : 2] % op->sizes[head];
+        matrix_row(&op->pieces[row / op->pieces->rows], (int)(row % op->pieces->rows), out);
+    }
+}
