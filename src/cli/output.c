@@ -1,6 +1,5 @@
 #include "cli/output.h"
 
-#include <math.h>
 #include <unistd.h>
 
 static void write_escaped(FILE *to, struct str text) {
@@ -28,27 +27,4 @@ void output_json(json *value) {
     output_text(stdout, str_of(json_text(value)), false);
     putchar('\n');
     json_object_put(value);
-}
-
-json *put(json *object, const char *key, json *value) {
-    json_object_object_add(object, key, value);
-    return value;
-}
-
-void put_text(json *object, const char *key, struct str text) {
-    put(object, key, json_object_new_string_len(text.p, (int)text.n));
-}
-
-void put_int(json *object, const char *key, int64_t number) {
-    put(object, key, json_object_new_int64(number));
-}
-
-void put_real(json *object, const char *key, double number) {
-    char digits[32];
-    snprintf(digits, sizeof digits, "%.7g", number);
-    put(object, key, isfinite(number) ? json_object_new_double_s(number, digits) : NULL);
-}
-
-void put_bool(json *object, const char *key, bool flag) {
-    put(object, key, json_object_new_boolean(flag));
 }

@@ -4,17 +4,10 @@
 
 #include <stdio.h>
 
-#include "base/json.h"
+#include "base/json_put.h"
 
 /* `text` is UTF-8. `dim` has effect only on a terminal. */
 void output_text(FILE *to, struct str text, bool dim);
 
 /* Prints the value as one line of standard output, and releases it. */
 void output_json(json *value);
-
-/* Members of an object. */
-void put_text(json *object, const char *key, struct str text);
-void put_int(json *object, const char *key, int64_t number);
-void put_real(json *object, const char *key, double number); /* to 7 digits; null unless finite */
-void put_bool(json *object, const char *key, bool flag);
-json *put(json *object, const char *key, json *value); /* takes the value over, and returns it */
