@@ -35,6 +35,7 @@ struct backend {
     const struct backend_calls *calls;
     char name[16];         /* as --device takes it: "cpu", "cuda:0" */
     char description[160]; /* for people: the chip, and the kernels or threads in use */
+    const char *kv_type;   /* what keys and values are kept as: "bf16" */
     int chunk_rows;        /* the prompt chunk beyond which prefill gets no faster */
     bool runs_ahead; /* submit() returns before the work is done, so queueing a second batch pays. compile() may clear
                         it */

@@ -18,6 +18,8 @@ size_t platform_free_memory(void);
 size_t platform_installed_memory(void);
 size_t platform_peak_memory(void); /* the most that this process has had resident, in bytes */
 void platform_cpu_name(char *out, size_t size);
+double platform_cpu_celsius(void);  /* of its hottest sensor; NaN if none can be read */
+double platform_busy_seconds(void); /* CPU time that all processes have used since boot, or NaN */
 
 enum arm_feature { ARM_DOT_PRODUCT, ARM_I8MM };
 bool platform_has_arm_feature(enum arm_feature feature); /* defined on AArch64 only */

@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <glob.h>
 #include <math.h>
 #include <sched.h>
 #include <signal.h>
@@ -92,6 +93,28 @@ size_t platform_free_memory(void) {
 /* Not getrusage(), whose figure starts from that of the process that launched this one. */
 size_t platform_peak_memory(void) {
     return (size_t)fmax(0, 1024 * find_number("/proc/self", "status", "VmHWM:", 0));
+}
+
+double platform_cpu_celsius(void) {
+    static const char *const drivers[] = {"coretemp", "k10temp", "zenpower", "cpu_thermal"};
+    double hottest = NAN;
+    glob_t sensors = {0};
+    glob("/sys/class/hwmon/hwmon*", 0, NULL, &sensors);
+    for (size_t i = 0; i < sensors.gl_pathc; i++) {
+        char *driver = find_line(sensors.gl_pathv[i], "name", "");
+        for (int d = 0; driver && d < COUNT(drivers); d++)
+            if (!strcmp(driver, drivers[d]))
+                hottest = fmax(hottest, find_number(sensors.gl_pathv[i], "temp1_input", "", 0) / 1000);
+        free(driver);
+    }
+    globfree(&sensors);
+    return hottest;
+}
+
+double platform_busy_seconds(void) {
+    double ticks = 0; /* user, nice and system */
+    for (int i = 0; i < 3; i++) ticks += find_number("/proc", "stat", "cpu ", i);
+    return ticks / (double)sysconf(_SC_CLK_TCK);
 }
 
 void platform_cpu_name(char *out, size_t size) {

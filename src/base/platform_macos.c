@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
+#include <math.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,6 +55,19 @@ size_t platform_peak_memory(void) {
     struct rusage usage = {0};
     getrusage(RUSAGE_SELF, &usage);
     return (size_t)usage.ru_maxrss; /* bytes here */
+}
+
+double platform_cpu_celsius(void) {
+    return NAN; /* only private interfaces have it */
+}
+
+double platform_busy_seconds(void) {
+    host_cpu_load_info_data_t load;
+    mach_msg_type_number_t count = HOST_CPU_LOAD_INFO_COUNT;
+    if (host_statistics(mach_host_self(), HOST_CPU_LOAD_INFO, (host_info_t)&load, &count) != KERN_SUCCESS) return NAN;
+    const natural_t *ticks = load.cpu_ticks;
+    return ((double)ticks[CPU_STATE_USER] + ticks[CPU_STATE_NICE] + ticks[CPU_STATE_SYSTEM]) /
+           (double)sysconf(_SC_CLK_TCK);
 }
 
 void platform_cpu_name(char *out, size_t size) {

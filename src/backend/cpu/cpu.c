@@ -159,7 +159,8 @@ struct backend *cpu_open(const struct backend_options *options, struct error *er
     struct team *team = kernels ? team_create(options->threads, err) : NULL;
     if (!team) return NULL;
     struct cpu *c = allocate(1, sizeof *c);
-    *c = (struct cpu){{&calls, "cpu", .chunk_rows = CHUNK_ROWS}, kernels, team, .threads = options->threads};
+    *c = (struct cpu){
+        {&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS}, kernels, team, .threads = options->threads};
     char chip[96];
     platform_cpu_name(chip, sizeof chip);
     snprintf(c->base.description, sizeof c->base.description, "%s, %d thread%s, %s kernels", chip, c->threads,

@@ -117,6 +117,7 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.gpu.hopper = compiled.ptxVersion >= 90 && !baseline;
     check(cudaStreamCreateWithFlags(&c.gpu.stream, cudaStreamNonBlocking), "creating a stream");
     c.calls = &calls;
+    c.kv_type = "bf16";
     c.chunk_rows = CHUNK_ROWS;
     c.runs_ahead = true;
     snprintf(c.name, sizeof c.name, "cuda:%d", c.index);

@@ -151,6 +151,7 @@ struct backend *ref_open(const struct backend_options *options, struct error *er
     static const struct backend_calls calls = {close_ref, free_memory, read_bandwidth, footprint, compile,   reserve,
                                                submit,    wait_done,   seq_save,       seq_load,  page_save, page_load};
     struct ref *r = allocate(1, sizeof *r);
-    r->base = (struct backend){.calls = &calls, .name = "ref", .description = "scalar reference", .chunk_rows = 512};
+    r->base = (struct backend){
+        .calls = &calls, .name = "ref", .description = "scalar reference", .kv_type = "f32", .chunk_rows = 512};
     return &r->base;
 }
