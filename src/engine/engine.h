@@ -62,6 +62,10 @@ struct request {
     int checkpoint;
     bool cold; /* reuse nothing */
 
+    /* To go on with a reply that another engine began: the prompt's last n_resumed tokens are that reply so far. They
+     * count for max_tokens, penalties and steering as if they had been drawn here, and in the timings as prompt. */
+    int n_resumed;
+
     struct steer *steer; /* NULL, or from steer.h: the engine takes it over, even if it refuses the request */
 
     void (*sink)(void *context, const struct token_event *event);

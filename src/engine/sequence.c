@@ -15,6 +15,7 @@ static bool validate_request(struct request *r, const struct program *program, i
                     "--context",
                     r->n_prompt, context);
     if (r->max_tokens < 1) return fail(err, "max_tokens must be at least 1, not %d", r->max_tokens);
+    assert(r->n_resumed >= 0 && r->n_resumed < MIN(r->n_prompt, r->max_tokens));
     if (r->n_stop_tokens < 0 || r->n_stop_tokens > ENGINE_MAX_STOP_TOKENS)
         return fail(err, "there must be at most %d stop tokens, not %d", ENGINE_MAX_STOP_TOKENS, r->n_stop_tokens);
     if (r->n_best < 0 || r->n_best > ENGINE_MAX_LOGPROBS)
@@ -23,12 +24,18 @@ static bool validate_request(struct request *r, const struct program *program, i
            validate_sampling(&r->sampling, program_sampler(program)->n_tokens, err);
 }
 
+static bool replay_resumed(const struct request *r, struct error *err) {
+    for (int i = r->n_prompt - r->n_resumed; r->steer && i < r->n_prompt; i++)
+        if (!steer_accept(r->steer, r->prompt[i])) return fail(err, "the reply so far breaks its own grammar");
+    return true;
+}
+
 struct sequence *sequence_create(const struct request *request, const struct program *program, int context,
                                  struct error *err) {
     struct request r = *request;
-    if (!validate_request(&r, program, context, err)) return NULL;
+    if (!validate_request(&r, program, context, err) || !replay_resumed(&r, err)) return NULL;
     struct sequence *q = allocate(1, sizeof *q);
-    q->end = r.n_prompt + MIN(r.max_tokens, context - r.n_prompt);
+    q->end = r.n_prompt + MIN(r.max_tokens - r.n_resumed, context - r.n_prompt);
     q->tokens = allocate(q->end, sizeof *q->tokens);
     memcpy(q->tokens, r.prompt, sizeof *q->tokens * r.n_prompt);
     q->biases = allocate(r.sampling.n_biases, sizeof *q->biases);
@@ -40,7 +47,7 @@ struct sequence *sequence_create(const struct request *request, const struct pro
     q->request.prompt = q->tokens;
     q->request.checkpoint = MIN(r.checkpoint, r.n_prompt);
     q->request.sampling.biases = q->biases;
-    q->request.sampling.reply_start = r.n_prompt;
+    q->request.sampling.reply_start = r.n_prompt - r.n_resumed;
     return q;
 }
 
