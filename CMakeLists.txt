@@ -91,7 +91,7 @@ endif()
 
 # The server is apart, so that libridge does not need libevent.
 pkg_check_modules(libevent REQUIRED IMPORTED_TARGET libevent_core>=2.1 libevent_extra)
-file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/dialects/*.c)
+file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/*/*.c)
 add_library(ridge_server STATIC ${server_sources})
 target_link_libraries(ridge_server PUBLIC ridge_core PkgConfig::libevent)
 

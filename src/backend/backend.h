@@ -46,6 +46,11 @@ struct backend {
 
     /* One other thread may call page_save and snapshot_save at any time, for what is reserved and no longer written. */
     bool saves_aside;
+
+    /* A back end that `shares_weights` keeps them in `weights_file`, if that is set before any call: a file for
+     * base/shared.h that only this program on this kind of back end uses. Then all its processes hold one copy. */
+    bool shares_weights;
+    int weights_file; /* or 0 */
 };
 
 struct backend_calls {

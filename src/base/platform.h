@@ -25,12 +25,17 @@ enum arm_feature { ARM_DOT_PRODUCT, ARM_I8MM };
 bool platform_has_arm_feature(enum arm_feature feature); /* defined on AArch64 only */
 
 const char *platform_gpu(void); /* the --device for the kind of GPU that this machine has, "cuda" or "mlx"; or NULL */
+int platform_count_gpus(void);  /* starts the driver, so it is not for a process that forks */
 uint64_t platform_entropy(void);
 
-/* Starts this same program with other arguments and `input` as its standard input. The child ignores SIGINT and
- * SIGTERM, and does not outlive the caller, which is to be the main thread. Returns its process id, or 0. */
-int platform_spawn_self(char *const *argv, int input, struct error *err);
+/* Starts this same program with other arguments, `input` as its standard input and `kept` open under the same number.
+ * The child ignores SIGINT and SIGTERM, and does not outlive the caller, which is to be the main thread. Returns its
+ * process id, or 0. */
+int platform_spawn_self(char *const *argv, int input, int kept, struct error *err);
 void platform_become_child(const char *name); /* that child's first call; `name` is for top and debuggers */
+
+/* An empty file with no name, for processes to share memory through. It is closed on exec. Returns it, or -1. */
+int platform_memory_file(struct error *err);
 
 /* dlopen() of a file in the run path of this binary or library. */
 void *platform_load_module(const char *file);
@@ -42,3 +47,4 @@ int thread_start(pthread_t *thread, void *(*body)(void *context), void *context)
 void *memory_map(size_t bytes, const char *what, struct error *err);
 void memory_unmap(void *memory, size_t bytes); /* accepts NULL */
 void memory_prefer_huge_pages(void *memory, size_t bytes);
+void memory_gather_huge_pages(void *memory, size_t bytes); /* for a mapped memory file, once it is written */

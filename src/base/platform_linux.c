@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <glob.h>
 #include <math.h>
 #include <sched.h>
@@ -133,17 +134,27 @@ const char *platform_gpu(void) {
     return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) ? "cuda" : NULL;
 }
 
+int platform_count_gpus(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+    if (!driver) return 0;
+    int (*start)(unsigned flags) = (int (*)(unsigned))dlsym(driver, "cuInit");
+    int (*count)(int *out) = (int (*)(int *))dlsym(driver, "cuDeviceGetCount");
+    int n = 0;
+    return start && count && start(0) == 0 && count(&n) == 0 ? n : 0;
+}
+
 void *platform_load_module(const char *file) {
     return dlopen(file, RTLD_NOW | RTLD_LOCAL);
 }
 
-int platform_spawn_self(char *const *argv, int input, struct error *err) {
+int platform_spawn_self(char *const *argv, int input, int kept, struct error *err) {
     pid_t parent = getpid(), child = fork();
     if (child < 0) return fail(err, "cannot start a process: %s", strerror(errno));
     if (child) return child;
     signal(SIGINT, SIG_IGN);
     signal(SIGTERM, SIG_IGN);
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && dup2(input, STDIN_FILENO) >= 0)
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && dup2(input, STDIN_FILENO) >= 0 &&
+        fcntl(kept, F_SETFD, 0) == 0)
         execv("/proc/self/exe", argv);
     _exit(127);
 }
@@ -152,7 +163,19 @@ void platform_become_child(const char *name) {
     prctl(PR_SET_NAME, name);
 }
 
+int platform_memory_file(struct error *err) {
+    int file = memfd_create("ridge", MFD_CLOEXEC);
+    if (file < 0) error_set(err, "cannot make a file in memory: %s", strerror(errno));
+    return file;
+}
+
 void memory_prefer_huge_pages(void *memory, size_t bytes) {
     madvise(memory, bytes, MADV_HUGEPAGE);
+}
+
+/* Most systems ignore MADV_HUGEPAGE on shared memory, but not this. */
+void memory_gather_huge_pages(void *memory, size_t bytes) {
+    enum { COLLAPSE = 25 }; /* MADV_COLLAPSE of Linux 6.1, which older headers lack */
+    madvise(memory, bytes, COLLAPSE);
 }
 #endif

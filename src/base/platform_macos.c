@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
@@ -86,6 +87,10 @@ const char *platform_gpu(void) {
     return system_number("hw.optional.arm64") ? "mlx" : NULL;
 }
 
+int platform_count_gpus(void) {
+    return platform_gpu() != NULL;
+}
+
 /* A bare name would be looked for in the working folder too. */
 void *platform_load_module(const char *file) {
     char *path = format("@rpath/%s", file);
@@ -94,7 +99,7 @@ void *platform_load_module(const char *file) {
     return module;
 }
 
-int platform_spawn_self(char *const *argv, int input, struct error *err) {
+int platform_spawn_self(char *const *argv, int input, int kept, struct error *err) {
     char path[PATH_MAX];
     if (_NSGetExecutablePath(path, &(uint32_t){sizeof path}) != 0) return fail(err, "this program's path is too long");
     pid_t child = fork();
@@ -102,7 +107,7 @@ int platform_spawn_self(char *const *argv, int input, struct error *err) {
     if (child) return child;
     signal(SIGINT, SIG_IGN);
     signal(SIGTERM, SIG_IGN);
-    if (dup2(input, STDIN_FILENO) >= 0) execv(path, argv);
+    if (dup2(input, STDIN_FILENO) >= 0 && fcntl(kept, F_SETFD, 0) == 0) execv(path, argv);
     _exit(127);
 }
 
@@ -119,5 +124,16 @@ void platform_become_child(const char *name) {
     if (thread_start(&watcher, follow_parent, NULL) == 0) pthread_detach(watcher);
 }
 
-void memory_prefer_huge_pages(void *memory, size_t bytes) {} /* Apple's chips have pages of one size */
+/* What shm_open() gives can be neither resized nor locked here. */
+int platform_memory_file(struct error *err) {
+    char path[] = "/tmp/ridge-XXXXXX";
+    int file = mkostemp(path, O_CLOEXEC);
+    if (file < 0) error_set(err, "cannot make a file in /tmp: %s", strerror(errno));
+    else unlink(path);
+    return file;
+}
+
+/* Apple's chips have pages of one size. */
+void memory_prefer_huge_pages(void *memory, size_t bytes) {}
+void memory_gather_huge_pages(void *memory, size_t bytes) {}
 #endif

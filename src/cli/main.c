@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "cli/load.h"
-#include "server/worker.h"
+#include "server/pool/worker.h"
 
 static command_main command_help;
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "server/httpd.h"
-#include "server/instance.h"
 #include "server/metrics.h"
+#include "server/pool/instance.h"
 
 enum { STATUS_HUNG_UP = 499 }; /* only logged, as nginx does */
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/platform.h"
+#include "base/shared.h"
 
 enum { CHUNK_ROWS = 256 }; /* weights are read once for each patch of rows, so longer chunks save nothing */
 
@@ -56,10 +57,16 @@ static bool map(struct mapping *m, size_t bytes, const char *what, struct error 
     return m->at != NULL;
 }
 
+static bool map_weights(struct cpu *c, size_t bytes, struct error *err) {
+    if (!c->base.weights_file) return map(&c->weights, bytes, "weights", err);
+    c->weights = (struct mapping){shared_map(c->base.weights_file, bytes, &c->repacked, err), bytes};
+    return c->weights.at != NULL;
+}
+
 static bool compile(struct backend *b, const struct program *p, const struct limits *limits, struct error *err) {
     struct cpu *c = (struct cpu *)b;
     struct footprint size = plan(c, p, limits);
-    if (!map(&c->weights, size.weights, "weights", err) || !map(&c->scratch, size.scratch, "scratch", err) ||
+    if (!map_weights(c, size.weights, err) || !map(&c->scratch, size.scratch, "scratch", err) ||
         !map(&c->states, size.state * limits->slots, "recurrent state", err) ||
         !map(&c->pages, size.page * limits->pages, "KV pages", err))
         return false;
@@ -72,7 +79,7 @@ static bool compile(struct backend *b, const struct program *p, const struct lim
             (struct node){op, c->weights.at + before.weights, .page_at = before.page, .state_at = before.state};
         if (op_calls[op->kind]->load) op_calls[op->kind]->load(c, &c->nodes[i]);
     }
-    return true;
+    return !b->weights_file || c->repacked || shared_publish(b->weights_file, c->weights.at, size.weights, err);
 }
 
 static void begin_step(struct cpu *c, const struct batch *batch) {
@@ -138,8 +145,9 @@ static bool page_load(struct backend *b, int page, const void *kv, struct error 
     return true;
 }
 
+/* Weights that another process has loaded need no more of it. */
 static size_t free_memory(struct backend *b) {
-    return platform_free_memory();
+    return platform_free_memory() + (b->weights_file ? shared_bytes(b->weights_file) : 0);
 }
 
 static void close_cpu(struct backend *b) {
@@ -159,8 +167,10 @@ struct backend *cpu_open(const struct backend_options *options, struct error *er
     struct team *team = kernels ? team_create(options->threads, err) : NULL;
     if (!team) return NULL;
     struct cpu *c = allocate(1, sizeof *c);
-    *c = (struct cpu){
-        {&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS}, kernels, team, .threads = options->threads};
+    *c = (struct cpu){{&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS, .shares_weights = true},
+                      kernels,
+                      team,
+                      .threads = options->threads};
     char chip[96];
     platform_cpu_name(chip, sizeof chip);
     snprintf(c->base.description, sizeof c->base.description, "%s, %d thread%s, %s kernels", chip, c->threads,

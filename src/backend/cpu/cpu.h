@@ -42,6 +42,7 @@ struct cpu {
         char *at;
         size_t bytes;
     } weights, pages, states, scratch;
+    bool repacked; /* another process has filled the weights, so loading need only point into them */
 
     /* In the scratch. */
     float **buffers;   /* by buffer: [rows, the value's width] */

@@ -20,7 +20,7 @@ static size_t stored_bytes(const struct cpu *c, const struct matrix *const *part
 static struct panels store(const struct cpu *c, const struct matrix *const *parts, int n_parts, char *at) {
     struct panels p = panels_shape(parts, n_parts, c->kernels->panel);
     p.data = at;
-    panels_fill(&p, parts, c->threads);
+    if (!c->repacked) panels_fill(&p, parts, c->threads);
     return p;
 }
 

@@ -1,4 +1,4 @@
-#include "server/instance.h"
+#include "server/pool/instance.h"
 
 #include <errno.h>
 #include <event2/bufferevent.h>
@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/platform.h"
-#include "server/worker.h"
+#include "server/pool/worker.h"
 
 static void send_frame(struct instance *instance, enum frame_kind kind, int64_t job, struct str parts) {
     struct buf frame = {.cap = SIZE_MAX};
@@ -93,7 +93,7 @@ struct instance *instance_start(struct event_base *loop, const char *path, const
         return NULL;
     }
     for (int i = 0; i < 2; i++) evutil_make_socket_closeonexec(ends[i]);
-    int pid = platform_spawn_self((char *[]){"ridge", WORKER_COMMAND, NULL}, ends[1], err);
+    int pid = platform_spawn_self((char *[]){"ridge", WORKER_COMMAND, NULL}, ends[1], STDIN_FILENO, err);
     close(ends[1]);
     if (!pid) {
         close(ends[0]);

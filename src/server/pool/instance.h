@@ -5,7 +5,7 @@
 #include <sys/queue.h>
 
 #include "server/ask.h"
-#include "server/wire.h"
+#include "server/pool/wire.h"
 
 /* A job's place with an instance. It hears `accepted` and then `token` until an event finishes it, or else `failed` at
  * any time. The instance has let go of it by the last of those calls. */

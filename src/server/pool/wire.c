@@ -1,4 +1,4 @@
-#include "server/wire.h"
+#include "server/pool/wire.h"
 
 #include <errno.h>
 #include <unistd.h>

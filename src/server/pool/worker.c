@@ -1,4 +1,4 @@
-#include "server/worker.h"
+#include "server/pool/worker.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -7,7 +7,7 @@
 
 #include "base/platform.h"
 #include "server/crew.h"
-#include "server/wire.h"
+#include "server/pool/wire.h"
 
 /* Steps quicker than this share a write. Each write costs the server about 0.2 ms on a virtual machine, which comes out
  * of the next step unless that runs on a device of its own. */
