@@ -5,6 +5,7 @@
 
 #include "cli/cli.h"
 #include "cli/output.h"
+#include "llm/timings.h"
 
 static atomic_bool stop_asked; /* a signal handler can be given no context */
 
@@ -60,14 +61,11 @@ static void keep_token(void *context, const struct token_event *event) {
     for (int i = 0; i < event->n_best; i++) add_logprob(best, event->best[i].token, event->best[i].logprob);
 }
 
-static void put_timings(json *object, const struct timings *t) {
-    put_int(object, "cache_n", t->cache_n);
-    put_int(object, "prompt_n", t->prompt_n);
-    put_real(object, "prompt_ms", t->prompt_ms);
-    put_int(object, "predicted_n", t->predicted_n);
-    put_real(object, "predicted_ms", t->predicted_ms);
-    put_int(object, "draft_n", t->draft_n);
-    put_int(object, "draft_n_accepted", t->draft_n_accepted);
+static void put_timings(json *object, const struct timings *timings) {
+    struct buf text = {.cap = SIZE_MAX};
+    timings_write(timings, &text);
+    put(object, "timings", json_tokener_parse(text.p));
+    buf_free(&text);
 }
 
 static void print_json(const struct display *d, const struct llm *llm, const struct prompt *prompt,
@@ -82,7 +80,7 @@ static void print_json(const struct display *d, const struct llm *llm, const str
     put(result, "token_ids", json_object_get(d->token_ids));
     if (d->logprobs) put(result, "logprobs", json_object_get(d->logprobs));
     put_text(result, "finish_reason", str_of(reasons[last->finish]));
-    put_timings(put(result, "timings", json_object_new_object()), &last->timings);
+    put_timings(result, &last->timings);
     if (llm->options.model.random_weights) put_bool(result, "random_weights", true);
     output_json(result);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "llm/timings.h"
 #include "server/dialects/emit.h"
 #include "text/utf8.h"
 
@@ -77,9 +78,8 @@ static void emit_usage(struct buf *out, const struct reply_event *event) {
 }
 
 static void emit_timings(struct buf *out, const struct timings *t) {
-    emit(out, ",'timings':{'cache_n':%d,'prompt_n':%d,'prompt_ms':%f,'predicted_n':%d,'predicted_ms':%f", t->cache_n,
-         t->prompt_n, t->prompt_ms, t->predicted_n, t->predicted_ms);
-    emit(out, ",'draft_n':%d,'draft_n_accepted':%d}", t->draft_n, t->draft_n_accepted);
+    emit(out, ",'timings':");
+    timings_write(t, out);
 }
 
 static void emit_logprobs(struct buf *out, const struct writer *w) {

@@ -51,7 +51,8 @@ static void render(struct run *r, void *context) {
 
 bool jinja_render(const struct jinja *t, const struct jinja_variable *variables, int n_variables,
                   struct jinja_limits limits, struct buf *out, struct error *err) {
-    struct run r = {.name = t->name, .line = 1, .limits = limits};
+    const char *slash = strrchr(t->name, '/'); /* whoever sent the variables need not learn where the file is */
+    struct run r = {.name = slash ? slash + 1 : t->name, .line = 1, .limits = limits};
     bool ok = run_guarded(&r, render, &(struct rendering){t, variables, n_variables}, err);
     if (ok && (out->overflow || r.text.n > out->cap - out->n))
         ok = fail(err, "the prompt is longer than the limit of %zu bytes; shorten the conversation", out->cap);

@@ -1,0 +1,17 @@
+#include "llm/timings.h"
+
+void timings_write(const struct timings *t, struct buf *out) {
+    buf_printf(out, "{\"cache_n\":%d,\"prompt_n\":%d,\"prompt_ms\":%.7g,", t->cache_n, t->prompt_n, t->prompt_ms);
+    buf_printf(out, "\"predicted_n\":%d,\"predicted_ms\":%.7g,", t->predicted_n, t->predicted_ms);
+    buf_printf(out, "\"draft_n\":%d,\"draft_n_accepted\":%d}", t->draft_n, t->draft_n_accepted);
+}
+
+struct timings timings_join(const struct timings *begun, const struct timings *resumed) {
+    if (!begun->predicted_n) return *resumed;
+    struct timings whole = *begun;
+    whole.predicted_n += resumed->predicted_n;
+    whole.predicted_ms += resumed->prompt_ms + resumed->predicted_ms;
+    whole.draft_n += resumed->draft_n;
+    whole.draft_n_accepted += resumed->draft_n_accepted;
+    return whole;
+}
