@@ -8,9 +8,17 @@
 #include "text/utf8.h"
 
 bool option_quant(const struct option *option, const char *text, struct error *err) {
-    if (!option_choice(option, text, err)) return false;
-    int *bits = option->to;
-    *bits = 4 << *bits;
+    static const struct layout random_only[] = {{4, 16, DTYPE_F16, CODING_E2M1},
+                                                {4, 32, DTYPE_BF16, CODING_E2M1},
+                                                {8, 32, DTYPE_BF16, CODING_E4M3},
+                                                {4, 32, DTYPE_F16},
+                                                {8, 16, DTYPE_F16}};
+    int choice;
+    struct option words = {.value = "q4|q8|bf16|nvfp4|mxfp4|mxfp8|q4_k|q6_k", .to = &choice};
+    if (!option_choice(&words, text, err)) return false;
+    struct model_options *model = option->to;
+    model->random_layout = choice < 3 ? (struct layout){0} : random_only[choice - 3];
+    model->quant_bits = choice < 3 ? 4 << choice : model->random_layout.bits;
     return true;
 }
 

@@ -12,7 +12,8 @@ option_reader option_quant, option_draft;
     {"--device", "NAME", "auto (the default), cpu, cuda, cuda:N or ref", option_text, &(o).device}, \
     {"--threads", "N", "CPU threads (one for each core)", option_int, &(o).threads, 1, MAX_THREADS}, \
     {"--context", "N", "most tokens in a sequence", option_int, &(o).engine.context, 2, MAX_CONTEXT}, \
-    {"--quant", "q4|q8|bf16", "quantize while loading; bf16 does not", option_quant, &(o).model.quant_bits}, \
+    {"--quant", "q4|q8|bf16", "quantize while loading (bf16: do not); random weights also nvfp4, mxfp4, mxfp8, q4_k, q6_k", \
+     option_quant, &(o).model}, \
     {"--random-weights", NULL, "for timing: MODEL need only be a config.json (4-bit unless --quant)", option_flag, \
      &(o).model.random_weights}, \
     {"--draft", "auto|off", "speculative decoding; this version has none, so both mean off", option_draft}

@@ -1,6 +1,5 @@
 #include "model/model.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/file.h"
@@ -8,41 +7,12 @@
 #include "model/generation.h"
 #include "weights/affine.h"
 
-/* The formats among a program's matrices. Each field ORs together distinct powers of two. */
-struct formats {
-    int bits, groups; /* of the quantized matrices */
-    int floats;       /* 1 << dtype, of the others */
-};
-
-static void note_format(struct formats *f, const struct matrix *m) {
-    if (m->layout.group) {
-        f->bits |= m->layout.bits;
-        f->groups |= MAX(m->layout.group, m->stored.group); /* repeating the factors makes a group no finer */
-    } else {
-        f->floats |= 1 << m->layout.floats;
-    }
-}
-
-static void describe_weights(const struct program *p, char *out, size_t size) {
-    struct formats f = {0};
-    note_format(&f, p->ops[0].embed.table);
-    for (const struct op *op = p->ops; op < p->ops + p->n_ops; op++)
-        for (int i = 0; op->kind == OP_LINEAR && i < op->linear.n_parts; i++) note_format(&f, op->linear.parts[i]);
-
-    static const char *const names[] = {"", "bf16", "f16", "bf16 and f16"};
-    const char *floats = names[f.floats], *joint = f.floats ? ", with " : "";
-    if (!f.bits) snprintf(out, size, "%s", floats);
-    else if (f.bits == (4 | 8)) snprintf(out, size, "mixed 4/8-bit affine%s%s", joint, floats);
-    else if (f.groups & (f.groups - 1)) snprintf(out, size, "%d-bit affine, mixed groups%s%s", f.bits, joint, floats);
-    else snprintf(out, size, "%d-bit affine, group %d%s%s", f.bits, f.groups, joint, floats);
-}
-
 static bool build_program(struct model *model, const struct config *c, const struct model_options *options,
                           struct error *err) {
     model->program.epsilon = c->epsilon;
     struct builder b = {.program = &model->program,
                         .config = c,
-                        .source = source_of(model->checkpoint, c, options->quant_bits),
+                        .source = source_of(model->checkpoint, c, options),
                         .err = err,
                         .n_tokens = options->n_tokens ? MIN(options->n_tokens, c->vocabulary) : c->vocabulary};
     if (c->architecture == ARCH_QWEN3_5) build_qwen3_5(&b);
@@ -50,7 +20,7 @@ static bool build_program(struct model *model, const struct config *c, const str
     if (b.failed || !source_check_all_used(&b.source, err)) return false;
     program_finish(&model->program);
     model->parameters = b.parameters;
-    describe_weights(&model->program, model->weights, sizeof model->weights);
+    tally_describe(&b.source.tally, model->weights, sizeof model->weights);
     return true;
 }
 
@@ -77,6 +47,8 @@ static bool load(struct model *model, const struct config *c, const char *path, 
     for (int i = 0; i < c->layers; i++) model->recurrent |= c->recurrent[i];
     generation_advise(model, c);
     if (!options->random_weights) {
+        if (options->random_layout.bits)
+            return fail(err, "this --quant is only for --random-weights; use q4 or q8, or `ridge quantize`");
         model->checkpoint = checkpoint_open(path, c->root, err);
         if (!model->checkpoint || !generation_read(model, c, path, err)) return false;
     }

@@ -12,12 +12,13 @@ struct model_options {
     int quant_bits;      /* 4 or 8 quantizes float matrices whose width allows it; 0 or 16 runs them as stored */
     bool random_weights; /* only the config is read; quant_bits is then 4, 8 or 16, and 0 means 4 */
     int n_tokens;        /* ids that the tokenizer knows, so that padding is never sampled; 0 for all */
+    struct layout random_layout; /* if set, random weights take it instead of quant_bits' */
 };
 
 struct model {
     struct program program;
     const char *architecture; /* the config's model_type, without _text */
-    char weights[48];         /* for people and records: "bf16", "4-bit affine, group 64", "mixed 4/8-bit affine" */
+    char weights[64];         /* for people and records: "bf16", "4-bit affine, group 64", "mixed 4/8-bit affine" */
     int vocabulary;           /* rows of the embedding */
     int context;              /* the most positions that it was trained for */
     int64_t parameters;

@@ -34,11 +34,12 @@ static void inspect_convolution(struct source *s, const struct config *c) {
     free(name);
 }
 
-struct source source_of(struct checkpoint *checkpoint, const struct config *c, int quant_bits) {
-    if (!checkpoint) return (struct source){.quant_bits = quant_bits ? quant_bits : 4};
+struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options) {
+    struct layout quant = layout_default(options->quant_bits ? options->quant_bits : checkpoint ? 16 : 4);
+    if (!checkpoint) return (struct source){.quant = options->random_layout.bits ? options->random_layout : quant};
     struct source s;
     for (int i = 0; i < COUNT(namings); i++) {
-        s = (struct source){checkpoint, quant_bits, namings[i].trunk, namings[i].head, namings[i].mlx, 0};
+        s = (struct source){checkpoint, quant, namings[i].trunk, namings[i].head, namings[i].mlx, 0};
         if (find_in_trunk(&s, "embed_tokens.weight")) break;
     }
     inspect_convolution(&s, c);
@@ -46,7 +47,7 @@ struct source source_of(struct checkpoint *checkpoint, const struct config *c, i
 }
 
 static bool can_quantize(const struct source *s, int cols) {
-    return (s->quant_bits == 4 || s->quant_bits == 8) && cols % layout_default(s->quant_bits).group == 0;
+    return s->quant.group && cols % s->quant.group == 0;
 }
 
 static uint64_t next_seed(struct source *s) {
@@ -55,14 +56,16 @@ static uint64_t next_seed(struct source *s) {
 
 bool source_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out, struct error *err) {
     if (!s->checkpoint) {
-        struct layout layout = layout_default(can_quantize(s, cols) ? s->quant_bits : 16);
+        struct layout layout = can_quantize(s, cols) ? s->quant : layout_default(16);
         *out = (struct matrix){rows, cols, layout, MATRIX_RANDOM, .stored = layout, .seed = next_seed(s)};
+        tally_add(&s->tally, out);
         return true;
     }
     char *whole = format("%s%s", strcmp(module, "lm_head") == 0 ? s->head : s->trunk, module);
     bool ok = checkpoint_take_matrix(s->checkpoint, whole, rows, cols, out, err);
     free(whole);
-    if (ok && !out->stored.group && can_quantize(s, cols)) out->layout = layout_default(s->quant_bits);
+    if (ok && !out->stored.group && can_quantize(s, cols)) out->layout = s->quant;
+    if (ok) tally_add(&s->tally, out);
     return ok;
 }
 

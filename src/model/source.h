@@ -4,7 +4,9 @@
 #pragma once
 
 #include "model/config.h"
+#include "model/model.h"
 #include "weights/checkpoint.h"
+#include "weights/tally.h"
 
 enum vector_kind {
     VECTOR_BIAS,
@@ -16,13 +18,14 @@ enum vector_kind {
 
 struct source {
     struct checkpoint *checkpoint; /* borrowed; NULL for random values */
-    int quant_bits;                /* as in model_options */
-    const char *trunk, *head;      /* what the checkpoint puts before names: all others, and lm_head */
-    bool from_mlx;                 /* centered norms already hold 1 + w, and convolutions are [channels, taps, 1] */
-    uint64_t seeds;                /* handed out so far */
+    struct layout quant; /* for float and random matrices whose width allows it; without a group they stay floats */
+    const char *trunk, *head; /* what the checkpoint puts before names: all others, and lm_head */
+    bool from_mlx;            /* centered norms already hold 1 + w, and convolutions are [channels, taps, 1] */
+    uint64_t seeds;           /* handed out so far */
+    struct tally tally;       /* of the matrices handed out */
 };
 
-struct source source_of(struct checkpoint *checkpoint, const struct config *c, int quant_bits);
+struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options);
 
 bool source_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out, struct error *err);
 bool source_vector(struct source *s, enum vector_kind kind, const char *name, int n, float *out, struct error *err);

@@ -4,7 +4,8 @@
 
 #include "base/half.h"
 
-enum dtype { DTYPE_BF16, DTYPE_F16, DTYPE_F32 };
+/* The last two are bytes, and only the scales in a file have them. E8M0 is 2^(byte - 127). */
+enum dtype { DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_E4M3, DTYPE_E8M0 };
 
 /* What a code stands for. Only affine codes have a bias. */
 enum coding {
@@ -22,7 +23,8 @@ enum coding {
  *     IQ4       4       32
  *     E4M3      8       32
  *     (floats)  16      0
- */
+ *
+ * Files also have affine codes of 2, 3, 5 and 6 bits, groups of 128, and floats of every dtype. */
 struct layout {
     int bits;
     int group;         /* columns to a scale, a divisor of cols; 0 for plain floats */
@@ -41,44 +43,78 @@ PORTABLE float coding_value(enum coding coding, int code) {
 
 /* Rows one after another with no padding, as MLX stores them. Nothing need be aligned. */
 struct plain_rows {
-    void *data;            /* [rows, cols * bits / 8] bytes; of two 4-bit codes the first is the low nibble */
+    void *data;            /* [rows, cols * bits / 8] bytes: a stream of codes, lowest bit first */
     void *scales, *biases; /* [rows, cols / group] floats, where the layout has them */
+};
+
+/* A further factor for each tile of a matrix: NVFP4's one for the whole tensor, or FP8's for 128 by 128 weights. */
+struct tile_scales {
+    const void *values; /* row-major; NULL for none */
+    enum dtype type;
+    int rows, cols; /* of a tile, which holds whole groups */
+    int first_row;  /* where the matrix starts, if it is a slice */
+    bool divide;
+};
+
+/* How a file departs from plain rows. All zero where it does not. */
+struct packing {
+    const struct block_type *blocks; /* GGUF: at.data is blocks of codes with their factors */
+    struct tile_scales tiles;        /* with these, at.scales may be NULL */
+    int paired_rows;                 /* in each run of so many, rows i and i + paired_rows / 2 are stored together */
 };
 
 enum matrix_source {
     MATRIX_MEMORY, /* `at` is ordinary memory */
     MATRIX_FILE,   /* `at` lies in a mapped file */
-    MATRIX_RANDOM, /* computed from `seed` by random_matrix.h, directly in `layout` */
+    MATRIX_RANDOM, /* computed from `seed` by random_matrix.h */
 };
 
 struct matrix {
     int rows, cols;
-    struct layout layout; /* as run. Fewer bits than `stored` quantizes, which needs stored floats */
+    struct layout layout; /* as run: one that holds `stored`, or floats. Affine codes of stored floats quantize them */
     enum matrix_source source;
     struct layout stored;
     struct plain_rows at; /* never written */
     uint64_t seed;
+    struct packing packing;
 };
 
 /* What --quant gives: 4 or 8 bits in groups of 64, or bf16 for 16. */
 struct layout layout_default(int bits);
 
-/* The run-time layout that keeps what is stored. Groups of 128 repeat their factors, and F32 becomes F16. */
+/* The run-time layout that keeps what is stored. Codes widen to 4 or 8 bits, groups of 128 repeat their factors, and
+ * factors that are not 16-bit floats are rounded to those. */
 struct layout layout_for(struct layout stored);
 
-/* A run-time layout that holds the values of both. */
+/* A run-time layout that holds the values of both: codes if there are any such, or else floats. */
 struct layout layout_widest(struct layout a, struct layout b);
 
 bool layout_equal(struct layout a, struct layout b);
 
-/* The size of `n` weights with their factors. */
-size_t layout_bytes(struct layout layout, size_t n);
+/* MLX's name for a layout of codes: "affine", "mxfp4", "nvfp4" or "mxfp8". NULL if MLX has no such format. */
+const char *layout_mlx_mode(struct layout layout);
 
+/* The size of `n` weights: with their factors; of the codes or floats alone; of the scales alone. */
+size_t layout_bytes(struct layout layout, size_t n);
+size_t layout_data_bytes(struct layout layout, size_t n);
+size_t layout_scale_bytes(struct layout layout, size_t n);
+
+/* The same rows, `n` weights further on. */
+struct plain_rows layout_skip(struct layout layout, struct plain_rows rows, size_t n);
+
+int dtype_bytes(enum dtype type);
 float dtype_read(enum dtype type, const void *floats, size_t index);
 
 PORTABLE uint16_t dtype_narrow(enum dtype type, float value) {
     return type == DTYPE_F16 ? f16_narrow(value) : bf16_narrow(value);
 }
+
+/* Whether `at` is plain rows in `stored` and nothing else, so that MLX can use them if they are floats or have a mode.
+ */
+bool matrix_is_plain(const struct matrix *m);
+
+/* Rows [first, first + n) of a stored matrix, as a matrix of their own. */
+struct matrix matrix_slice(const struct matrix *m, int first, int n);
 
 /* Writes rows [first, first + n) in m->layout, then lets a file's pages for them leave resident memory: read a few
  * hundred kilobytes or more at a time. Any thread may call it. */

@@ -28,7 +28,7 @@ static struct matrix from_floats(const struct tensor *t, struct layout layout) {
 /* The values that a back end gets from matrix_read(): the first row alone and then the rest, at odd addresses. */
 static void values_as_run(const struct matrix *m, float *out) {
     for (int first = 0, n = 1; first < m->rows; first += n, n = m->rows - 1) {
-        char data[2 * N + 1], scales[N / 16 + 1], biases[N / 16 + 1];
+        char data[2 * N + 1], scales[N / 8 + 1], biases[N / 8 + 1];
         struct matrix read = {n, m->cols, m->layout, MATRIX_MEMORY, m->layout, {data + 1, scales + 1, biases + 1}, 0};
         matrix_read(m, first, n, read.at);
         for (int row = 0; row < n; row++) matrix_row(&read, row, out + (first + row) * m->cols);
@@ -115,14 +115,25 @@ static void quantizing_loses_no_more_than_mlx(void **state) {
 
 /* Uniform weights of deviation 1/16: the mean of N of them deviates by 1/32 of that, and their rms by a few percent. */
 static void random_weights_keep_activations_their_size(void **state) {
-    for (int bits = 4; bits <= 16; bits *= 2) {
-        struct matrix m = {ROWS, COLS, layout_default(bits), MATRIX_RANDOM, .seed = (uint64_t)bits};
+    const struct layout layouts[] = {layout_default(4),
+                                     layout_default(8),
+                                     layout_default(16),
+                                     {8, 16, DTYPE_F16},
+                                     {4, 16, DTYPE_F16, CODING_E2M1},
+                                     {4, 32, DTYPE_F16, CODING_IQ4},
+                                     {8, 32, DTYPE_BF16, CODING_E4M3}};
+    for (int at = 0; at < COUNT(layouts); at++) {
+        struct matrix m = {ROWS, COLS, layouts[at], MATRIX_RANDOM, layouts[at], .seed = (uint64_t)at};
         float got[N], by_row[N], sum = 0, squares = 0;
         values_as_run(&m, got);
         values_by_row(&m, by_row);
         assert_memory_equal(got, by_row, sizeof got);
         for (int i = 0; i < N; i++) sum += 16 * got[i], squares += 256 * got[i] * got[i];
         assert_true(fabsf(sum / N) < 0.15f && fabsf(sqrtf(squares / N) - 1) < 0.2f);
+        struct matrix floats = m;
+        floats.layout = layout_default(16);
+        values_as_run(&floats, by_row);
+        for (int i = 0; i < N; i++) assert_int_equal(bf16_narrow(got[i]), bf16_narrow(by_row[i]));
         m.seed++;
         values_by_row(&m, by_row);
         assert_memory_not_equal(got, by_row, sizeof got);

@@ -1,0 +1,39 @@
+/* A stretch of one row, unpacked to a byte for each code and a float for each factor. Every stored format is read into
+ * this form and every layout is written from it, with loops that vectorize, while it sits in the first-level cache. */
+#pragma once
+
+#include "weights/matrix.h"
+
+enum { STRIP_COLS = 1024, STRIP_GROUPS = STRIP_COLS / 16 };
+
+struct strip {
+    int n; /* columns: whole groups */
+    int group;
+    enum coding coding;
+    uint8_t codes[STRIP_COLS];
+    float scales[STRIP_GROUPS], biases[STRIP_GROUPS]; /* biases only where it is affine */
+};
+
+/* A format that keeps the codes and factors of some columns together. */
+struct block_type {
+    const char *name;
+    int cols, bytes;
+    struct layout layout; /* of what `unpack` gives */
+    void (*unpack)(const uint8_t *restrict block, uint8_t *restrict codes, float *scales, float *biases);
+};
+
+/* Each reads `n` columns. Without in.scales, the scales are 1. */
+void strip_unpack(struct strip *s, struct layout layout, struct plain_rows in, int n);
+void strip_unpack_blocks(struct strip *s, const struct block_type *type, const uint8_t *blocks, int n);
+
+/* Rounds `n` weights to the nearest affine codes. The factors are already ones that the layout can hold. */
+void strip_quantize(struct strip *s, struct layout layout, const float *weights, int n);
+
+void strip_values(const struct strip *s, float *out);
+
+/* Writes codes and factors in a run-time layout that holds them. It spoils the strip. */
+void strip_pack(struct strip *s, struct layout layout, struct plain_rows out);
+
+/* Runs of `n` floats, which need not be aligned. Only the 16-bit types are written. */
+void floats_read(enum dtype type, const void *in, int n, float *out);
+void floats_write(enum dtype type, const float *in, int n, void *out);
