@@ -154,8 +154,16 @@ static int last_reader(const struct program *p, int value) {
     return last;
 }
 
+static int count_in_drafter(const struct program *p, enum op_kind kind) {
+    int n = 0;
+    for (int i = p->n_trunk; i < p->n_ops; i++) n += p->ops[i].kind == kind;
+    return n;
+}
+
 void program_finish(struct program *p) {
     assert(p->ops[0].kind == OP_EMBED && p->ops[p->n_ops - 1].kind == OP_SAMPLE);
+    assert(count_in_drafter(p, OP_ATTENTION) == program_drafts(p));
+    assert(!count_in_drafter(p, OP_DELTANET) && !count_in_drafter(p, OP_RECALL));
     p->buffers = allocate(p->n_ops, sizeof *p->buffers);
     int *busy_until = allocate(p->n_ops, sizeof *busy_until); /* by buffer: the last op that reads it */
     for (int i = 0; i < p->n_ops; i++) {

@@ -4,7 +4,7 @@
  *     rms(x) = x / sqrt(mean(x^2) + epsilon)        silu(x) = x * sigmoid(x)
  *
  * The trunk runs from one embed to one sample. A drafter (the MTP head) may follow it, from a join to a second sample;
- * batch.h says when that runs.
+ * batch.h says when that runs. It has one attention, and no state but the join's.
  *
  * The residual stream has `lanes` vectors side by side: one, or Flash-Next's four. With several, only mix reads it for
  * a product, and lane_rms(x) is rms of each lane on its own.

@@ -1,11 +1,11 @@
-#include "backend/ref/ref.h"
-
+/* Ref's memory, and the order in which a span passes through the drafter and the trunk. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/ref/run.h"
 #include "base/platform.h"
 
-/* A slot's state starts with this. Rollback is by brute force: a whole version of the state for each draft row. */
+/* A slot's state starts with this. */
 struct state_head {
     int first_end; /* the position after the rows that version 0 has taken in */
     int n_draft;   /* how many versions follow it */
@@ -13,23 +13,24 @@ struct state_head {
 
 struct ref {
     struct backend base;
-    const struct program *program;
     struct limits limits;
     struct footprint size;
-    size_t state_floats; /* in one version */
-    char *memory;        /* one mapping for all that follows */
+    struct ref_run shared;    /* what is the same for every span */
+    struct ref_place *places; /* and its arrays */
+    char *memory;             /* one mapping for the shared KV, snapshots and scratch, and for what follows */
     size_t memory_bytes;
-    float **buffers;
-    float *kv;         /* [pages, size.page] */
     char *states;      /* [slots, size.state] */
     int *tokens;       /* [slots, context] */
     int *last_sampled; /* [slots] */
 };
 
-static size_t total(const struct program *p, size_t (*floats_of)(const struct op *op)) {
-    size_t sum = 0;
-    for (int i = 0; i < p->n_ops; i++) sum += floats_of(&p->ops[i]);
-    return sum;
+/* [n_ops + 1], for the caller to free. */
+static struct ref_place *place_ops(const struct program *p) {
+    struct ref_place *places = allocate(p->n_ops + 1, sizeof *places);
+    for (int i = 0; i < p->n_ops; i++)
+        places[i + 1] = (struct ref_place){places[i].kv + PAGE_TOKENS * ref_position_floats(&p->ops[i]),
+                                           places[i].state + ref_state_floats(p, &p->ops[i])};
+    return places;
 }
 
 static size_t buffer_bytes(struct buffer buffer, const struct limits *limits) {
@@ -37,65 +38,143 @@ static size_t buffer_bytes(struct buffer buffer, const struct limits *limits) {
 }
 
 static struct footprint footprint(struct backend *b, const struct program *p, const struct limits *limits) {
-    size_t versions = sizeof(float) * total(p, ref_state_floats) * (1 + limits->draft);
+    struct ref_place *places = place_ops(p), total = places[p->n_ops];
+    free(places);
+    size_t version = sizeof(float) * total.state;
     struct footprint size = {.weights = program_weight_bytes(p),
-                             .scratch = sizeof(int) * limits->slots * (limits->context + 1),
-                             .state = versions ? sizeof(struct state_head) + versions : 0,
-                             .page = sizeof(float) * total(p, ref_page_floats)};
+                             .scratch = sizeof(int) * limits->slots * (limits->context + 1) +
+                                        sizeof(float) * ((size_t)limits->rows * (p->lanes + 1) + limits->draft),
+                             .state = version ? sizeof(struct state_head) + version * (1 + limits->draft) : 0,
+                             .page = sizeof(float) * total.kv,
+                             .snapshot = version};
     for (int i = 0; i < p->n_buffers; i++) size.scratch += buffer_bytes(p->buffers[i], limits);
     return size;
 }
 
+static void *carve(char **next, size_t count, size_t size) {
+    return (*next += count * size) - count * size;
+}
+
 static bool compile(struct backend *b, const struct program *p, const struct limits *limits, struct error *err) {
     struct ref *r = (struct ref *)b;
-    r->program = p;
     r->limits = *limits;
     r->size = footprint(b, p, limits);
-    r->state_floats = total(p, ref_state_floats);
-    r->memory_bytes = r->size.page * limits->pages + r->size.state * limits->slots + r->size.scratch;
-    r->memory = memory_map(r->memory_bytes, "KV, state and scratch", err);
+    r->memory_bytes = r->size.page * limits->pages + r->size.state * limits->slots +
+                      r->size.snapshot * limits->snapshots + r->size.scratch;
+    char *next = r->memory = memory_map(r->memory_bytes, "KV, state and scratch", err);
     if (!r->memory) return false;
-    r->kv = (float *)r->memory;
-    r->states = r->memory + r->size.page * limits->pages;
-    r->last_sampled = (int *)(r->states + r->size.state * limits->slots);
-    r->tokens = r->last_sampled + limits->slots;
-    r->buffers = allocate(p->n_buffers, sizeof *r->buffers);
-    char *next = (char *)(r->tokens + (size_t)limits->slots * limits->context);
-    for (int i = 0; i < p->n_buffers; next += buffer_bytes(p->buffers[i++], limits)) r->buffers[i] = (float *)next;
+    r->places = place_ops(p);
+    r->shared = (struct ref_run){.program = p, .places = r->places, .buffers = allocate(p->n_buffers, sizeof(float *))};
+    r->shared.kv = carve(&next, limits->pages, r->size.page);
+    r->shared.snapshots = carve(&next, limits->snapshots, r->size.snapshot);
+    r->shared.gains = carve(&next, (size_t)limits->rows * p->lanes, sizeof(float));
+    r->shared.margins = carve(&next, (size_t)limits->rows + limits->draft, sizeof(float));
+    for (int i = 0; i < p->n_buffers; i++) r->shared.buffers[i] = carve(&next, 1, buffer_bytes(p->buffers[i], limits));
+    r->states = carve(&next, limits->slots, r->size.state);
+    r->tokens = carve(&next, (size_t)limits->slots * limits->context, sizeof(int));
+    r->last_sampled = carve(&next, limits->slots, sizeof(int));
     return true;
 }
 
-static void run_span(struct ref *r, const struct span *s) {
-    int *tokens = r->tokens + (size_t)s->slot * r->limits.context;
-    memcpy(tokens + s->pos, s->tokens ? s->tokens : &r->last_sampled[s->slot], sizeof(int) * s->n_rows);
-    struct ref_run run = {.program = r->program,
-                          .span = s,
-                          .buffers = r->buffers,
-                          .tokens = tokens,
-                          .kv = r->kv,
-                          .page_floats = r->size.page / sizeof(float),
-                          .state_floats = r->state_floats};
-    if (r->size.state) {
-        struct state_head *head = (struct state_head *)(r->states + r->size.state * s->slot);
-        run.state = (float *)(head + 1);
-        run.version = s->pos ? s->pos - head->first_end : 0;
-        assert(run.version >= 0 && run.version <= head->n_draft);
-        *head = (struct state_head){s->pos + s->n_rows - s->n_draft, s->n_draft};
-    }
-    for (int i = 0; i < r->program->n_ops; i++) {
+static int *tokens_of(const struct ref *r, int slot) {
+    return r->tokens + (size_t)slot * r->limits.context;
+}
+
+static struct state_head *head_of(const struct ref *r, int slot) {
+    return (struct state_head *)(r->states + r->size.state * slot);
+}
+
+static char *page_at(const struct ref *r, int page) {
+    assert(page >= 0 && page < r->limits.pages);
+    return (char *)r->shared.kv + r->size.page * page;
+}
+
+static char *snapshot_at(const struct ref *r, int snapshot) {
+    assert(snapshot >= 0 && snapshot < r->limits.snapshots);
+    return (char *)r->shared.snapshots + r->size.snapshot * snapshot;
+}
+
+/* Copies out the version of a slot's state that has taken in `pos` positions. */
+static void state_as_of(const struct ref *r, int slot, int pos, void *out) {
+    const struct state_head *head = head_of(r, slot);
+    int version = pos - head->first_end;
+    assert(pos == 0 || (version >= 0 && version <= head->n_draft));
+    if (pos) memmove(out, (const char *)(head + 1) + r->size.snapshot * version, r->size.snapshot);
+    else memset(out, 0, r->size.snapshot);
+}
+
+static void run_ops(struct ref *r, const struct ref_run *run, int first, int end) {
+    for (int i = first; i < end; i++) {
         double start = clock_seconds();
-        ref_run_op(&run, &r->program->ops[i]);
+        ref_run_op(run, &run->program->ops[i]);
         if (r->base.op_seconds) r->base.op_seconds[i] += clock_seconds() - start;
     }
+}
+
+/* Settles how many of the slot's last drafts survived, so that version 0 is the state before this span. */
+static struct ref_run begin(struct ref *r, const struct span *s) {
+    struct ref_run run = r->shared;
+    run.span = s;
+    run.tokens = tokens_of(r, s->slot);
+    if (!r->size.state) return run;
+    struct state_head *head = head_of(r, s->slot);
+    run.state = (float *)(head + 1);
+    state_as_of(r, s->slot, s->pos, run.state);
+    *head = (struct state_head){s->pos, 0};
+    return run;
+}
+
+static void choose_drafts(struct ref *r, const struct span *s, int draft_tokens) {
+    const struct program *p = r->shared.program;
+    struct ref_run run = begin(r, s);
+    run.draft_tokens = draft_tokens;
+    for (int i = 0; i < s->n_draft; i++) {
+        struct span step = {s->slot, s->pos + i, .n_rows = 1, .n_out = 1, .pages = s->pages, .sampling = s->sampling};
+        step.sampled = &s->drafted[i];
+        if (s->draft_logits && !draft_tokens) step.logits = s->draft_logits + (size_t)i * program_sampler(p)->n_tokens;
+        run.span = &step;
+        run.draft_step = i + 1;
+        run.margins = r->shared.margins + s->n_rows + i;
+        *run.margins = i ? run.margins[-1] : INFINITY; /* each step builds on the one before */
+        run_ops(r, &run, p->n_trunk, p->n_ops);
+        tokens_of(r, s->slot)[step.pos + 1] = s->drafted[i];
+    }
+}
+
+/* Takes the span's rows through the drafter as far as its KV, now that the trunk has given their h. */
+static void catch_up(struct ref *r, const struct ref_run *run) {
+    const struct program *p = run->program;
+    int attention = p->n_trunk;
+    while (p->ops[attention].kind != OP_ATTENTION) attention++;
+    run_ops(r, run, p->n_trunk, attention);
+    ref_append(run, &p->ops[attention]);
+}
+
+static void run_span(struct ref *r, const struct span *s) {
+    const struct program *p = r->shared.program;
+    struct ref_run run = begin(r, s);
+    for (int row = 0; row < s->n_rows; row++) run.margins[row] = INFINITY;
+    run_ops(r, &run, 0, p->n_trunk);
     if (s->n_out) r->last_sampled[s->slot] = s->sampled[s->n_out - 1];
+    if (program_drafts(p)) catch_up(r, &run);
+    if (r->size.state) *head_of(r, s->slot) = (struct state_head){s->pos + s->n_rows - s->n_draft, s->n_draft};
 }
 
 static bool submit(struct backend *b, const struct batch *batch, struct error *err) {
     struct ref *r = (struct ref *)b;
-    batch_check(batch, r->program, &r->limits);
+    batch_check(batch, r->shared.program, &r->limits);
+    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
+        const int *given = s->tokens ? s->tokens : &r->last_sampled[s->slot];
+        memcpy(tokens_of(r, s->slot) + s->pos, given, sizeof *given * (s->drafted ? 1 : s->n_rows));
+        if (s->drafted) choose_drafts(r, s, batch->draft_tokens);
+    }
     if (batch->fill_masks) batch->fill_masks(batch->context);
     for (int i = 0; i < batch->n_spans; i++) run_span(r, &batch->spans[i]);
     return true;
+}
+
+const float *ref_margins(const struct backend *ref) {
+    return ((const struct ref *)ref)->shared.margins;
 }
 
 static bool wait_done(struct backend *b, struct error *err) {
@@ -122,13 +201,44 @@ static bool seq_load(struct backend *b, int slot, const void *state, const int *
 
 static bool page_save(struct backend *b, int page, void *kv, struct error *err) {
     struct ref *r = (struct ref *)b;
-    memcpy(kv, (char *)r->kv + r->size.page * page, r->size.page);
+    memcpy(kv, page_at(r, page), r->size.page);
     return true;
 }
 
 static bool page_load(struct backend *b, int page, const void *kv, struct error *err) {
     struct ref *r = (struct ref *)b;
-    memcpy((char *)r->kv + r->size.page * page, kv, r->size.page);
+    memcpy(page_at(r, page), kv, r->size.page);
+    return true;
+}
+
+static bool page_copy(struct backend *b, int from, int to, struct error *err) {
+    return page_load(b, to, page_at((struct ref *)b, from), err);
+}
+
+static bool keep(struct backend *b, int slot, int pos, int snapshot, struct error *err) {
+    struct ref *r = (struct ref *)b;
+    if (r->size.state) state_as_of(r, slot, pos, snapshot_at(r, snapshot));
+    return true;
+}
+
+static bool restore(struct backend *b, int slot, int snapshot, const int *tokens, int n, struct error *err) {
+    struct ref *r = (struct ref *)b;
+    memcpy(tokens_of(r, slot), tokens, sizeof *tokens * n);
+    if (!r->size.state) return true;
+    *head_of(r, slot) = (struct state_head){n, 0};
+    memcpy(head_of(r, slot) + 1, snapshot_at(r, snapshot), r->size.snapshot);
+    return true;
+}
+
+static bool snapshot_save(struct backend *b, int snapshot, void *state, struct error *err) {
+    struct ref *r = (struct ref *)b;
+    if (r->size.state) memcpy(state, snapshot_at(r, snapshot), r->size.snapshot);
+    return true;
+}
+
+static bool snapshot_load(struct backend *b, int snapshot, const void *state, struct error *err) {
+    struct ref *r = (struct ref *)b;
+    if (r->size.state) memcpy(snapshot_at(r, snapshot), state, r->size.snapshot);
     return true;
 }
 
@@ -143,15 +253,35 @@ static double read_bandwidth(struct backend *b) {
 static void close_ref(struct backend *b) {
     struct ref *r = (struct ref *)b;
     memory_unmap(r->memory, r->memory_bytes);
-    free(r->buffers);
+    free(r->shared.buffers);
+    free(r->places);
     free(r);
 }
 
 struct backend *ref_open(const struct backend_options *options, struct error *err) {
-    static const struct backend_calls calls = {close_ref, free_memory, read_bandwidth, footprint, compile,   reserve,
-                                               submit,    wait_done,   seq_save,       seq_load,  page_save, page_load};
+    static const struct backend_calls calls = {.close = close_ref,
+                                               .free_memory = free_memory,
+                                               .read_bandwidth = read_bandwidth,
+                                               .footprint = footprint,
+                                               .compile = compile,
+                                               .reserve = reserve,
+                                               .submit = submit,
+                                               .wait = wait_done,
+                                               .seq_save = seq_save,
+                                               .seq_load = seq_load,
+                                               .page_save = page_save,
+                                               .page_load = page_load,
+                                               .page_copy = page_copy,
+                                               .keep = keep,
+                                               .restore = restore,
+                                               .snapshot_save = snapshot_save,
+                                               .snapshot_load = snapshot_load};
     struct ref *r = allocate(1, sizeof *r);
-    r->base = (struct backend){
-        .calls = &calls, .name = "ref", .description = "scalar reference", .kv_type = "f32", .chunk_rows = 512};
+    r->base = (struct backend){.calls = &calls,
+                               .name = "ref",
+                               .description = "scalar reference",
+                               .chunk_rows = 512,
+                               .state_format = "ref 1",
+                               .saves_aside = true};
     return &r->base;
 }

@@ -1,17 +1,7 @@
 /* The five steps of sampling.h, on a list of the whole vocabulary. */
 #include <stdlib.h>
 
-#include "backend/ref/ref.h"
-
-struct candidate {
-    int token;
-    float score;
-};
-
-static int best_first(const void *left, const void *right) {
-    const struct candidate *a = left, *b = right;
-    return a->score > b->score ? -1 : a->score < b->score ? 1 : a->token - b->token;
-}
+#include "backend/ref/run.h"
 
 static void penalize(struct candidate *all, int n, const struct sampling *s, const int *tokens, int position) {
     int *seen = allocate(n, sizeof *seen), *in_reply = allocate(n, sizeof *in_reply);
@@ -58,20 +48,21 @@ static int draw(struct candidate *all, int n, const struct sampling *s, int posi
     n = truncate_tail(all, n, s);
     float least = best_of(all, n).score + logf(s->min_p);
     for (int i = 0; i < n; i++)
-        all[i].score += all[i].score < least ? -INFINITY : sampling_noise(sampling_key(s, position), all[i].token);
-    return best_of(all, n).token;
+        all[i].score += all[i].score < least ? -INFINITY : sampling_noise(sampling_key(s, position), all[i].index);
+    return best_of(all, n).index;
 }
 
 int ref_sample(const float *logits, int n_tokens, const struct sampling *s, const uint32_t *mask, const int *tokens,
                int position) {
     struct candidate *all = allocate(n_tokens, sizeof *all);
     for (int token = 0; token < n_tokens; token++) all[token] = (struct candidate){token, logits[token]};
-    for (int i = 0; i < s->n_biases; i++) all[s->biases[i].token].score += s->biases[i].bias;
+    for (int i = 0; i < s->n_biases; i++)
+        if (s->biases[i].token < n_tokens) all[s->biases[i].token].score += s->biases[i].bias;
     if (sampling_has_penalties(s)) penalize(all, n_tokens, s, tokens, position);
     int n = 0;
     for (int token = 0; token < n_tokens; token++)
         if (!isnan(all[token].score) && (!mask || mask[token / 32] >> token % 32 & 1)) all[n++] = all[token];
-    int winner = !n ? 0 : s->temperature > 0 ? draw(all, n, s, position) : best_of(all, n).token;
+    int winner = !n ? 0 : s->temperature > 0 ? draw(all, n, s, position) : best_of(all, n).index;
     free(all);
     return winner;
 }

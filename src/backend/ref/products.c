@@ -1,0 +1,132 @@
+/* The ops that multiply by matrices and know nothing of sequences: linear, experts and mix. */
+#include <stdlib.h>
+
+#include "backend/ref/run.h"
+
+void ref_multiply(const struct matrix *m, const float *x, int rows, float *y, int stride) {
+    float *weights = floats(1, m->cols);
+    for (int n = 0; rows && n < m->rows; n++) {
+        matrix_row(m, n, weights);
+        for (int row = 0; row < rows; row++)
+            y[(size_t)row * stride + n] = dot(weights, x + (size_t)row * m->cols, m->cols);
+    }
+    free(weights);
+}
+
+/* The caller frees these two's results. */
+static float *product(const struct matrix *m, const float *x, int rows) {
+    float *y = floats(rows, m->rows);
+    ref_multiply(m, x, rows, y, m->rows);
+    return y;
+}
+
+static float *normalized(const struct ref_run *run, int value, const float *norm) {
+    int rows = rows_of(run, value), width = run->program->values[value].width;
+    float *x = floats(rows, width);
+    for (int row = 0; row < rows; row++) normalize(run, x + (size_t)row * width, row_of(run, value, row), norm, width);
+    return x;
+}
+
+static void add_to_stream(const struct ref_run *run, int out, int residual, const float *y) {
+    int lanes = run->program->lanes, width = run->program->values[out].width / lanes;
+    for (int row = 0; row < rows_of(run, out); row++, y += width) {
+        const float *before = row_of(run, residual, row);
+        float *after = row_of(run, out, row);
+        for (int i = 0; i < lanes * width; i++)
+            after[i] = before[i] + y[i % width] * (lanes > 1 ? run->gains[row * lanes + i / width] : 1);
+    }
+}
+
+void ref_linear(const struct ref_run *run, const struct op *op) {
+    const struct linear_op *l = &op->linear;
+    int rows = rows_of(run, op->out), outputs = linear_rows(l), width = run->program->values[op->out].width;
+    float *x = normalized(run, l->in, l->norm), *y = floats(rows, outputs);
+    for (int part = 0, first = 0; part < l->n_parts; first += l->parts[part++]->rows)
+        ref_multiply(l->parts[part], x, rows, y + first, outputs);
+    if (l->residual != NO_VALUE) add_to_stream(run, op->out, l->residual, y);
+    for (int row = 0; l->residual == NO_VALUE && row < rows; row++) {
+        const float *sums = y + (size_t)row * outputs;
+        float *result = row_of(run, op->out, row);
+        for (int n = 0; n < width; n++)
+            result[n] = l->swiglu ? silu(sums[n]) * sums[width + n] : sums[n] + (l->bias ? l->bias[n] : 0);
+    }
+    free(y);
+    free(x);
+}
+
+/* Adds weights[row * stride] * e(x[row]) to y[row], for the rows whose weight is not 0. */
+static void add_expert(struct expert e, const float *x, int rows, const float *weights, int stride, float *y) {
+    int width = e.gate->cols, n = 0, *chosen = allocate(rows, sizeof *chosen);
+    for (int row = 0; row < rows; row++)
+        if (weights[(size_t)row * stride] != 0) chosen[n++] = row;
+    float *in = floats(n, width);
+    for (int i = 0; i < n; i++) memcpy(in + (size_t)i * width, x + (size_t)chosen[i] * width, width * sizeof *in);
+    float *gate = product(e.gate, in, n), *up = product(e.up, in, n);
+    for (size_t i = 0; i < (size_t)n * e.gate->rows; i++) up[i] *= silu(gate[i]);
+    float *out = product(e.down, up, n);
+    for (size_t i = 0; i < (size_t)n * width; i++) {
+        size_t row = (size_t)chosen[i / width];
+        y[row * width + i % width] += weights[row * stride] * out[i];
+    }
+    free(out);
+    free(up);
+    free(gate);
+    free(in);
+    free(chosen);
+}
+
+/* Turns a row of the router's logits into the experts' weights, and returns the margin of that choice. Experts whose
+ * logits are exactly equal are taken to have equal rows, which no rounding parts. */
+static float route(const struct experts_op *op, float *logits) {
+    struct candidate all[MAX_EXPERTS];
+    for (int e = 0; e < op->n_experts; e++) all[e] = (struct candidate){e, logits[e]};
+    qsort(all, op->n_experts, sizeof *all, best_first);
+    float sum = 0, margin = INFINITY;
+    memset(logits, 0, op->n_experts * sizeof *logits);
+    for (int i = 0; i < op->n_active; i++) sum += expf(all[i].score - all[0].score);
+    for (int i = 0; i < op->n_active; i++) {
+        logits[all[i].index] = expf(all[i].score - all[0].score) / sum;
+        for (int j = op->n_active; j < op->n_experts; j++)
+            if (all[i].score > all[j].score) margin = MIN(margin, all[i].score - all[j].score);
+    }
+    return margin;
+}
+
+void ref_experts(const struct ref_run *run, const struct op *op) {
+    const struct experts_op *e = &op->experts;
+    int rows = rows_of(run, op->out);
+    float *x = normalized(run, e->in, e->norm), *y = floats(rows, e->router->cols);
+    float *weights = product(e->router, x, rows), *shared = product(e->shared_gate, x, rows);
+    for (int row = 0; row < rows; row++) {
+        run->margins[row] = fminf(run->margins[row], route(e, weights + (size_t)row * e->n_experts));
+        shared[row] = sigmoid(shared[row]);
+    }
+    for (int i = 0; i < e->n_experts; i++) add_expert(e->routed[i], x, rows, weights + i, e->n_experts, y);
+    add_expert(e->shared, x, rows, shared, 1, y);
+    add_to_stream(run, op->out, e->residual, y);
+    free(shared);
+    free(weights);
+    free(y);
+    free(x);
+}
+
+void ref_mix(const struct ref_run *run, const struct op *op) {
+    const struct mix_op *m = &op->mix;
+    int rows = rows_of(run, op->out), lanes = run->program->lanes, width = m->down->cols / lanes;
+    float *n = floats(rows, lanes * width), share = 1 / (float)lanes;
+    for (int row = 0; row < rows; row++)
+        normalize_lanes(run, n + (size_t)row * lanes * width, row_of(run, m->in, row), m->norm, width);
+    float *low = product(m->down, n, rows);
+    for (size_t i = 0; i < (size_t)rows * m->down->rows; i++) low[i] = silu(low[i] * share);
+    float *gates = product(m->up, low, rows);
+    for (int row = 0; row < rows; row++) {
+        float *result = memset(row_of(run, op->out, row), 0, width * sizeof *result);
+        size_t first = (size_t)row * lanes * width;
+        for (int i = 0; i < lanes * width; i++) result[i % width] += sigmoid(gates[first + i]) * n[first + i] * share;
+    }
+    if (m->inject) ref_multiply(m->inject, n, rows, run->gains, lanes);
+    for (int i = 0; m->inject && i < rows * lanes; i++) run->gains[i] = 2 * sigmoid(run->gains[i] * share);
+    free(gates);
+    free(low);
+    free(n);
+}

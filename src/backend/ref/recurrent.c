@@ -1,0 +1,135 @@
+/* The ops with state: deltanet, recall and join. Each is a step that takes in one row. */
+#include <stdlib.h>
+
+#include "backend/ref/run.h"
+
+size_t ref_state_floats(const struct program *p, const struct op *op) {
+    const struct deltanet_op *d = &op->deltanet;
+    if (op->kind == OP_DELTANET)
+        return (size_t)d->value_heads * d->value_dim * d->key_dim + (size_t)deltanet_channels(d) * CONV_TAPS;
+    if (op->kind == OP_RECALL) return (size_t)p->values[op->out].width * (RECALL_HISTORY + 1);
+    return op->kind == OP_JOIN ? p->values[op->out].width : 0;
+}
+
+typedef void step(const struct ref_run *run, const struct op *op, int row, float *state, float *out);
+
+/* Rollback is by brute force: each draft row works on a new version of the state. A step's result goes to `out`, whose
+ * rows are `width` apart. */
+static void recur(const struct ref_run *run, const struct op *op, step *take_row, float *out, size_t width) {
+    const struct span *s = run->span;
+    size_t bytes = sizeof(float) * ref_state_floats(run->program, op), at = run->places[op->out].state;
+    size_t whole = run->places[run->program->n_ops].state;
+    float *state = run->state + at;
+    for (int row = 0, mark = 0; row < s->n_rows; row++) {
+        if (row >= s->n_rows - s->n_draft) state = memcpy(state + whole, state, bytes);
+        take_row(run, op, row, state, out + row * width);
+        if (mark < s->n_marks && s->marks[mark].pos == s->pos + row + 1)
+            memcpy(run->snapshots + whole * s->marks[mark++].snapshot + at, state, bytes);
+    }
+}
+
+/* out = silu(the convolution), with taps `apart` rows apart. `history` is each channel's latest inputs, oldest first.
+ */
+static void convolve(const float *taps, int channels, int apart, float *history, const float *input, float *out) {
+    int length = (CONV_TAPS - 1) * apart + 1;
+    for (int c = 0; c < channels; c++, history += length, taps += CONV_TAPS) {
+        memmove(history, history + 1, (length - 1) * sizeof *history);
+        history[length - 1] = input[c];
+        double sum = 0;
+        for (int tap = 0; tap < CONV_TAPS; tap++) sum += (double)taps[tap] * history[tap * apart];
+        out[c] = silu((float)sum);
+    }
+}
+
+static float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+static void scale(float *x, int n, float factor) {
+    for (int i = 0; i < n; i++) x[i] *= factor;
+}
+
+/* `state` is [value_heads, value_dim, key_dim], then the convolution's history. */
+static void deltanet_row(const struct ref_run *run, const struct op *op, int row, float *state, float *out) {
+    const struct deltanet_op *d = &op->deltanet;
+    int dk = d->key_dim, dv = d->value_dim, channels = deltanet_channels(d);
+    float *q = floats(1, channels), *k = q + d->key_heads * dk, *v = k + d->key_heads * dk;
+    convolve(d->conv, channels, 1, state + (size_t)d->value_heads * dv * dk, viewed(run, d->qkv, row), q);
+    for (int at = 0; at < d->key_heads * dk; at += dk) {
+        scale(q + at, dk, 1 / sqrtf(dot(q + at, q + at, dk) + 1e-6f) / sqrtf((float)dk));
+        scale(k + at, dk, 1 / sqrtf(dot(k + at, k + at, dk) + 1e-6f));
+    }
+    for (int head = 0; head < d->value_heads; head++) {
+        int key_at = deltanet_key_head(d, head) * dk;
+        float decay = expf(d->decay[head] * softplus(viewed(run, d->a, row)[head] + d->dt_bias[head]));
+        float beta = sigmoid(viewed(run, d->b, row)[head]), *o = out + head * dv;
+        for (int j = 0; j < dv; j++) {
+            float *s = state + ((size_t)head * dv + j) * dk;
+            scale(s, dk, decay);
+            float delta = beta * (v[head * dv + j] - dot(s, k + key_at, dk));
+            for (int i = 0; i < dk; i++) s[i] += k[key_at + i] * delta;
+            o[j] = dot(s, q + key_at, dk);
+        }
+        normalize(run, o, o, d->norm, dv);
+        const float *z = viewed(run, d->z, row) + head * dv;
+        for (int j = 0; j < dv; j++) o[j] *= d->sigmoid_gate ? sigmoid(z[j]) : silu(z[j]);
+    }
+    free(q);
+}
+
+void ref_deltanet(const struct ref_run *run, const struct op *op) {
+    recur(run, op, deltanet_row, row_of(run, op->out, 0), run->program->values[op->out].width);
+}
+
+/* `state` is the convolution's history. */
+static void recall_row(const struct ref_run *run, const struct op *op, int row, float *state, float *out) {
+    const struct recall_op *r = &op->recall;
+    int all = run->program->values[op->out].width, width = all / run->program->lanes;
+    const float *residual = row_of(run, r->residual, row), *value = viewed(run, r->value, row);
+    float *key = floats(4, all), *query = key + all, *u = query + all, *y = u + all;
+    normalize_lanes(run, key, viewed(run, r->key, row), r->key_norm, width);
+    normalize_lanes(run, query, residual, r->query_norm, width);
+    for (int at = 0; at < all; at += width) {
+        float a = dot(key + at, query + at, width) / sqrtf((float)width), sign = (float)((a > 0) - (a < 0));
+        float gate = sigmoid(sign * sqrtf(fmaxf(fabsf(a), 1e-6f)));
+        for (int i = 0; i < width; i++) u[at + i] = gate * value[i];
+    }
+    normalize_lanes(run, y, u, r->conv_norm, width);
+    convolve(r->conv, all, NGRAM_TOKENS, state, y, y);
+    for (int i = 0; i < all; i++) out[i] = residual[i] + u[i] + y[i];
+    free(key);
+}
+
+void ref_recall(const struct ref_run *run, const struct op *op) {
+    recur(run, op, recall_row, row_of(run, op->out, 0), run->program->values[op->out].width);
+}
+
+/* `state` is the trunk's h of the last position. Gives that, and keeps this row's. */
+static void delay_row(const struct ref_run *run, const struct op *op, int row, float *state, float *out) {
+    int all = run->program->values[op->out].width;
+    memcpy(out, state, all * sizeof *out);
+    normalize(run, state, row_of(run, op->join.hidden, row), op->join.trunk_norm, all);
+}
+
+void ref_join(const struct ref_run *run, const struct op *op) {
+    const struct join_op *j = &op->join;
+    int rows = run->span->n_rows, lanes = run->program->lanes, width = j->fc->rows, all = lanes * width;
+    float *h = floats(rows, all), *embedding = floats(1, width), *pairs = floats(rows, 2 * all);
+    if (run->draft_step == 0) recur(run, op, delay_row, h, all);
+    else if (run->draft_step == 1) memcpy(h, run->state + run->places[op->out].state, all * sizeof *h);
+    else normalize(run, h, row_of(run, j->own, 0), j->own_norm, all);
+
+    float *pair = pairs, *lane = h;
+    for (int row = 0; row < rows; row++) {
+        matrix_row(run->program->ops[0].embed.table, run->tokens[run->span->pos + row], embedding);
+        normalize(run, lane, lane, j->hidden_norm, all);
+        for (int i = 0; i < lanes; i++, lane += width, pair += 2 * width) {
+            normalize(run, pair, embedding, j->embedding_norm, width);
+            memcpy(pair + width, lane, width * sizeof *pair);
+        }
+    }
+    ref_multiply(j->fc, pairs, rows * lanes, row_of(run, op->out, 0), width);
+    free(pairs);
+    free(embedding);
+    free(h);
+}
