@@ -22,6 +22,14 @@ struct ridge_error {
     char text[1024];
 };
 
+/* Where speculative decoding gets its drafts. They change the speed, and never the text. */
+enum ridge_draft {
+    RIDGE_DRAFT_AUTO, /* whatever measures fastest */
+    RIDGE_DRAFT_OFF,
+    RIDGE_DRAFT_MTP,  /* the model's own head */
+    RIDGE_DRAFT_NGRAM /* earlier text */
+};
+
 struct ridge_options {
     size_t size;
     const char *device; /* "cpu", "cuda" or "cuda:N"; NULL for the fastest that can run the model */
@@ -29,6 +37,8 @@ struct ridge_options {
     int context;        /* most tokens in a prompt and its reply; 0 for the model's own, or all that fit */
     int quant_bits;     /* 4 or 8 quantizes while loading; 0 runs the weights as stored */
     size_t memory;      /* most bytes of device memory to use; 0 for nearly all that is free */
+    int draft;          /* an enum ridge_draft */
+    int draft_max;      /* most drafts in a round; 0 for what suits the model and the memory */
 };
 
 struct ridge_message {
@@ -57,7 +67,7 @@ struct ridge_request {
 };
 
 /* clang-format off */
-#define RIDGE_OPTIONS_INIT {sizeof(struct ridge_options), NULL, 0, 0, 0, 0}
+#define RIDGE_OPTIONS_INIT {sizeof(struct ridge_options), NULL, 0, 0, 0, 0, RIDGE_DRAFT_AUTO, 0}
 #define RIDGE_REQUEST_INIT {sizeof(struct ridge_request), NULL, 0, NULL, -1, -1, -1, -1, -1, -1}
 /* clang-format on */
 

@@ -85,7 +85,7 @@ static void print_json(const struct display *d, const struct llm *llm, const str
     output_json(result);
 }
 
-/* The first token is the last work of prefill, so the decode rate leaves it out. */
+/* The first token is the last work of prefill, so the decode rate leaves it out. An accepted draft reads no weights. */
 static void print_rates(const struct llm *llm, const struct token_event *last) {
     const struct timings *t = &last->timings;
     struct buf line = {.cap = 512};
@@ -94,10 +94,14 @@ static void print_rates(const struct llm *llm, const struct token_event *last) {
     if (t->predicted_n) buf_printf(&line, ", %.1f tok/s", 1e3 * t->prompt_n / t->prompt_ms);
     buf_printf(&line, " | reply: %d tokens", t->predicted_n);
     if (t->predicted_n > 1) {
-        double rate = 1e3 * (t->predicted_n - 1) / t->predicted_ms;
+        int steps = t->predicted_n - 1 - t->draft_n_accepted;
         double bytes = (double)program_bytes_per_token(&llm->runner->model->program);
-        buf_printf(&line, ", %.1f tok/s, %.1f GB/s", rate, rate * bytes / 1e9);
+        buf_printf(&line, ", %.1f tok/s, %.1f GB/s", 1e3 * (t->predicted_n - 1) / t->predicted_ms,
+                   steps * bytes / t->predicted_ms / 1e6);
     }
+    struct draft_setup drafts = engine_drafts(llm->runner->engine);
+    if (drafts.max)
+        buf_printf(&line, " | drafts (%s): %d of %d accepted", draft_name(drafts), t->draft_n_accepted, t->draft_n);
     buf_printf(&line, " | %s", llm->runner->backend->name);
     if (llm->options.model.random_weights) buf_add(&line, STR(" | random weights"));
     if (last->finish == FINISH_LENGTH) buf_add(&line, STR(" | cut off by --max-tokens or --context"));

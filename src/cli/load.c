@@ -22,10 +22,6 @@ bool option_quant(const struct option *option, const char *text, struct error *e
     return true;
 }
 
-bool option_draft(const struct option *option, const char *text, struct error *err) {
-    return option_choice(option, text, err) || fail(err, "auto or off (drafting is not available in this version)");
-}
-
 void warn_user(const char *text) {
     fprintf(stderr, "ridge: %s\n", text);
 }

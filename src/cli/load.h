@@ -4,7 +4,7 @@
 #include "cli/options.h"
 #include "llm/llm.h"
 
-option_reader option_quant, option_draft;
+option_reader option_quant;
 
 /* Rows of an option table that fill `o`, a struct runner_options. */
 /* clang-format off */
@@ -16,7 +16,9 @@ option_reader option_quant, option_draft;
      option_quant, &(o).model}, \
     {"--random-weights", NULL, "for timing: MODEL need only be a config.json (4-bit unless --quant)", option_flag, \
      &(o).model.random_weights}, \
-    {"--draft", "auto|off", "speculative decoding; this version has none, so both mean off", option_draft}
+    {"--draft", DRAFT_MODES, "speculative decoding, which never changes the text (auto)", option_choice, \
+     &(o).draft.mode}, \
+    {"--draft-max", "N", "most drafts in a round", option_int, &(o).draft.max, 1, BACKEND_MAX_DRAFT}
 #define MEMORY_OPTION(o) \
     {"--memory", "SIZE", "most device memory to use, as in 8G (what is free)", option_size, &(o).engine.memory}
 /* clang-format on */

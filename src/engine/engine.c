@@ -3,7 +3,7 @@
  * Where the back end runs ahead, a step of decode rows has the next one queued behind it, so the device never waits for
  * the host. A step with prompt work runs alone: it is long, so the gap is small beside it; a cancelled prompt stops at
  * once; its state can be saved; and the time of a first token is not blurred by the second. So does a step whose
- * tokens decide the masks of the next. */
+ * tokens decide the masks of the next, and one with drafts, whose tokens decide where the next starts. */
 #include "engine/engine.h"
 
 #include <stdlib.h>
@@ -22,6 +22,7 @@ struct engine {
     struct scheduler scheduler;
     struct step steps[BACKEND_QUEUE]; /* a ring: n_queued from `oldest` on are in flight */
     int oldest, n_queued;
+    double last_retired; /* by clock_seconds() */
     int64_t last_id;
     int n_cancelling; /* cancelled sequences whose sinks have not been told */
 };
@@ -42,6 +43,7 @@ bool engine_plan(struct backend *backend, const struct program *program, const s
                            .context = options->context,
                            .rows = chunk_rows + options->slots - 1,
                            .out_rows = options->slots};
+    draft_widen(options->drafts, backend, program, options->memory, out);
     return plan_memory(backend, program, options->memory, 1, out, err);
 }
 
@@ -57,7 +59,9 @@ struct engine *engine_open(struct backend *backend, const struct program *progra
     *e = (struct engine){.backend = backend,
                          .program = program,
                          .context = limits.context,
-                         .scheduler = {.slots = slots, .chunk_rows = limits.rows - limits.slots + 1}};
+                         .scheduler = {.slots = slots,
+                                       .policy = policy_create(options->drafts, program, &limits, options->warn),
+                                       .chunk_rows = limits.rows - limits.out_rows + 1}};
     for (struct step *step = e->steps; step < e->steps + BACKEND_QUEUE; step++) {
         step->spans = allocate(limits.slots, sizeof *step->spans);
         step->sequences = allocate(limits.slots, sizeof *step->sequences);
@@ -74,12 +78,17 @@ void engine_close(struct engine *e) {
         free(step->sequences);
     }
     scheduler_free(&e->scheduler);
+    policy_free(e->scheduler.policy);
     slots_free(e->scheduler.slots);
     free(e);
 }
 
 int engine_context(const struct engine *e) {
     return e->context;
+}
+
+struct draft_setup engine_drafts(const struct engine *e) {
+    return policy_setup(e->scheduler.policy);
 }
 
 bool engine_idle(const struct engine *e) {
@@ -97,7 +106,7 @@ struct engine_stats engine_stats(const struct engine *e) {
 }
 
 int64_t engine_add(struct engine *e, const struct request *request, struct error *err) {
-    struct sequence *q = sequence_create(request, e->program, e->context, err);
+    struct sequence *q = sequence_create(request, e->program, e->context, engine_drafts(e), err);
     if (!q) {
         steer_free(request->steer);
         return 0;
@@ -133,19 +142,21 @@ static struct step *next_step(struct engine *e) {
 static void fill_masks(void *context) {
     const struct step *step = context;
     for (int i = 0; i < step->n; i++)
-        if (step->spans[i].masks) steer_mask(step->sequences[i]->request.steer, step->sequences[i]->mask);
+        if (step->spans[i].masks) sequence_fill_masks(step->sequences[i], &step->spans[i]);
 }
 
 static bool submit(struct engine *e, struct error *err) {
     struct step *step = next_step(e);
     step->started = clock_seconds();
     e->n_queued++;
-    return e->backend->calls->submit(e->backend, &(struct batch){step->spans, step->n, fill_masks, step}, err);
+    struct batch batch = {step->spans, step->n, fill_masks, step, policy_draft_tokens(e->scheduler.policy)};
+    return e->backend->calls->submit(e->backend, &batch, err);
 }
 
 static bool fill_queue(struct engine *e, struct error *err) {
     if (!e->n_queued && !(scheduler_plan(&e->scheduler, next_step(e), err) && submit(e, err))) return false;
-    if (!e->backend->runs_ahead || e->steps[e->oldest].has_prompt) return true;
+    const struct step *oldest = &e->steps[e->oldest];
+    if (!e->backend->runs_ahead || oldest->has_prompt || oldest->has_drafts) return true;
     return !scheduler_plan_ahead(&e->scheduler, next_step(e)) || submit(e, err);
 }
 
@@ -157,6 +168,8 @@ static bool retire_oldest(struct engine *e, struct error *err) {
     for (int i = 0; step->has_prompt && i < step->n; i++)
         if (!slots_checkpoint(e->scheduler.slots, step->sequences[i], err)) return false;
     double now = clock_seconds();
+    policy_learn(e->scheduler.policy, step->spans, step->sequences, step->n, now - MAX(step->started, e->last_retired));
+    e->last_retired = now;
     for (int i = 0; i < step->n; i++) sequence_receive(step->sequences[i], &step->spans[i], step->started, now);
     return true;
 }

@@ -5,7 +5,7 @@
  * on its neighbours. When KV pages run short a request waits, or is saved to the host and resumed, and never fails. */
 #pragma once
 
-#include "backend/backend.h"
+#include "engine/draft/setup.h"
 
 enum { ENGINE_MAX_STOP_TOKENS = 16, ENGINE_MAX_LOGPROBS = 20 };
 
@@ -14,6 +14,9 @@ struct engine_options {
     int context;    /* positions in a request, prompt and reply together */
     int chunk_rows; /* prompts are cut at multiples of this, whatever the load; 0 for the back end's choice */
     size_t memory;  /* device bytes for weights, state, scratch and KV; 0 for nearly all that is free */
+
+    struct draft_setup drafts;
+    void (*warn)(const char *text); /* NULL, or told in one line if the head is switched off */
 };
 
 enum finish {
@@ -27,7 +30,7 @@ struct timings {
     int cache_n;                    /* prompt tokens that were not computed again */
     int prompt_n, predicted_n;      /* prompt tokens computed; tokens generated */
     double prompt_ms, predicted_ms; /* from the first chunk to the first token; from there to the last */
-    int draft_n, draft_n_accepted;
+    int draft_n, draft_n_accepted;  /* drafts that were verified; those that spared a step */
 };
 
 /* Under the model's own distribution, before temperature, penalties and masks. */
@@ -56,6 +59,7 @@ struct request {
     int stop_tokens[ENGINE_MAX_STOP_TOKENS], n_stop_tokens;
     bool logprobs;
     int n_best; /* alternatives wanted with each log-probability */
+    bool no_drafts;
 
     /* A slot remembers its last request, so a prompt that extends it costs only its new tokens. Chat templates rewrite
      * the last reply and recurrent state cannot rewind, so the state after this many prompt tokens is kept too. */
@@ -84,6 +88,7 @@ struct engine *engine_open(struct backend *backend, const struct program *progra
 void engine_close(struct engine *e); /* accepts NULL; unfinished requests get no more events */
 
 int engine_context(const struct engine *e); /* as asked for, or less if no more KV than that fits in memory */
+struct draft_setup engine_drafts(const struct engine *e); /* as it is now, with `max` settled */
 
 /* Returns an id above 0. Refuses, with 0, a prompt that is empty, leaves no room for a reply or has unknown ids. */
 int64_t engine_add(struct engine *e, const struct request *request, struct error *err);

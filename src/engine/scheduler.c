@@ -92,12 +92,25 @@ static void add_span(struct step *step, struct sequence *q, int n_rows) {
     step->sequences[step->n++] = q;
 }
 
-static void start_with_decode_rows(struct scheduler *s, struct step *step) {
-    step->n = 0;
-    step->has_prompt = false;
+/* Lists the sequences that decode in step->sequences, and returns their number. */
+static int list_decoding(const struct scheduler *s, struct step *step) {
+    int n = 0;
     for (int i = 0; i < s->n_running; i++) {
         struct sequence *q = s->sequences[i];
-        if (sequence_wants_rows(q) && !sequence_in_prompt(q)) add_span(step, q, 1);
+        if (sequence_wants_rows(q) && !sequence_in_prompt(q)) step->sequences[n++] = q;
+    }
+    return n;
+}
+
+/* Drafts preempt nobody: without a new page, they end with the last one. */
+static void start_with_decode_rows(struct scheduler *s, struct step *step, int n) {
+    *step = (struct step){step->spans, step->sequences};
+    for (int i = 0; i < n; i++) {
+        struct sequence *q = step->sequences[i];
+        int n_rows = 1 + q->draft.n;
+        if (!slots_extend(s->slots, q->slot, q->pos + n_rows)) n_rows = PAGE_TOKENS - q->pos % PAGE_TOKENS;
+        add_span(step, q, n_rows);
+        step->has_drafts |= n_rows > 1;
     }
 }
 
@@ -143,7 +156,9 @@ static void add_prompt_chunks(struct scheduler *s, struct step *step) {
 
 bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err) {
     if (!extend_or_preempt(s, err) || !admit(s, err)) return false;
-    start_with_decode_rows(s, step);
+    int n = list_decoding(s, step);
+    policy_choose(s->policy, step->sequences, n);
+    start_with_decode_rows(s, step, n);
     add_prompt_chunks(s, step);
     return true;
 }
@@ -156,6 +171,8 @@ bool scheduler_plan_ahead(struct scheduler *s, struct step *step) {
         if (q->request.steer && !steer_is_steady(q->request.steer)) return false;
         if (!slots_extend(s->slots, q->slot, positions_needed(q))) return false;
     }
-    start_with_decode_rows(s, step);
-    return step->n > 0;
+    int n = list_decoding(s, step);
+    if (!n || policy_choose(s->policy, step->sequences, n)) return false;
+    start_with_decode_rows(s, step, n);
+    return true;
 }

@@ -1,14 +1,17 @@
-/* Decides what each step computes: a row for every sequence that is decoding, and up to chunk_rows of prompts.
+/* Decides what each step computes: a row and any drafts for every sequence that is decoding, and up to chunk_rows of
+ * prompts.
  *
  * Age settles who runs. Sequences are admitted in order of arrival and the youngest is preempted first, so those that
  * run are always the oldest. The very oldest may take every page, and the pool holds a whole context, so it always
  * advances: there is no deadlock and no starvation. */
 #pragma once
 
+#include "engine/draft/policy.h"
 #include "engine/slots.h"
 
 struct scheduler {
     struct slots *slots;
+    struct policy *policy;
     int chunk_rows;
     struct sequence **sequences; /* oldest first, and owned: n_running with a slot, then those that wait */
     int n, n_running, room;
@@ -22,7 +25,7 @@ struct step {
     struct span *spans;          /* [slots] */
     struct sequence **sequences; /* [slots] */
     int n;
-    bool has_prompt;
+    bool has_prompt, has_drafts;
     double started; /* by clock_seconds() */
 };
 
@@ -33,5 +36,5 @@ void scheduler_free(struct scheduler *s);
 /* With nothing in flight and at least one sequence: preempts and admits, then fills the step. */
 bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err);
 
-/* Fills a step to queue behind one of decode rows. Returns false if anything but more of the same is due. */
+/* Fills a step to queue behind one of plain decode rows. Returns false if anything but more of the same is due. */
 bool scheduler_plan_ahead(struct scheduler *s, struct step *step);

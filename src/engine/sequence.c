@@ -7,6 +7,8 @@
 #include "engine/steer.h"
 #include "engine/validate.h"
 
+enum { LOGPROBS_MAX_DRAFT = 7 }; /* each row's logits are copied to the host */
+
 static bool validate_request(struct request *r, const struct program *program, int context, struct error *err) {
     if (r->n_prompt < 1) return fail(err, "the prompt is empty; give at least one token");
     if (r->n_prompt >= context)
@@ -31,7 +33,7 @@ static bool replay_resumed(const struct request *r, struct error *err) {
 }
 
 struct sequence *sequence_create(const struct request *request, const struct program *program, int context,
-                                 struct error *err) {
+                                 struct draft_setup drafts, struct error *err) {
     struct request r = *request;
     if (!validate_request(&r, program, context, err) || !replay_resumed(&r, err)) return NULL;
     struct sequence *q = allocate(1, sizeof *q);
@@ -41,8 +43,10 @@ struct sequence *sequence_create(const struct request *request, const struct pro
     q->biases = allocate(r.sampling.n_biases, sizeof *q->biases);
     for (int i = 0; i < r.sampling.n_biases; i++) q->biases[i] = r.sampling.biases[i];
     q->vocabulary = program_sampler(program)->n_tokens;
-    if (r.logprobs) q->logits = allocate(BACKEND_QUEUE, sizeof *q->logits * q->vocabulary);
-    if (r.steer) q->mask = allocate(DIV_UP(q->vocabulary, 32), sizeof *q->mask);
+    q->max_draft = r.no_drafts ? 0 : r.logprobs ? MIN(drafts.max, LOGPROBS_MAX_DRAFT) : drafts.max;
+    if (q->max_draft && drafts.lookup) q->lookup = lookup_create(q->tokens, r.n_prompt, q->end);
+    if (r.logprobs) q->logits = allocate(BACKEND_QUEUE + q->max_draft, sizeof *q->logits * q->vocabulary);
+    if (r.steer) q->masks = allocate(1 + q->max_draft, sizeof *q->masks * DIV_UP(q->vocabulary, 32));
     q->request = r;
     q->request.prompt = q->tokens;
     q->request.checkpoint = MIN(r.checkpoint, r.n_prompt);
@@ -53,11 +57,21 @@ struct sequence *sequence_create(const struct request *request, const struct pro
 
 void sequence_free(struct sequence *q) {
     steer_free(q->request.steer);
-    free(q->mask);
+    lookup_free(q->lookup);
+    free(q->masks);
     free(q->logits);
     free(q->biases);
     free(q->tokens);
     free(q);
+}
+
+static void add_drafts(struct sequence *q, struct span *span) {
+    int *drafts = q->tokens + span->pos + 1;
+    span->n_draft = span->n_rows - 1;
+    span->n_out = span->n_rows;
+    span->sampled = q->sampled;
+    if (q->draft.from_head) span->drafted = drafts;
+    else lookup_draft(q->lookup, drafts, span->n_draft);
 }
 
 struct span sequence_advance(struct sequence *q, int n_rows) {
@@ -68,9 +82,14 @@ struct span sequence_advance(struct sequence *q, int n_rows) {
     span.n_out = 1;
     span.sampling = &q->request.sampling;
     span.sampled = q->tokens + q->pos;
-    if (q->request.steer && steer_restricts(q->request.steer)) span.masks = q->mask;
+    if (q->request.steer && steer_restricts(q->request.steer)) span.masks = q->masks;
     if (q->logits) span.logits = q->logits + (size_t)(q->pos % BACKEND_QUEUE) * q->vocabulary;
+    if (span.pos >= q->request.n_prompt && n_rows > 1) add_drafts(q, &span);
     return span;
+}
+
+void sequence_fill_masks(struct sequence *q, const struct span *span) {
+    q->n_masks = steer_masks(q->request.steer, q->tokens + span->pos + 1, span->n_draft, q->masks);
 }
 
 static void update_timings(struct sequence *q, const struct span *span, double started, double ended) {
@@ -81,7 +100,7 @@ static void update_timings(struct sequence *q, const struct span *span, double s
         t->prompt_n += span->n_rows;
         t->prompt_ms = 1e3 * (ended - q->prompt_start);
     }
-    t->predicted_n += span->n_out;
+    t->draft_n += span->n_draft;
     t->predicted_ms = 1e3 * (ended - q->reply_start);
 }
 
@@ -96,20 +115,45 @@ static void finish_without_token(struct sequence *q, enum finish finish) {
     q->request.sink(q->request.context, &(struct token_event){.token = -1, .finish = finish, .timings = q->timings});
 }
 
-void sequence_receive(struct sequence *q, const struct span *span, double started, double ended) {
-    q->in_flight--;
-    if (q->finish || q->cancelling) return;
-    update_timings(q, span, started, ended);
-    if (!span->n_out) return;
-    if (q->request.steer && !steer_accept(q->request.steer, *span->sampled)) {
-        q->timings.predicted_n--;
+int sequence_right_drafts(const struct sequence *q, const struct span *span) {
+    int n = 0;
+    while (n < span->n_draft && q->tokens[span->pos + 1 + n] == span->sampled[n]) n++;
+    return n;
+}
+
+static void hand_out(struct sequence *q, const struct span *span, int row) {
+    int token = span->sampled[row];
+    if (q->request.steer && !steer_accept(q->request.steer, token)) {
         finish_without_token(q, FINISH_LENGTH);
         return;
     }
-    q->finish = finish_after(q, *span->sampled);
-    struct token_event event = {.token = *span->sampled, .finish = q->finish, .timings = q->timings};
-    if (span->logits) logprobs_fill(&event, span->logits, q->vocabulary, q->request.n_best);
+    q->tokens[q->request.n_prompt + q->timings.predicted_n++] = token;
+    if (q->lookup) lookup_advance(q->lookup);
+    q->finish = finish_after(q, token);
+    struct token_event event = {.token = token, .finish = q->finish, .timings = q->timings};
+    if (span->logits)
+        logprobs_fill(&event, span->logits + (size_t)row * q->vocabulary, q->vocabulary, q->request.n_best);
     q->request.sink(q->request.context, &event);
+}
+
+/* Whether the reply goes on, and this row was drawn from the choices that it now has. */
+static bool may_use(const struct sequence *q, const struct span *span, int row) {
+    if (q->finish || q->cancelling) return false;
+    return span->masks ? row < q->n_masks : !q->request.steer || !steer_restricts(q->request.steer);
+}
+
+void sequence_receive(struct sequence *q, const struct span *span, double started, double ended) {
+    int right = sequence_right_drafts(q, span);
+    q->in_flight--;
+    q->pos -= span->n_draft;
+    if (q->finish || q->cancelling) return;
+    update_timings(q, span, started, ended);
+    if (span->n_out) hand_out(q, span, 0);
+    for (int row = 1; row <= right && may_use(q, span, row); row++) {
+        q->pos++;
+        q->timings.draft_n_accepted++;
+        hand_out(q, span, row);
+    }
 }
 
 void sequence_finish_cancelled(struct sequence *q) {

@@ -31,6 +31,7 @@ struct steer {
 
     enum phase phase;
     int n, n_in_phase; /* tokens so far */
+    int n_held;        /* those that a grammar has taken */
     bool due;          /* a call or the JSON has yet to come */
     bool shaped;       /* the answer has no free text */
     bool stuck;        /* the last mask allowed nothing */
@@ -214,6 +215,12 @@ void steer_mask(struct steer *steer, uint32_t *mask) {
     if (steer->stuck) set(mask, 0, true);
 }
 
+static bool hold(struct steer *steer, struct grammar *grammar, int token) {
+    if (!grammar_accept(grammar, token)) return false;
+    steer->n_held++;
+    return true;
+}
+
 static bool accept_between_calls(struct steer *steer, int token) {
     const struct steering *s = steer->shared;
     if (steer->call && token == s->call) {
@@ -223,11 +230,11 @@ static bool accept_between_calls(struct steer *steer, int token) {
     if (steer->phase != GAP || is_among(&s->newlines, token)) return true;
     if (!steer->due) return is_among(&s->stops, token);
     enter(steer, JSON);
-    return steer->json && grammar_accept(steer->json, token);
+    return steer->json && hold(steer, steer->json, token);
 }
 
 static bool accept_in_call(struct steer *steer, int token) {
-    if (!grammar_accept(steer->call, token)) return false;
+    if (!hold(steer, steer->call, token)) return false;
     if (!grammar_complete(steer->call)) return true;
     steer->due = false;
     if (steer->single_call) enter(steer, OVER);
@@ -258,8 +265,32 @@ bool steer_accept(struct steer *steer, int token) {
     case CALL: return accept_in_call(steer, token);
     case JSON:
         if (is_among(&s->stops, token)) enter(steer, OVER);
-        return grammar_accept(steer->json, token);
+        return hold(steer, steer->json, token);
     case OVER: break;
     }
     return true;
+}
+
+/* A new call restarts its grammar, which cannot be undone, and nothing follows a stop token. */
+static bool may_try(const struct steer *steer, const uint32_t *mask, int token) {
+    const struct steering *s = steer->shared;
+    return token < s->n_tokens && mask[token / 32] >> token % 32 & 1 && token != s->call && !is_among(&s->stops, token);
+}
+
+/* The drafts go through a copy of the machine. It shares the grammars, and can move only one of them. */
+int steer_masks(struct steer *steer, const int *drafts, int n, uint32_t *masks) {
+    size_t n_words = DIV_UP(steer->shared->n_tokens, 32);
+    steer_mask(steer, masks);
+    struct steer trial = *steer;
+    int done = 1;
+    for (; done <= n; done++) {
+        uint32_t *mask = masks + done * n_words;
+        if (!may_try(steer, mask - n_words, drafts[done - 1]) || !steer_accept(&trial, drafts[done - 1])) break;
+        steer_mask(&trial, mask);
+        if (trial.stuck) break;
+    }
+    if (trial.n_held > steer->n_held)
+        grammar_roll_back(steer->phase == CALL ? steer->call : steer->json, trial.n_held - steer->n_held);
+    memset(masks + done * n_words, 0xff, sizeof *masks * n_words * (1 + n - done));
+    return done;
 }

@@ -41,4 +41,8 @@ bool steer_is_steady(const struct steer *steer);
 /* Writes the choices, as in struct span. Where there is none it allows one token, which steer_accept() refuses. */
 void steer_mask(struct steer *steer, uint32_t *mask);
 
+/* Writes the choices for the next token, and after each of `n` drafts as if it had been drawn. Returns for how many of
+ * these 1 + n rows it could: the rest allow everything, and what is drawn from them must not be used. */
+int steer_masks(struct steer *steer, const int *drafts, int n, uint32_t *masks);
+
 bool steer_accept(struct steer *steer, int token); /* false if the reply cannot go on */

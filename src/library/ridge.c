@@ -37,9 +37,14 @@ static bool load(struct ridge_model *model, const char *name, const struct ridge
     if (o.threads < 0 || o.threads > MAX_THREADS) return fail(err, "threads must be from 0 to %d", MAX_THREADS);
     if (o.context < 0 || o.context > MAX_CONTEXT) return fail(err, "context must be from 0 to %d", MAX_CONTEXT);
     if (o.quant_bits && o.quant_bits != 4 && o.quant_bits != 8) return fail(err, "quant_bits must be 0, 4 or 8");
+    static_assert((int)RIDGE_DRAFT_NGRAM == DRAFT_NGRAM, "the modes are in the same order");
+    if (o.draft < 0 || o.draft > RIDGE_DRAFT_NGRAM) return fail(err, "draft must be one of enum ridge_draft");
+    if (o.draft_max < 0 || o.draft_max > BACKEND_MAX_DRAFT)
+        return fail(err, "draft_max must be from 0 to %d", BACKEND_MAX_DRAFT);
     struct llm_options options = {.runner = {.device = o.device,
                                              .threads = o.threads,
                                              .model.quant_bits = o.quant_bits,
+                                             .draft = {o.draft, o.draft_max},
                                              .engine = {.context = o.context, .memory = o.memory}}};
     char *path = hub_resolve(name, &(struct hub_options){.need = HUB_WEIGHTS, .accept = model_check_config}, err);
     model->llm = path ? llm_open(path, &options, err) : NULL;

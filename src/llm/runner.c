@@ -31,6 +31,8 @@ struct engine_options runner_engine_options(const struct runner_options *options
     struct engine_options engine = options->engine;
     if (!engine.slots) engine.slots = 1;
     if (!engine.context) engine.context = model->context;
+    engine.drafts = draft_setup_of(options->draft, &model->program);
+    engine.warn = options->warn;
     return engine;
 }
 
@@ -74,10 +76,16 @@ static void warn_of_context(const struct runner *runner, const struct runner_opt
     options->warn(line.text);
 }
 
+static bool check_head(const struct model *model, const struct runner_options *options, struct error *err) {
+    if (options->draft.mode != DRAFT_MTP || program_drafts(&model->program)) return true;
+    return fail(err, "--draft mtp needs an MTP head, and this model has none; use --mtp MODEL or --draft auto");
+}
+
 struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err) {
     struct runner *runner = allocate(1, sizeof *runner);
     runner->model = model_load(path, &options->model, err);
-    if (runner->model) runner->backend = device_start(options, start_engine, &(struct launch){runner, options}, err);
+    if (runner->model && check_head(runner->model, options, err))
+        runner->backend = device_start(options, start_engine, &(struct launch){runner, options}, err);
     if (!runner->model || !runner->backend) {
         runner_close(runner);
         return NULL;

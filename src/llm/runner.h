@@ -11,6 +11,7 @@ struct runner_options {
     const char *device; /* as backend_open() takes it, or "auto", the default */
     int threads;
     struct model_options model;
+    struct draft_options draft;
     struct engine_options engine; /* one slot and the model's whole context by default */
     bool serving; /* many streams share the engine: by default, the slots and the prompt chunk suit the device */
 

@@ -27,3 +27,4 @@ void grammar_mask(struct grammar *g, uint32_t *mask); /* the tokens that may com
 bool grammar_accept(struct grammar *g, int token);    /* false if it may not */
 bool grammar_complete(const struct grammar *g);       /* whether the text may end here */
 void grammar_restart(struct grammar *g);
+void grammar_roll_back(struct grammar *g, int n); /* takes back the last n tokens that it accepted */

@@ -39,12 +39,12 @@ def test_toy_case(answer, request, name, weights):
     if case["enable_thinking"] and "--raw" not in args:
         reasoning, text = text.split("\n</think>\n\n")
     assert (result["reasoning"], result["text"]) == (reasoning, text)
-    counts = [result["timings"][key] for key in ("cache_n", "prompt_n", "predicted_n", "draft_n", "draft_n_accepted")]
-    assert counts == [0, len(case["prompt_ids"]), len(case["output_ids"]), 0, 0]
+    counts = [result["timings"][key] for key in ("cache_n", "prompt_n", "predicted_n")]
+    assert counts == [0, len(case["prompt_ids"]), len(case["output_ids"])]
 
 
 def test_a_pipe_gets_only_the_text(ridge):
-    result = ridge("run", TOY, "Repeat this exactly:\nHello there", "--temperature", 0)
+    result = ridge("run", TOY, "Repeat this exactly:\nHello there", "--temperature", 0, "--draft", "off")
     assert result.stdout == "Hello there\n"
     reasoning, _, closing = result.stderr.splitlines()
     assert reasoning == "I will copy the text exactly."

@@ -1,4 +1,4 @@
-/* grammar.h in a build without xgrammar. Nothing compiles, so there is never a grammar to pass to the last four. */
+/* grammar.h in a build without xgrammar. Nothing compiles, so there is never a grammar to pass to the last five. */
 #include <stdlib.h>
 
 #include "text/grammar.h"
@@ -38,5 +38,9 @@ bool grammar_complete(const struct grammar *g) {
 }
 
 void grammar_restart(struct grammar *g) {
+    abort();
+}
+
+void grammar_roll_back(struct grammar *g, int n) {
     abort();
 }

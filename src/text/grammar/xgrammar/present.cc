@@ -89,3 +89,7 @@ bool grammar_complete(const grammar *g) {
 void grammar_restart(grammar *g) {
     g->matcher.Reset();
 }
+
+void grammar_roll_back(grammar *g, int n) {
+    g->matcher.Rollback(n);
+}

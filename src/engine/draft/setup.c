@@ -1,0 +1,55 @@
+#include "engine/draft/setup.h"
+
+#include "engine/draft/costs.h"
+
+enum {
+    SHORT_DRAFT = 3,   /* the default of the head alone, and the least that memory may cut a default to */
+    ROWS_A_SLOT = 4,   /* with every slot busy, deeper drafts do not pay */
+    MEMORY_SHARE = 12, /* the default takes one part in this many of what the weights leave */
+};
+
+struct draft_setup draft_setup_of(struct draft_options options, const struct program *program) {
+    bool automatic = options.mode == DRAFT_AUTO;
+    return (struct draft_setup){.lookup = automatic || options.mode == DRAFT_NGRAM,
+                                .head = (automatic || options.mode == DRAFT_MTP) && program_drafts(program),
+                                .timed = automatic,
+                                .max = options.max};
+}
+
+const char *draft_name(struct draft_setup setup) {
+    static const char *const names[2][2] = {{"off", "ngram"}, {"mtp", "mtp+ngram"}};
+    return names[setup.head][setup.lookup];
+}
+
+static struct limits with_drafts(struct limits limits, int max) {
+    int rows = MIN(limits.slots * max, MAX(max, MIN(limits.slots * ROWS_A_SLOT, COSTS_MAX_ROWS / 2)));
+    limits.draft = max;
+    limits.rows += rows;
+    limits.out_rows += rows;
+    return limits;
+}
+
+/* Every slot's state has a log with a place for each draft, whether it drafts or not. */
+static size_t working_bytes(struct backend *backend, const struct program *program, struct limits limits) {
+    struct footprint size = backend->calls->footprint(backend, program, &limits);
+    return size.scratch + size.state * limits.slots;
+}
+
+static int longest_that_fits(struct backend *backend, const struct program *program, size_t memory,
+                             struct limits limits) {
+    limits.context = PAGE_TOKENS;
+    limits.pages = 1;
+    size_t budget = MIN(backend->calls->free_memory(backend), memory ? memory : SIZE_MAX);
+    size_t share = (budget - MIN(budget, backend->calls->footprint(backend, program, &limits).weights)) / MEMORY_SHARE;
+    size_t allowed = working_bytes(backend, program, limits) + share;
+    int max = BACKEND_MAX_DRAFT;
+    while (max > SHORT_DRAFT && working_bytes(backend, program, with_drafts(limits, max)) > allowed) max /= 2;
+    return max;
+}
+
+void draft_widen(struct draft_setup setup, struct backend *backend, const struct program *program, size_t memory,
+                 struct limits *limits) {
+    if (!setup.lookup && !setup.head) return;
+    int max = setup.max ? setup.max : setup.lookup ? longest_that_fits(backend, program, memory, *limits) : SHORT_DRAFT;
+    *limits = with_drafts(*limits, max);
+}
