@@ -6,7 +6,7 @@
 #include "cli/load.h"
 #include "cli/output.h"
 #include "cli/progress.h"
-#include "weights/affine.h"
+#include "weights/quantization.h"
 
 struct search {
     const char *id;
@@ -28,10 +28,9 @@ static bool weights_on_disk(const char *name) {
 static bool stand_in(const char *path, struct model_options *options, struct error *err) {
     char *file = file_is_folder(path) ? format("%s/config.json", path) : format("%s", path);
     json *config = json_load(file, err);
-    struct affine stored = {0};
-    bool ok = config && ((affine_check_config(config, err) && affine_of_module(config, "", &stored, err)) ||
-                         fail_in(err, "%s", file));
-    if (stored.bits || !options->quant_bits) options->quant_bits = stored.bits ? stored.bits : 16;
+    int bits = 0;
+    bool ok = config && (quantization_read(config, &bits, err) || fail_in(err, "%s", file));
+    if (bits || !options->quant_bits) options->quant_bits = bits ? ROUND_UP(bits, 4) : 16;
     options->random_weights = true;
     json_object_put(config);
     free(file);

@@ -4,13 +4,25 @@
 
 #include "text/reply.h"
 #include "text/utf8.h"
+#include "weights/gguf/gguf.h"
+#include "weights/package.h"
+
+static struct tokenizer *load_tokenizer(const char *model, struct error *err) {
+    char *path = package_need(model, "tokenizer.json", err);
+    struct buf text = {.cap = JSON_MAX_FILE};
+    struct tokenizer *t = NULL;
+    if (path && !gguf_is(path)) t = tokenizer_load(path, err);
+    else if (path && package_read(path, "tokenizer.json", &text, err)) t = tokenizer_parse(path, buf_str(&text), err);
+    buf_free(&text);
+    free(path);
+    return t;
+}
 
 struct codec *codec_load(const char *folder, const char *template_file, struct error *err) {
     struct codec *codec = allocate(1, sizeof *codec);
-    char *path = folder ? format("%s/tokenizer.json", folder) : NULL;
-    codec->tokenizer = path ? tokenizer_load(path, err) : tokenizer_of_bytes();
-    free(path);
-    codec->template = codec->tokenizer ? chat_template_load(folder, template_file, err) : NULL;
+    codec->tokenizer = folder ? load_tokenizer(folder, err) : tokenizer_of_bytes();
+    struct chat_files files = {folder, package_find, package_load};
+    codec->template = codec->tokenizer ? chat_template_find(files, template_file, err) : NULL;
     if (!codec->template) {
         codec_free(codec);
         return NULL;

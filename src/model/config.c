@@ -2,6 +2,7 @@
 
 #include "backend/program.h"
 #include "model/rope.h"
+#include "weights/package.h"
 
 #define OTHER_MODEL "use a model without it"
 
@@ -139,7 +140,7 @@ static bool check_mathematics(const struct config *c, struct error *err) {
 }
 
 bool config_load(struct config *c, const char *path, struct error *err) {
-    *c = (struct config){.root = json_load_capped(path, CONFIG_MAX_FILE, err)};
+    *c = (struct config){.root = package_load(path, "config.json", CONFIG_MAX_FILE, err)};
     if (!c->root) return false;
     const json *nested = json_get(c->root, "text_config");
     c->text = nested ? nested : c->root;

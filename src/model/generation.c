@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "weights/package.h"
 
 static struct sampling qwen_advice(float temperature, float top_p, float presence_penalty) {
     return (struct sampling){.temperature = temperature,
@@ -60,7 +60,7 @@ static bool read_stop_tokens(struct model *model, const json *settings, struct e
 }
 
 static bool read_file(struct model *model, const char *path, struct error *err) {
-    json *settings = json_load_capped(path, CONFIG_MAX_FILE, err);
+    json *settings = package_load(path, "generation_config.json", CONFIG_MAX_FILE, err);
     if (!settings) return false;
     bool ok = read_stop_tokens(model, settings, err) && read_sampling(settings, &model->sampling[false], err) &&
               read_sampling(settings, &model->sampling[true], err);
@@ -69,8 +69,8 @@ static bool read_file(struct model *model, const char *path, struct error *err) 
 }
 
 bool generation_read(struct model *model, const struct config *c, const char *folder, struct error *err) {
-    char *path = format("%s/generation_config.json", folder);
-    bool ok = !file_exists(path) || read_file(model, path, err);
+    char *path = package_find(folder, "generation_config.json");
+    bool ok = !path || read_file(model, path, err);
     free(path);
     if (!ok) return false;
     return (read_stop_tokens(model, c->root, err) && read_stop_tokens(model, c->text, err)) ||

@@ -5,7 +5,8 @@
 #include "base/file.h"
 #include "model/builder.h"
 #include "model/generation.h"
-#include "weights/affine.h"
+#include "weights/package.h"
+#include "weights/quantization.h"
 
 static bool build_program(struct model *model, const struct config *c, const struct model_options *options,
                           struct error *err) {
@@ -25,16 +26,12 @@ static bool build_program(struct model *model, const struct config *c, const str
 }
 
 static bool load_config(struct config *c, const char *path, bool alone, struct error *err) {
-    if (str_ends(str_of(path), STR(".gguf")) && !file_is_folder(path))
-        return fail(err, "%s: GGUF files are not supported; use the model's Hugging Face or MLX folder", path);
-    if (!file_is_folder(path)) {
+    if (!package_is(path)) {
         if (alone || !file_exists(path)) return config_load(c, path, err);
-        return fail(err, "%s is not a folder; give the model's folder, or --random-weights with a config", path);
+        return fail(err, "%s is neither a folder nor a GGUF file; give one, or --random-weights with a config", path);
     }
-    char *inside = format("%s/config.json", path);
-    bool ok = file_exists(inside)
-                  ? config_load(c, inside, err)
-                  : fail(err, "%s is missing; use a Hugging Face or MLX folder (GGUF is not supported)", inside);
+    char *inside = package_need(path, "config.json", err);
+    bool ok = inside && config_load(c, inside, err);
     free(inside);
     return ok;
 }
@@ -75,7 +72,7 @@ void model_free(struct model *model) {
 bool model_check_config(const char *folder, struct error *err) {
     struct config config = {0};
     bool ok = load_config(&config, folder, false, err) &&
-              (affine_check_config(config.root, err) || fail_in(err, "%s/config.json", folder));
+              (quantization_read(config.root, &(int){0}, err) || fail_in(err, "%s/config.json", folder));
     config_free(&config);
     return ok;
 }

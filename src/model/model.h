@@ -33,7 +33,7 @@ struct model {
     struct checkpoint *checkpoint; /* the mapped files; NULL with random weights */
 };
 
-/* `path` is a model's folder or, with random weights, also a config file. */
+/* `path` is a model's folder, GGUF file or Ollama manifest or, with random weights, also a config file. */
 struct model *model_load(const char *path, const struct model_options *options, struct error *err);
 void model_free(struct model *model); /* accepts NULL */
 

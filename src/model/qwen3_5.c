@@ -10,6 +10,7 @@ static int gated_deltanet(struct builder *b, int x, const float *norm) {
     const struct config *c = b->config;
     struct deltanet_op op = {
         .key_heads = c->key_heads, .value_heads = c->value_heads, .key_dim = c->key_dim, .value_dim = c->value_dim};
+    op.heads_cycle = b->source.heads_cycle;
     int channels = deltanet_channels(&op);
     const struct projection inputs[] = {
         {"linear_attn.in_proj_qkv", channels, .out = &op.qkv},

@@ -40,6 +40,17 @@ static bool scale_llama3(struct config *c, const json *parameters, float factor,
     return true;
 }
 
+/* GGUF keeps only the outcome of a scaling. */
+static bool divide(struct config *c, const json *divisors, struct error *err) {
+    for (int i = 0; divisors && i < c->rope_pairs; i++) {
+        double divisor = json_number(json_at(divisors, i));
+        if (!(divisor >= 1e-6 && divisor <= 1e6))
+            return fail(err, "rope_freqs must be %d positive numbers", c->rope_pairs);
+        c->frequencies[i] /= (float)divisor;
+    }
+    return true;
+}
+
 bool rope_read(struct config *c, struct error *err) {
     const json *older = json_get(c->text, "rope_scaling"); /* it wins unless it is empty, as in transformers */
     const char *key = older && strcmp(json_text(older), "{}") != 0 ? "rope_scaling" : "rope_parameters";
@@ -48,7 +59,7 @@ bool rope_read(struct config *c, struct error *err) {
     if (parameters && (!json_object_is_type(parameters, json_type_object) || json_get(parameters, "full_attention")))
         return fail(err, "\"%s\" must be one object of settings for all layers", key);
     if (!json_read_string(parameters, "type", &type, err) || !json_read_string(parameters, "rope_type", &type, err) ||
-        !read_plain(c, parameters, err))
+        !read_plain(c, parameters, err) || !divide(c, json_get(parameters, "divisors"), err))
         return false;
     if (!strcmp(type, "default")) return true;
 

@@ -5,6 +5,9 @@
 
 #include "backend/program.h"
 #include "base/random.h"
+#include "weights/formats.h"
+
+#define MTP "mtp."
 
 /* The last is also the one that errors name when none fits. */
 static const struct {
@@ -16,35 +19,73 @@ static const struct {
     {"model.", "", false},
 };
 
-static const struct tensor *find_in_trunk(const struct source *s, const char *name) {
-    char *whole = format("%s%s", s->trunk, name);
-    const struct tensor *t = checkpoint_find(s->checkpoint, whole);
+/* The checkpoint's name, which the caller frees. */
+static char *whole_name(const struct source *s, const char *name) {
+    if (str_starts(str_of(name), STR(MTP))) return format("%s%s", s->mtp, name + strlen(MTP));
+    return format("%s%s", strcmp(name, "lm_head") == 0 ? s->head : s->trunk, name);
+}
+
+static const struct tensor *find(const struct source *s, const char *name) {
+    char *whole = whole_name(s, name);
+    const struct tensor *t = s->checkpoint ? format_find(s->checkpoint, whole) : NULL;
     free(whole);
     return t;
 }
 
+const char *source_has(const struct source *s, const char *name) {
+    const struct tensor *t = find(s, name);
+    return t ? t->path : NULL;
+}
+
+/* NaN unless it holds floats. */
+static float mean_of(const struct tensor *t) {
+    if (!t || !tensor_has_floats(t)) return NAN;
+    double sum = 0;
+    int64_t n = shape_count(t->shape);
+    for (int64_t i = 0; i < n; i++) sum += dtype_read((enum dtype)t->type, t->data, (size_t)i);
+    return (float)(sum / (double)n);
+}
+
+/* The mean of the norm with this name over the trunk's layers that have it. */
+static float mean_in_layers(const struct source *s, const char *name) {
+    float sum = 0, n = 0;
+    for (int layer = 0; layer < CONFIG_MAX_LAYERS; layer++) {
+        char *in_layer = format("layers.%d.%s", layer, name);
+        const struct tensor *t = find(s, in_layer);
+        if (t) sum += mean_of(t), n++;
+        free(in_layer);
+    }
+    return sum / n;
+}
+
 /* MLX's converter turns the convolutions and shifts the norms together, so the one reveals the other whatever the
- * tensors have been renamed to. Only a model with no convolution is judged by its names. */
-static void inspect_convolution(struct source *s, const struct config *c) {
+ * tensors have been renamed to. Only a model with no convolution is judged by its names. Flash-Next's converters
+ * disagree about the norms, which average about 0.2 as trained. */
+static bool shifted_by_mlx(const struct source *s, const struct config *c, bool by_names) {
     int layer = 0;
     while (layer < c->layers && !c->recurrent[layer]) layer++;
     char *name = format("layers.%d.linear_attn.conv1d.weight", layer);
-    const struct tensor *conv = find_in_trunk(s, name);
-    if (conv) s->from_mlx = conv->shape.sizes[2] == 1;
+    const struct tensor *conv = find(s, name);
     free(name);
+    if (conv ? shape_last(conv->shape) != 1 : !by_names) return false;
+    return !(mean_in_layers(s, "attn_hyper_connection.hc_norm.weight") < 0.7f);
 }
 
 struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options) {
-    struct layout quant = layout_default(options->quant_bits ? options->quant_bits : checkpoint ? 16 : 4);
-    if (!checkpoint) return (struct source){.quant = options->random_layout.bits ? options->random_layout : quant};
-    struct source s;
-    for (int i = 0; i < COUNT(namings); i++) {
-        s = (struct source){checkpoint, quant, namings[i].trunk, namings[i].head, namings[i].mlx, 0};
-        if (find_in_trunk(&s, "embed_tokens.weight")) break;
-    }
-    inspect_convolution(&s, c);
+    struct source s = {checkpoint, layout_default(options->quant_bits ? options->quant_bits : checkpoint ? 16 : 4)};
+    if (options->random_layout.bits) s.quant = options->random_layout;
+    s.mtp = checkpoint && checkpoint_head_prefix(checkpoint) ? checkpoint_head_prefix(checkpoint) : MTP;
+    bool mlx_names = false;
+    for (int i = 0; i < COUNT(namings) && !(i && find(&s, "embed_tokens")); i++)
+        s.trunk = namings[i].trunk, s.head = namings[i].head, mlx_names = namings[i].mlx;
+    if (!checkpoint) return s;
+    s.heads_cycle = checkpoint_is_gguf(checkpoint);
+    s.shifted = checkpoint_is_gguf(checkpoint) || shifted_by_mlx(&s, c, mlx_names);
+    if (checkpoint_is_gguf(checkpoint) && c->architecture == ARCH_LLAMA) s.paired_rows = c->head_dim;
     return s;
 }
+
+/* ---- Matrices ---- */
 
 static bool can_quantize(const struct source *s, int cols) {
     return s->quant.group && cols % s->quant.group == 0;
@@ -54,6 +95,17 @@ static uint64_t next_seed(struct source *s) {
     return random_bits(0, s->seeds++);
 }
 
+static bool take_stack(struct source *s, const char *module, int n, int rows, int cols, struct matrix *out,
+                       struct error *err) {
+    char *whole = whole_name(s, module);
+    bool ok = format_take(s->checkpoint, whole, n, rows, cols, out, err);
+    free(whole);
+    if (!ok) return false;
+    if (!out->stored.group && can_quantize(s, cols)) out->layout = s->quant;
+    tally_add(&s->tally, out);
+    return true;
+}
+
 bool source_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out, struct error *err) {
     if (!s->checkpoint) {
         struct layout layout = can_quantize(s, cols) ? s->quant : layout_default(16);
@@ -61,13 +113,77 @@ bool source_matrix(struct source *s, const char *module, int rows, int cols, str
         tally_add(&s->tally, out);
         return true;
     }
-    char *whole = format("%s%s", strcmp(module, "lm_head") == 0 ? s->head : s->trunk, module);
-    bool ok = checkpoint_take_matrix(s->checkpoint, whole, rows, cols, out, err);
-    free(whole);
-    if (ok && !out->stored.group && can_quantize(s, cols)) out->layout = s->quant;
-    if (ok) tally_add(&s->tally, out);
+    if (!take_stack(s, module, 1, rows, cols, out, err)) return false;
+    if (str_ends(str_of(module), STR(".q_proj")) || str_ends(str_of(module), STR(".k_proj")))
+        out->packing.paired_rows = s->paired_rows;
+    return true;
+}
+
+/* The name of one projection of all the experts, if the checkpoint stacks them. The caller frees it. */
+static char *stack_name(const struct source *s, const char *module, const char *projection) {
+    const char *const holders[] = {"experts", "switch_mlp"};
+    for (int i = 0; i < COUNT(holders); i++) {
+        char *name = format("%s.%s.%s", module, holders[i], projection);
+        if (find(s, name)) return name;
+        free(name);
+    }
+    return NULL;
+}
+
+static bool take_projection(struct source *s, const char *module, const char *projection, int n, int rows, int cols,
+                            struct matrix *out, struct error *err) {
+    char *stacked = stack_name(s, module, projection);
+    struct matrix all;
+    bool ok = !stacked || take_stack(s, stacked, n, rows, cols, &all, err);
+    for (int i = 0; ok && stacked && i < n; i++) out[i] = matrix_slice(&all, i * rows, rows);
+    for (int i = 0; ok && !stacked && i < n; i++) {
+        char *name = format("%s.experts.%d.%s", module, i, projection);
+        ok = source_matrix(s, name, rows, cols, &out[i], err);
+        free(name);
+    }
+    free(stacked);
     return ok;
 }
+
+static bool take_gate_and_up(struct source *s, const char *module, int n, int hidden, int width, struct matrix *gate,
+                             struct matrix *up, struct error *err) {
+    char *fused = stack_name(s, module, "gate_up_proj");
+    if (!fused)
+        return take_projection(s, module, "gate_proj", n, width, hidden, gate, err) &&
+               take_projection(s, module, "up_proj", n, width, hidden, up, err);
+    free(fused);
+    if (!take_projection(s, module, "gate_up_proj", n, 2 * width, hidden, gate, err)) return false;
+    for (int i = 0; i < n; i++) {
+        up[i] = matrix_slice(&gate[i], width, width);
+        gate[i].rows = width;
+    }
+    return true;
+}
+
+bool source_experts(struct source *s, const char *module, int n, int hidden, int width, struct matrix *gate,
+                    struct matrix *up, struct matrix *down, struct error *err) {
+    if (!take_gate_and_up(s, module, n, hidden, width, gate, up, err) ||
+        !take_projection(s, module, "down_proj", n, hidden, width, down, err))
+        return false;
+    struct layout in = gate->layout, out = down->layout;
+    for (int i = 0; i < n; i++) {
+        in = layout_widest(in, layout_widest(gate[i].layout, up[i].layout));
+        out = layout_widest(out, down[i].layout);
+    }
+    for (int i = 0; i < n; i++) gate[i].layout = up[i].layout = in, down[i].layout = out;
+    return true;
+}
+
+bool source_table(struct source *s, const char *module, int cols, struct matrix *out, struct error *err) {
+    const struct tensor *t = find(s, module);
+    int rows = t ? (int)MAX(1, MIN(t->shape.sizes[0], INT32_MAX)) : 1;
+    char *whole = whole_name(s, module);
+    bool ok = format_take(s->checkpoint, whole, 1, rows, cols, out, err);
+    free(whole);
+    return ok;
+}
+
+/* ---- Vectors ---- */
 
 /* Values that keep activations and states at their usual size. */
 static float random_element(enum vector_kind kind, uint64_t seed, int i) {
@@ -79,16 +195,32 @@ static float random_element(enum vector_kind kind, uint64_t seed, int i) {
     }
 }
 
-static float stored_element(const struct source *s, enum vector_kind kind, const struct tensor *t, int i) {
-    float value = dtype_read((enum dtype)t->type, t->data, (size_t)i);
-    if (kind == VECTOR_CENTERED_NORM && !s->from_mlx) return 1 + value;
-    return kind == VECTOR_DECAY ? -expf(value) : value;
+/* Beside a shifted trunk, an MTP head's norms come either way, even within one file. As trained, the two before its
+ * first product average below 0, and shifted from 0.27 up. The others are near their namesakes in the trunk. */
+static bool is_shifted(const struct source *s, const char *name, const struct tensor *t) {
+    if (!s->shifted || !str_starts(str_of(name), STR(MTP))) return s->shifted;
+    if (checkpoint_is_gguf(s->checkpoint)) return !str_starts(str_of(t->own_name), STR(MTP)); /* which is Ollama's */
+    const char *own = name + strlen(MTP);
+    if (str_starts(str_of(own), STR("pre_fc_norm"))) return mean_of(t) > 0.15f;
+    const struct str layer = STR("layers.0.");
+    float trunks = str_starts(str_of(own), layer) ? mean_in_layers(s, own + layer.n) : mean_of(find(s, own));
+    return !(mean_of(t) < trunks - 0.4f);
 }
 
-static struct shape stored_shape(const struct source *s, enum vector_kind kind, int n) {
+/* A convolution's taps lie the same way in Hugging Face's shape, MLX's and GGUF's. */
+static struct shape stored_shape(enum vector_kind kind, const struct tensor *t, int n) {
     if (kind != VECTOR_CONVOLUTION) return (struct shape){1, {n}};
     int channels = n / CONV_TAPS;
-    return s->from_mlx ? (struct shape){3, {channels, CONV_TAPS, 1}} : (struct shape){3, {channels, 1, CONV_TAPS}};
+    if (t->shape.rank == 2) return (struct shape){2, {channels, CONV_TAPS}};
+    return shape_last(t->shape) == 1 ? (struct shape){3, {channels, CONV_TAPS, 1}}
+                                     : (struct shape){3, {channels, 1, CONV_TAPS}};
+}
+
+static const struct tensor *need(struct source *s, const char *name, struct error *err) {
+    char *whole = whole_name(s, name);
+    const struct tensor *t = checkpoint_need(s->checkpoint, whole, "", err);
+    free(whole);
+    return t;
 }
 
 bool source_vector(struct source *s, enum vector_kind kind, const char *name, int n, float *out, struct error *err) {
@@ -97,24 +229,49 @@ bool source_vector(struct source *s, enum vector_kind kind, const char *name, in
         for (int i = 0; i < n; i++) out[i] = random_element(kind, seed, i);
         return true;
     }
-    char *whole = format("%s%s", s->trunk, name);
-    const struct tensor *t = checkpoint_take_floats(s->checkpoint, whole, stored_shape(s, kind, n), err);
-    free(whole);
-    for (int i = 0; t && i < n; i++) out[i] = stored_element(s, kind, t, i);
-    return t;
+    const struct tensor *t = need(s, name, err);
+    if (!t || !tensor_check_shape(t, stored_shape(kind, t, n), err)) return false;
+    if (!tensor_has_floats(t)) return tensor_refuse_type(t, "BF16, F16 or F32", err);
+    bool add_one = kind == VECTOR_CENTERED_NORM && !is_shifted(s, name, t);
+    bool is_logarithm = kind == VECTOR_DECAY && !checkpoint_is_gguf(s->checkpoint);
+    for (int i = 0; i < n; i++) {
+        float value = dtype_read((enum dtype)t->type, t->data, (size_t)i);
+        out[i] = add_one ? 1 + value : is_logarithm ? -expf(value) : value;
+    }
+    return true;
 }
 
-/* Old Llama checkpoints saved RoPE's frequencies, which transformers ignores too. */
+bool source_integers(struct source *s, const char *name, int n, int64_t *out, struct error *err) {
+    const struct tensor *t = need(s, name, err);
+    if (!t || !tensor_check_shape(t, (struct shape){1, {n}}, err)) return false;
+    if (t->type != TENSOR_I64) return tensor_refuse_type(t, "I64", err);
+    memcpy(out, t->data, n * sizeof *out);
+    return true;
+}
+
+/* Old Llama checkpoints saved RoPE's frequencies, which transformers ignores too. The scales are for engines that
+ * also quantize activations and KV. */
 static bool is_layer_weight(const struct source *s, const char *name) {
-    return str_starts(str_of(name), str_of(s->trunk)) && str_starts(str_of(name + strlen(s->trunk)), STR("layers.")) &&
-           !str_ends(str_of(name), STR(".rotary_emb.inv_freq"));
+    const char *const unused[] = {".rotary_emb.inv_freq",
+                                  ".input_scale",
+                                  ".input_global_scale",
+                                  "_proj_input_scale",
+                                  ".q_scale",
+                                  ".k_scale",
+                                  ".v_scale"};
+    for (int i = 0; i < COUNT(unused); i++)
+        if (str_ends(str_of(name), str_of(unused[i]))) return false;
+    return str_starts(str_of(name), str_of(s->trunk)) && str_starts(str_of(name + strlen(s->trunk)), STR("layers."));
 }
 
 bool source_check_all_used(const struct source *s, struct error *err) {
     int at = 0;
-    for (const struct tensor *t; s->checkpoint && (t = checkpoint_next_left(s->checkpoint, &at));)
-        if (is_layer_weight(s, t->name))
-            return fail(err, "%s: config.json has no place for tensor %.200s; use the one that came with these weights",
-                        t->path, t->name);
+    for (const struct tensor *t; s->checkpoint && (t = checkpoint_next_left(s->checkpoint, &at));) {
+        if (!is_layer_weight(s, t->name)) continue;
+        if (checkpoint_is_gguf(s->checkpoint))
+            return fail(err, "%s: tensor %s is not supported; use another build of the model", t->path, t->own_name);
+        return fail(err, "%s: config.json has no place for tensor %.200s; use the one that came with these weights",
+                    t->path, t->name);
+    }
     return true;
 }

@@ -1,6 +1,6 @@
 /* Where a model's numbers come from: a checkpoint, or random values. Callers use Hugging Face's names and shapes,
- * counted from the language model: "layers.0.mlp.up_proj", "norm.weight", "lm_head". Every way in which a checkpoint
- * may differ from that is dealt with here. */
+ * counted from the language model: "layers.0.mlp.up_proj", "norm.weight", "lm_head", "mtp.fc". Every way in which a
+ * checkpoint may differ from that is dealt with here. */
 #pragma once
 
 #include "model/config.h"
@@ -19,16 +19,30 @@ enum vector_kind {
 struct source {
     struct checkpoint *checkpoint; /* borrowed; NULL for random values */
     struct layout quant; /* for float and random matrices whose width allows it; without a group they stay floats */
-    const char *trunk, *head; /* what the checkpoint puts before names: all others, and lm_head */
-    bool from_mlx;            /* centered norms already hold 1 + w, and convolutions are [channels, taps, 1] */
-    uint64_t seeds;           /* handed out so far */
-    struct tally tally;       /* of the matrices handed out */
+    const char *trunk, *head, *mtp; /* what the checkpoint has before all other names, before lm_head, and for "mtp." */
+    bool shifted;                   /* the trunk's centered norms already hold 1 + w */
+    bool heads_cycle;               /* for deltanet_op */
+    int paired_rows;                /* of q_proj and k_proj, as in struct packing */
+    uint64_t seeds;                 /* handed out so far */
+    struct tally tally;             /* of the matrices handed out */
 };
 
 struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options);
 
+/* The file that holds this tensor or module, or NULL if there is none. */
+const char *source_has(const struct source *s, const char *name);
+
 bool source_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out, struct error *err);
 bool source_vector(struct source *s, enum vector_kind kind, const char *name, int n, float *out, struct error *err);
+
+/* The `n` routed experts of a module such as "layers.3.mlp", however they are stacked. gate and up are
+ * [width, hidden] and all get one layout; so do all of down, [hidden, width]. */
+bool source_experts(struct source *s, const char *module, int n, int hidden, int width, struct matrix *gate,
+                    struct matrix *up, struct matrix *down, struct error *err);
+
+/* These two need a checkpoint. A table has as many rows as its file gives it, and is never quantized. */
+bool source_table(struct source *s, const char *module, int cols, struct matrix *out, struct error *err);
+bool source_integers(struct source *s, const char *name, int n, int64_t *out, struct error *err);
 
 /* Fails if the layers hold a tensor that nobody asked for. Vision towers and MTP heads lie outside them. */
 bool source_check_all_used(const struct source *s, struct error *err);

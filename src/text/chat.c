@@ -14,12 +14,19 @@ struct chat_template {
     json *tokens;             /* {"eos_token": "<|im_end|>", ...} */
 };
 
-/* Of the file in the model's folder, or NULL if there is no such file. */
-static char *path_if_present(const char *folder, const char *name) {
-    char *path = folder ? format("%s/%s", folder, name) : NULL;
-    if (path && file_exists(path)) return path;
+static char *find_in_folder(const char *folder, const char *name) {
+    char *path = format("%s/%s", folder, name);
+    if (file_exists(path)) return path;
     free(path);
     return NULL;
+}
+
+static json *load_plainly(const char *file, const char *name, size_t cap, struct error *err) {
+    return json_load_capped(file, cap, err);
+}
+
+static char *path_if_present(struct chat_files files, const char *name) {
+    return files.model ? files.find(files.model, name) : NULL;
 }
 
 /* A token is written as a string or as {"content": string, ...}. */
@@ -40,8 +47,8 @@ static bool compile_file(const char *path, struct jinja **out, struct error *err
     return *out;
 }
 
-static bool compile_file_if_present(const char *folder, const char *name, struct jinja **out, struct error *err) {
-    char *path = path_if_present(folder, name);
+static bool compile_file_if_present(struct chat_files files, const char *name, struct jinja **out, struct error *err) {
+    char *path = path_if_present(files, name);
     bool ok = !path || compile_file(path, out, err);
     free(path);
     return ok;
@@ -73,10 +80,11 @@ static bool has_template(const struct chat_template *t) {
 }
 
 /* Takes the template from a JSON file unless there is one already, and the special tokens in any case. */
-static bool read_json_if_present(struct chat_template *t, const char *folder, const char *name, struct error *err) {
-    char *path = path_if_present(folder, name);
+static bool read_json_if_present(struct chat_template *t, struct chat_files files, const char *name,
+                                 struct error *err) {
+    char *path = path_if_present(files, name);
     if (!path) return true;
-    json *object = json_load(path, err);
+    json *object = files.load(path, name, JSON_MAX_FILE, err);
     read_tokens(t->tokens, object, STR("_token"));
     read_tokens(t->tokens, json_get(object, "extra_special_tokens"), STR(""));
     bool ok = object && (has_template(t) || compile_member(t, path, object, err));
@@ -85,19 +93,23 @@ static bool read_json_if_present(struct chat_template *t, const char *folder, co
     return ok;
 }
 
-static bool load(struct chat_template *t, const char *folder, const char *file, struct error *err) {
-    bool ok =
-        file ? compile_file(file, &t->plain, err)
-             : compile_file_if_present(folder, "chat_template.jinja", &t->plain, err) &&
-                   compile_file_if_present(folder, "additional_chat_templates/tool_use.jinja", &t->with_tools, err);
-    return ok && (has_template(t) || read_json_if_present(t, folder, "chat_template.json", err)) &&
-           read_json_if_present(t, folder, "tokenizer_config.json", err);
+static bool load(struct chat_template *t, struct chat_files files, const char *file, struct error *err) {
+    bool ok = file
+                  ? compile_file(file, &t->plain, err)
+                  : compile_file_if_present(files, "chat_template.jinja", &t->plain, err) &&
+                        compile_file_if_present(files, "additional_chat_templates/tool_use.jinja", &t->with_tools, err);
+    return ok && (has_template(t) || read_json_if_present(t, files, "chat_template.json", err)) &&
+           read_json_if_present(t, files, "tokenizer_config.json", err);
 }
 
 struct chat_template *chat_template_load(const char *folder, const char *file, struct error *err) {
+    return chat_template_find((struct chat_files){folder, find_in_folder, load_plainly}, file, err);
+}
+
+struct chat_template *chat_template_find(struct chat_files files, const char *file, struct error *err) {
     struct chat_template *t = allocate(1, sizeof *t);
     t->tokens = json_object_new_object();
-    if (load(t, folder, file, err)) return t;
+    if (load(t, files, file, err)) return t;
     chat_template_free(t);
     return NULL;
 }

@@ -21,6 +21,15 @@ struct chat_template;
  * from `file` if given, else from chat_template.jinja, chat_template.json or tokenizer_config.json. A model without
  * a template loads, and fails to render. */
 struct chat_template *chat_template_load(const char *folder, const char *file, struct error *err);
+
+/* The same for a model that may be something else than a folder. */
+struct chat_files {
+    const char *model;
+    char *(*find)(const char *model, const char *name); /* the file that holds `name`, to be freed; or NULL */
+    json *(*load)(const char *file, const char *name, size_t cap, struct error *err);
+};
+
+struct chat_template *chat_template_find(struct chat_files files, const char *file, struct error *err);
 void chat_template_free(struct chat_template *t); /* accepts NULL */
 
 struct str chat_template_eos(const struct chat_template *t); /* the eos_token, or empty */

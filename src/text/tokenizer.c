@@ -173,15 +173,19 @@ static bool read_file(struct tokenizer *t, struct str file, struct error *err) {
     return ok;
 }
 
+struct tokenizer *tokenizer_parse(const char *name, struct str file, struct error *err) {
+    struct tokenizer *t = allocate(1, sizeof *t);
+    if (file_check_not_pointer(name, file, err) && (read_file(t, file, err) || fail_in(err, "%s", name))) return t;
+    tokenizer_free(t);
+    return NULL;
+}
+
 struct tokenizer *tokenizer_load(const char *path, struct error *err) {
     struct str file;
     if (!file_map(path, &file, err)) return NULL;
-    struct tokenizer *t = allocate(1, sizeof *t);
-    bool ok = file_check_not_pointer(path, file, err) && (read_file(t, file, err) || fail_in(err, "%s", path));
+    struct tokenizer *t = tokenizer_parse(path, file, err);
     file_unmap(file);
-    if (ok) return t;
-    tokenizer_free(t);
-    return NULL;
+    return t;
 }
 
 struct tokenizer *tokenizer_of_bytes(void) {

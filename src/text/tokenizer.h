@@ -18,6 +18,7 @@ static inline void tokens_add(struct tokens *list, int id) {
 struct tokenizer;
 
 struct tokenizer *tokenizer_load(const char *path, struct error *err);
+struct tokenizer *tokenizer_parse(const char *name, struct str file, struct error *err); /* `name` is for errors */
 struct tokenizer *tokenizer_of_bytes(void); /* 256 tokens, one for each byte: for random weights */
 void tokenizer_free(struct tokenizer *t);   /* accepts NULL */
 

@@ -1,22 +1,31 @@
-/* The tensors in a model's folder, by name: those of the files that model.safetensors.index.json lists or, with no
- * index, of model*.safetensors. What it hands out points into the mapped files and lives until checkpoint_close(). */
+/* The tensors of a model, by name. In a folder: those of the files that model.safetensors.index.json lists or, with no
+ * index, of model*.safetensors, and an MTP head's file beside them. Or those of an Ollama manifest or a GGUF file.
+ * What it hands out points into the mapped files and lives until checkpoint_close(). */
 #pragma once
 
 #include "weights/safetensors.h"
 
-/* `config` is the folder's config.json, for its quantization settings. The checkpoint keeps a reference to it. */
-struct checkpoint *checkpoint_open(const char *folder, json *config, struct error *err);
+enum { CHECKPOINT_SIDECARS = 6 };
+
+/* `config` is the model's config.json. */
+struct checkpoint *checkpoint_open(const char *path, const json *config, struct error *err);
 void checkpoint_close(struct checkpoint *c); /* accepts NULL */
 
-const struct tensor *checkpoint_find(const struct checkpoint *c, const char *name); /* or NULL */
+bool checkpoint_is_gguf(const struct checkpoint *c);
+const char *checkpoint_file(const struct checkpoint *c, int i); /* the paths of its tensors' files, then NULL */
 
-/* These two take what the config implies, and fail if the files hold anything else. */
-const struct tensor *checkpoint_take_floats(struct checkpoint *c, const char *name, struct shape shape,
-                                            struct error *err);
+/* The files in which an MTP head may lie if the shards have none, the likeliest first. Some may be "". */
+void checkpoint_sidecars(const json *config, const char *names[CHECKPOINT_SIDECARS]);
 
-/* MODULE.weight as floats, or as codes with MODULE.scales and MODULE.biases; set to run as stored. */
-bool checkpoint_take_matrix(struct checkpoint *c, const char *module, int rows, int cols, struct matrix *out,
-                            struct error *err);
+/* The tensor whose name is these two joined, or NULL. Taking it also notes that it is used. */
+const struct tensor *checkpoint_find(const struct checkpoint *c, const char *name, const char *suffix);
+const struct tensor *checkpoint_take(struct checkpoint *c, const char *name, const char *suffix);
+
+/* The same, but it is an error if there is none. */
+const struct tensor *checkpoint_need(struct checkpoint *c, const char *name, const char *suffix, struct error *err);
+
+/* What goes before the MTP head's "layers.0", such as "mtp."; NULL if there is no head. */
+const char *checkpoint_head_prefix(const struct checkpoint *c);
 
 /* Walks the tensors that were never taken, in order of name. Start with *at = 0; NULL ends it. */
 const struct tensor *checkpoint_next_left(const struct checkpoint *c, int *at);

@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "weights/hub/pull.h"
 #include "weights/hub/snapshot.h"
+#include "weights/ollama.h"
 
 static bool is_offline(void) {
     const char *value = cache_variable("HF_HUB_OFFLINE"), *const yes[] = {"1", "on", "yes", "true"};
@@ -46,6 +47,7 @@ static bool make_ready(struct repo *repo, const struct hub_options *options, str
 
 char *hub_resolve(const char *model, const struct hub_options *options, struct error *err) {
     if (file_exists(model)) return format("%s", model);
+    if (str_starts(str_of(model), STR(OLLAMA_PREFIX))) return ollama_resolve(model + strlen(OLLAMA_PREFIX), err);
     if (!cache_is_id(model)) {
         error_set(err, "\"%s\" is neither an existing path nor a hub id such as Qwen/Qwen3.5-4B", model);
         return NULL;

@@ -5,13 +5,14 @@
 
 #include "base/file.h"
 
-enum { MAX_HEADER = 16 << 20 }; /* room for some 100,000 tensors */
+enum { MAX_HEADER = 64 << 20 }; /* room for some 400,000 tensors: NVFP4 has twelve for each expert */
 
 static const struct {
     const char *name;
     int bytes;
-} types[] = {
-    [TENSOR_BF16] = {"BF16", 2}, [TENSOR_F16] = {"F16", 2}, [TENSOR_F32] = {"F32", 4}, [TENSOR_U32] = {"U32", 4}};
+} types[] = {[TENSOR_BF16] = {"BF16", 2},    [TENSOR_F16] = {"F16", 2},      [TENSOR_F32] = {"F32", 4},
+             [TENSOR_E4M3] = {"F8_E4M3", 1}, [TENSOR_E8M0] = {"F8_E8M0", 1}, [TENSOR_U8] = {"U8", 1},
+             [TENSOR_U32] = {"U32", 4},      [TENSOR_I64] = {"I64", 8}};
 
 static enum tensor_type type_of(const json *name) {
     int type = 0;
@@ -70,7 +71,7 @@ static bool read_header(struct safetensors *file, struct error *err) {
     json_object_object_foreach(file->header, name, entry) {
         if (!strcmp(name, "__metadata__")) continue;
         struct tensor *t = &file->tensors[file->n_tensors++];
-        *t = (struct tensor){.name = name, .path = file->path};
+        *t = (struct tensor){.name = name, .own_name = name, .path = file->path};
         if (!read_tensor(entry, str_slice(rest, length, rest.n), t, err)) return fail_in(err, "tensor %.200s", name);
     }
     return true;

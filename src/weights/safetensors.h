@@ -3,27 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "weights/matrix.h"
-
-enum { SHAPE_MAX_RANK = 8 };
-
-struct shape {
-    int rank;
-    int64_t sizes[SHAPE_MAX_RANK];
-};
-
-/* The first three are enum dtype's. U32 holds packed codes. Other types are listed but never read. */
-enum tensor_type { TENSOR_BF16 = DTYPE_BF16, TENSOR_F16, TENSOR_F32, TENSOR_U32, TENSOR_OTHER };
-
-/* Its pointers live as long as its file is open. */
-struct tensor {
-    const char *name;
-    const char *path;      /* of its file */
-    const char *type_name; /* as the header spells it */
-    enum tensor_type type;
-    struct shape shape;
-    const void *data; /* row-major and not aligned; as many bytes as the shape needs, unless TENSOR_OTHER */
-};
+#include "weights/tensor.h"
 
 struct safetensors {
     char *path;

@@ -93,27 +93,24 @@ static void a_config_that_contradicts_the_weights(void **state) {
 static void other_quantizations(void **state) {
     const struct bad_case methods[] = {
         {"{'quantization_config':{'quant_method':'gptq','bits':4}}", "\"gptq\" is not supported; use the 16-bit model"},
-        {"{'quantization_config':{'quant_method':'fp8'}}", "\"fp8\""},
+        {"{'quantization_config':{'quant_method':'modelopt','quant_algo':'INT4_AWQ'}}", "\"INT4_AWQ\""},
+        {"{'quantization_config':{'quant_method':'compressed-tensors','format':'pack-quantized'}}",
+         "\"pack-quantized\""},
         {"{'quantization_config':{'load_in_4bit':true}}", "load_in_4bit"},
     };
     try_cases(*state, "llama", CONFIG, methods, COUNT(methods));
     const struct bad_case settings[] = {
-        {"{'quantization':{'mode':'mxfp4'}}", "mode \"mxfp4\""},
-        {"{'quantization':{'bits':6}}", "6-bit"},
+        {"{'quantization':{'mode':'int4'}}", "mode \"int4\""},
+        {"{'quantization':{'bits':7}}", "7-bit"},
         {"{'quantization':{'group_size':16}}", "\"group_size\" 16"},
-        {"{'quantization':{'" MLX_LAYER "mlp.up_proj':{'bits':3}}}", "mlp.up_proj: 3-bit"},
-        {"{'quantization':{'" MLX_LAYER "mlp.up_proj':false}}", "mlp.up_proj has scales"},
-        {"{'quantization':{'bits':8}}", "embed_tokens.weight has shape [128, 8], but config.json implies [128, 16]"},
-        {"{'quantization':{'group_size':32}}", "embed_tokens.scales has shape [128, 1]"},
-        {"{'quantization':{'group_size':128}}", "its 64 columns"},
-        {"{'quantization':null,'quantization_config':null}", "embed_tokens has scales"},
+        {"{'text_config':{'hidden_size':96}}", "embed_tokens.weight (U32, with BF16 scales) is no known format of 96"},
     };
     try_cases(*state, "qwen3_5-mlx", CONFIG, settings, COUNT(settings));
     const struct bad_case tensors[] = {
         {"{'" MLX_LAYER "mlp.up_proj.biases':null}", "no tensor " MLX_LAYER "mlp.up_proj.biases"},
         {"{'" MLX_LAYER "mlp.up_proj.biases':{'dtype':'F16'}}", "is F16 but its scales are BF16"},
         {"{'" MLX_LAYER "mlp.up_proj.scales':null}", "mlp.up_proj.weight is U32"},
-        {"{'" MLX_LAYER "mlp.up_proj.weight':{'dtype':'F8_E4M3'}}", "mlp.up_proj.weight is F8_E4M3"},
+        {"{'" MLX_LAYER "mlp.up_proj.weight':{'dtype':'F8_E5M2'}}", "mlp.up_proj.weight is F8_E5M2"},
     };
     try_cases(*state, "qwen3_5-mlx", WEIGHTS, tensors, COUNT(tensors));
 }
@@ -171,7 +168,7 @@ static void missing_and_damaged_files(void **state) {
 
 static void paths_that_hold_no_model(void **state) {
     write_file(IN(*state, "model.gguf"), STR("GGUF"));
-    assert_refused(IN(*state, "model.gguf"), "model.gguf: GGUF files are not supported");
+    assert_refused(IN(*state, "model.gguf"), "model.gguf: the file is cut short");
     assert_refused(*state, "config.json is missing");
     assert_refused(IN(*state, "absent"), "absent: No such file");
     link_model(*state, "llama");

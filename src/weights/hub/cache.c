@@ -77,24 +77,23 @@ const char *cache_variable(const char *name) {
     return value && *value ? value : NULL;
 }
 
-/* The path in a variable, or else `usual`. A leading ~ is the home folder, as it is to Python's tools. */
-static struct path path_in(const char *variable, const char *usual) {
+struct path path_in_variable(const char *variable, const char *usual) {
     const char *value = cache_variable(variable), *home = cache_variable("HOME");
     if (!value) value = usual;
     return str_starts(str_of(value), STR("~/")) ? path_of("%s%s", home ? home : ".", value + 1) : path_of("%s", value);
 }
 
 static struct path in_hf_home(const char *name) {
-    struct path usual = path_of("%s/huggingface", path_in("XDG_CACHE_HOME", "~/.cache").text);
-    return path_of("%s/%s", path_in("HF_HOME", usual.text).text, name);
+    struct path usual = path_of("%s/huggingface", path_in_variable("XDG_CACHE_HOME", "~/.cache").text);
+    return path_of("%s/%s", path_in_variable("HF_HOME", usual.text).text, name);
 }
 
 struct path cache_root(void) {
-    return path_in("HF_HUB_CACHE", path_in("HUGGINGFACE_HUB_CACHE", in_hf_home("hub").text).text);
+    return path_in_variable("HF_HUB_CACHE", path_in_variable("HUGGINGFACE_HUB_CACHE", in_hf_home("hub").text).text);
 }
 
 struct path cache_token_file(void) {
-    return path_in("HF_TOKEN_PATH", in_hf_home("token").text);
+    return path_in_variable("HF_TOKEN_PATH", in_hf_home("token").text);
 }
 
 void repo_open(struct repo *repo, const char *id) {

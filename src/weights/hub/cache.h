@@ -33,6 +33,9 @@ bool path_make_parents(const char *path, struct error *err);
 /* An environment variable, or NULL if it is unset or empty. */
 const char *cache_variable(const char *name);
 
+/* The path in a variable, or else `usual`. A leading ~ is the home folder, as it is to Python's tools. */
+struct path path_in_variable(const char *variable, const char *usual);
+
 struct path cache_root(void);
 struct path cache_token_file(void);
 

@@ -1,0 +1,143 @@
+/* GGUF's tokenizer and template as tokenizer.json and tokenizer_config.json. */
+#include <stdio.h>
+
+#include "weights/gguf/gguf.h"
+
+#define KEY(name) "tokenizer.ggml." name
+#define REMEDY "use the model's Hugging Face or MLX folder"
+
+enum { TOKEN_NORMAL = 1, TOKEN_UNKNOWN, TOKEN_CONTROL, TOKEN_USER_DEFINED, TOKEN_UNUSED };
+
+#define ENDINGS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?"
+#define SPACES "[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+/* The file has only a name for how text is cut into words. These are the settings that the names stand for. */
+static const struct splitting {
+    const char *name, *pattern;
+    bool then_gpt2; /* GPT-2's pattern follows */
+    bool nfc;
+    bool llama3; /* whole words are not merged, and a text starts with BOS unless the file says otherwise */
+} splittings[] = {
+    {"qwen35", ENDINGS "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+" SPACES, .nfc = true},
+    {"qwen2", ENDINGS "\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+" SPACES, .nfc = true},
+    {"deepseek-r1-qwen", ENDINGS "\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+" SPACES, .nfc = true},
+    {"llama-bpe", ENDINGS "\\p{L}+|\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+" SPACES, .llama3 = true},
+    {"smollm", "\\p{N}", .then_gpt2 = true},
+};
+
+static const char *flag(bool value) {
+    return value ? "true" : "false";
+}
+
+static void add_quoted(struct buf *out, struct str text) {
+    buf_add_byte(out, '"');
+    size_t copied = 0;
+    for (size_t at = 0; at < text.n; at++) {
+        if ((uint8_t)text.p[at] >= ' ' && text.p[at] != '"' && text.p[at] != '\\') continue;
+        buf_add(out, str_slice(text, copied, at));
+        buf_printf(out, "\\u%04x", text.p[at]);
+        copied = at + 1;
+    }
+    buf_add(out, str_slice(text, copied, text.n));
+    buf_add_byte(out, '"');
+}
+
+/* Before every item of a list or an object but its first. */
+static void add_comma(struct buf *out) {
+    if (out->p[out->n - 1] != '[' && out->p[out->n - 1] != '{') buf_add_byte(out, ',');
+}
+
+/* Ollama's converter gives padding the type of an added token. */
+static bool is_padding(struct str token, int64_t type, int id) {
+    char name[24];
+    if (type != TOKEN_USER_DEFINED) return type == TOKEN_UNUSED;
+    snprintf(name, sizeof name, "[PAD%d]", id);
+    return str_equal(token, str_of(name));
+}
+
+/* Either the members of "vocab", or the items of "added_tokens". */
+static void add_tokens(const struct gguf *g, bool added, struct buf *out) {
+    struct gguf_items tokens = gguf_find(g, KEY("tokens")), types = gguf_find(g, KEY("token_type"));
+    for (int id = 0; tokens.n; id++) {
+        struct str token = gguf_next_string(&tokens);
+        int64_t type = gguf_next_integer(&types);
+        if (added != (type >= TOKEN_UNKNOWN && type <= TOKEN_USER_DEFINED) || is_padding(token, type, id)) continue;
+        add_comma(out);
+        if (added) buf_printf(out, "{\"id\":%d,\"special\":%s,\"content\":", id, flag(type != TOKEN_USER_DEFINED));
+        add_quoted(out, token);
+        if (added) buf_add_byte(out, '}');
+        else buf_printf(out, ":%d", id);
+    }
+}
+
+static void add_merges(const struct gguf *g, struct buf *out) {
+    for (struct gguf_items merges = gguf_find(g, KEY("merges")); merges.n;) {
+        add_comma(out);
+        add_quoted(out, gguf_next_string(&merges));
+    }
+}
+
+static void add_steps(const struct gguf *g, const struct splitting *s, struct buf *out) {
+    if (s->nfc) buf_add(out, STR("\"normalizer\":{\"type\":\"NFC\"},"));
+    buf_add(out, STR("\"pre_tokenizer\":{\"type\":\"Sequence\",\"pretokenizers\":["
+                     "{\"type\":\"Split\",\"behavior\":\"Isolated\",\"pattern\":{\"Regex\":"));
+    add_quoted(out, str_of(s->pattern));
+    buf_printf(out, "}},{\"type\":\"ByteLevel\",\"use_regex\":%s}]},", flag(s->then_gpt2));
+    int64_t framed = gguf_integer(g, KEY("add_bos_token"));
+    if (framed < 0 ? !s->llama3 : !framed) return;
+    buf_printf(out,
+               "\"post_processor\":{\"type\":\"TemplateProcessing\",\"special_tokens\":{\"bos\":{\"ids\":[%lld]}},"
+               "\"single\":[{\"SpecialToken\":{\"id\":\"bos\"}},{\"Sequence\":{\"id\":\"A\"}}]},",
+               (long long)gguf_integer(g, KEY("bos_token_id")));
+}
+
+static bool refuse(const struct gguf *g, const char *key, struct error *err) {
+    struct str value = gguf_string(g, key);
+    return fail(err, "%s \"%.*s\" is not supported; " REMEDY, key, (int)MIN(value.n, 60), value.p);
+}
+
+bool gguf_tokenizer(const struct gguf *g, struct buf *out, struct error *err) {
+    if (!str_equal(gguf_string(g, KEY("model")), STR("gpt2"))) return refuse(g, KEY("model"), err);
+    const struct splitting *s = splittings;
+    while (s < splittings + COUNT(splittings) && !str_equal(gguf_string(g, KEY("pre")), str_of(s->name))) s++;
+    if (s == splittings + COUNT(splittings)) return refuse(g, KEY("pre"), err);
+    struct gguf_items tokens = gguf_find(g, KEY("tokens"));
+    if (!tokens.n || tokens.type != GGUF_STRING) return fail(err, KEY("tokens") " is missing; download it again");
+    buf_add_byte(out, '{');
+    add_steps(g, s, out);
+    buf_add(out, STR("\"added_tokens\":["));
+    add_tokens(g, true, out);
+    buf_printf(out, "],\"model\":{\"type\":\"BPE\",\"ignore_merges\":%s,\"vocab\":{", flag(s->llama3));
+    add_tokens(g, false, out);
+    buf_add(out, STR("},\"merges\":["));
+    add_merges(g, out);
+    buf_add(out, STR("]}}"));
+    return !out->overflow || fail(err, "its tokenizer is larger than the limit of %zu bytes", out->cap);
+}
+
+static void put_token(json *config, const char *name, const struct gguf *g, const char *key) {
+    struct gguf_items tokens = gguf_find(g, KEY("tokens"));
+    int64_t id = gguf_integer(g, key);
+    if (id < 0 || id >= tokens.n) return;
+    while (id--) gguf_next_string(&tokens);
+    json_object_object_add(config, name, gguf_next_value(&tokens));
+}
+
+static void add_template(json *templates, const char *name, const struct gguf *g, const char *key) {
+    struct gguf_items source = gguf_find(g, key);
+    if (!source.n) return;
+    json *template = json_object_new_object();
+    json_object_object_add(template, "name", json_object_new_string(name));
+    json_object_object_add(template, "template", gguf_next_value(&source));
+    json_object_array_add(templates, template);
+}
+
+json *gguf_tokenizer_config(const struct gguf *g) {
+    json *config = json_object_new_object(), *templates = json_object_new_array();
+    put_token(config, "bos_token", g, KEY("bos_token_id"));
+    put_token(config, "eos_token", g, KEY("eos_token_id"));
+    add_template(templates, "default", g, "tokenizer.chat_template");
+    add_template(templates, "tool_use", g, "tokenizer.chat_template.tool_use");
+    json_object_object_add(config, "chat_template", templates);
+    return config;
+}

@@ -1,0 +1,25 @@
+/* Ollama's store, read in place. Under $OLLAMA_MODELS or ~/.ollama/models:
+ *
+ *     manifests/HOST/NAMESPACE/NAME/TAG        JSON: the model's layers, each with a type, a digest and maybe a name
+ *     blobs/sha256-DIGEST                      a layer: a GGUF file, a safetensors file of one weight, or a small file
+ *
+ * A model of safetensors goes by the path of its manifest. */
+#pragma once
+
+#include "base/error.h"
+
+#define OLLAMA_PREFIX "ollama:"
+
+/* From "NAME", "NAME:TAG" or "NAMESPACE/NAME:TAG" to the path of its GGUF file or manifest, which the caller frees. */
+char *ollama_resolve(const char *name, struct error *err);
+
+/* Visits every model, in order of name, as "ollama:NAME:TAG" with the size of its layers. */
+void ollama_list(void (*visit)(void *context, const char *id, int64_t bytes), void *context);
+
+bool ollama_is_manifest(const char *path); /* by where it lies */
+
+/* Sets *out to the path of the layer with this name, which the caller frees, or to NULL if there is none. */
+bool ollama_find(const char *manifest, const char *name, char **out, struct error *err);
+
+typedef bool ollama_visitor(void *context, const char *path, struct error *err);
+bool ollama_visit_weights(const char *manifest, ollama_visitor *visit, void *context, struct error *err);
