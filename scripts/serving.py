@@ -31,6 +31,11 @@ def events(response: http.client.HTTPResponse) -> Iterator[Any]:
             yield json.loads(line.removeprefix(b"data: "))
 
 
+def footprint(pid: int) -> str:
+    resident = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    return f"{resident / 1e6:9.1f} MB {len(os.listdir(f'/proc/{pid}/fd')):4} fds"
+
+
 @dataclass
 class Reply:
     status: int
@@ -58,7 +63,7 @@ class Server:
         self.log_path = Path(self.folder.name) / "log"
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [ridge, "serve", str(model), "--port", "0", *map(str, args)],
+                [ridge, "serve", *([str(model)] if model else []), "--port", "0", *map(str, args)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -74,9 +79,10 @@ class Server:
             raise RuntimeError(self.log())
         self.port = int(self.url.rpartition(":")[2])
         if ready:
-            wait_until(lambda: self.process.poll() is not None or " is ready on " in self.log())
+            wait_until(lambda: self.process.poll() is not None or " is ready on " in self.log() or not model)
             if self.process.poll() is not None:
                 raise RuntimeError(self.log())
+            wait_until(lambda: self.request("/health").status == 200)  # there may be more to load
 
     def __enter__(self) -> "Server":
         return self
@@ -121,8 +127,11 @@ class Server:
             raise RuntimeError(f"{path}: {reply.status} {reply.body!r}")
         return reply.json()
 
+    def instances(self) -> Any:
+        return self.json("/status")["instances"]
+
     def instance(self) -> Any:
-        return self.json("/status")["instances"][0]
+        return self.instances()[0]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

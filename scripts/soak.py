@@ -4,13 +4,16 @@
 Prints the statuses, and the memory and descriptors of both processes over time. It fails if a status is not the one
 due, if work outlives the clients, or if the server does not exit with 0, as after a sanitizer's report.
 AddressSanitizer holds freed memory back; set ASAN_OPTIONS=quarantine_size_mb=16 to see it level off early.
+
+With --faults N it instead has agents talk to the server while its instances get SIGKILL or SIGSTOP N times, and fails
+if any request is lost or altered.
+
 Further options go to `ridge serve`. Standard library only.
 """
 
 import argparse
 import json
 import math
-import os
 import random
 import shutil
 import socket
@@ -23,7 +26,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from serving import Server, wait_until
+from faults import soak_with_faults
+from serving import Server, footprint, wait_until
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = ROOT / "tests" / "data" / "toy-qwen3.5"
@@ -150,11 +154,6 @@ CLIENTS: dict[Callable[[Server, random.Random], int], tuple[int, set[int]]] = {
 }
 
 
-def footprint(pid: int) -> str:
-    resident = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-    return f"{resident / 1e6:9.1f} MB {len(os.listdir(f'/proc/{pid}/fd')):4} fds"
-
-
 def soak(server: Server, n_requests: int, n_clients: int, seed: int) -> bool:
     def visit(index: int) -> tuple[Callable[[Server, random.Random], int], int]:
         rng = random.Random(f"{seed} {index}")
@@ -183,9 +182,14 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tiny", action="store_true", help="serve a far smaller, random model")
+    parser.add_argument("--faults", type=int, default=0)
+    parser.add_argument("--minutes", type=float, default=0, help="over which the faults are spread")
     args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_model(Path(folder)) if args.tiny else TOY
+        if args.faults:
+            with Server(args.ridge, model, "--context", 2 * CONTEXT, "--stall", 5, *options) as server:
+                return 0 if soak_with_faults(server, args.faults, args.minutes, args.seed) else 1
         with Server(args.ridge, model, "--context", CONTEXT, *options) as server:
             return 0 if soak(server, args.requests, args.clients, args.seed) else 1
 

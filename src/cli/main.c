@@ -11,7 +11,7 @@ static command_main command_help;
 
 static const struct command commands[] = {
     {"run", "MODEL [PROMPT]", 1, 2, "Answer PROMPT, or standard input if it is -; with none, chat", command_run},
-    {"serve", "MODEL", 1, 1, "Serve the OpenAI and Anthropic APIs over HTTP", command_serve},
+    {"serve", "[MODEL...]", 0, INT_MAX, "Serve the OpenAI and Anthropic APIs over HTTP", command_serve},
     {"launch", "AGENT [-- ARG...]", 1, INT_MAX, "Start claude, codex or opencode against a server", command_launch},
     {"bench", "MODEL", 1, 1, "Time prefill and decode", command_bench},
     {"perplexity", "MODEL FILE", 2, 2, "Measure how well a model predicts a text", command_perplexity},

@@ -3,11 +3,10 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "base/file.h"
-#include "cli/load.h"
+#include "cli/settings.h"
 #include "server/server.h"
 
-enum { MAX_PARALLEL = 512, MAX_CHUNK = 1 << 16, DAY_SECONDS = 24 * 60 * 60 };
+enum { DAY_SECONDS = 24 * 60 * 60 };
 
 static void show_address(const char *url) {
     printf("Listening on %s\n", url);
@@ -20,7 +19,11 @@ static void log_line(const char *line) {
     fprintf(stderr, "%s %s\n", now, line);
 }
 
-static void parse(struct call *call, struct llm_options *load, struct server_options *server) {
+/* Returns the settings file, or NULL. */
+static const char *parse(struct call *call, struct offer *usual, struct server_options *server) {
+    struct pool_options *pool = &server->pool;
+    const char *settings = NULL;
+    int route = 0;
     struct guard *guard = &server->guard;
     bool keyless = false;
     const struct option options[] = {
@@ -30,20 +33,24 @@ static void parse(struct call *call, struct llm_options *load, struct server_opt
         {"--no-api-key", NULL, "listen beyond this machine without a key", option_flag, &keyless},
         {"--allow-host", "NAME,...", "names that clients may call this server by, or *", option_text, &guard->hosts},
         {"--allow-origin", "URL,...", "web pages that may call it, or *", option_text, &guard->origins},
-        {"--parallel", "N", "requests that run at once (up to 16 on a CPU, 32 on a GPU)", option_int,
-         &load->runner.engine.slots, 1, MAX_PARALLEL},
-        {"--queue", "N", "further requests that may wait (256)", option_int, &server->queue, 0, HTTP_MAX_CONNECTIONS},
-        {"--chunk", "N", "prompt tokens computed between steps (64 on a CPU, 1024 on a GPU)", option_int,
-         &load->runner.engine.chunk_rows, 1, MAX_CHUNK},
+        {"--settings", "FILE", "aliases, and options and defaults for each model", option_text, &settings},
+        {"--queue", "N", "requests that may wait for their turn (256)", option_int, &server->queue, 0,
+         HTTP_MAX_CONNECTIONS},
         {"--idle", "SECONDS", "when to close a connection that sends or takes nothing (120)", option_int,
          &server->idle_seconds, 1, DAY_SECONDS},
-        {"--no-cache", NULL, "compute every prompt from its start", option_flag, &server->no_cache},
-        {"--chat-template", "FILE", "a Jinja template to use instead of the model's", option_text,
-         &load->template_file},
-        LOAD_OPTIONS(load->runner),
-        MEMORY_OPTION(load->runner),
+        {"--stall", "SECONDS", "when to restart an instance that makes no progress (60)", option_int,
+         &pool->stall_seconds, 1, DAY_SECONDS},
+        {"--unload-after", "SECONDS", "when to unload an idle model that is not named or pinned; 0 for never (900)",
+         option_int, &pool->unload_seconds, 0, DAY_SECONDS},
+        {"--route", "prefix|round-robin", "whether a prompt goes back to the replica that has its start (prefix)",
+         option_choice, &route},
+        {"--no-cache", NULL, "compute every prompt from its start", option_flag, &pool->no_cache},
+        OFFER_OPTIONS(*usual),
+        {"--memory", "SIZE", "most memory of a device for all models, as in 8G (what is free)", option_size,
+         &pool->memory},
     };
     options_parse(call, options, COUNT(options));
+    pool->round_robin = route;
 
     if (guard->key && !*guard->key) wrong_call(call, "--api-key must not be empty");
     if (guard->key && keyless) wrong_call(call, "--api-key and --no-api-key contradict each other");
@@ -52,32 +59,34 @@ static void parse(struct call *call, struct llm_options *load, struct server_opt
     if (!guard->key && !keyless && !httpd_is_loopback(guard->address))
         wrong_call(call, "--host %.80s is not a loopback address, so give --api-key, or --no-api-key to let anyone in",
                    guard->address);
+    return settings;
 }
 
-/* A hub id as it is, and a path by its last component. The caller frees it. */
-static char *model_id(const char *name) {
-    if (!file_exists(name)) return format("%s", name);
-    int end = (int)strlen(name);
-    while (end > 1 && name[end - 1] == '/') end--;
-    int begin = end;
-    while (begin > 0 && name[begin - 1] != '/') begin--;
-    return format("%.*s", end - begin, name + begin);
+static bool fill_catalogue(struct catalogue *c, const struct call *call, const char *settings, struct error *err) {
+    for (int i = 0; i < call->n_args; i++) {
+        struct offer *offer = catalogue_add(c, call->args[i], err);
+        if (!offer) return false;
+        offer->named = true;
+    }
+    return (call->n_args || catalogue_add_cached(c, err)) && (!settings || settings_apply(settings, c, err));
 }
 
 bool command_serve(struct call *call, struct error *err) {
-    struct llm_options load = {.runner.serving = true};
+    struct catalogue catalogue = {.usual = {.load.runner.serving = true,
+                                            .replicas = 1,
+                                            .sampling = reply_options_default().sampling,
+                                            .think = THINK_DEFAULT}};
     struct server_options server = {.port = 8080,
                                     .guard.address = "127.0.0.1",
                                     .queue = 256,
                                     .idle_seconds = 120,
-                                    .listening = show_address,
-                                    .log = log_line};
-    parse(call, &load, &server);
-    char *id = model_id(call->args[0]);
-    server.id = id;
-    struct llm *llm = load_model(call->args[0], load, err);
-    bool ok = llm && server_run(llm, &server, err);
-    llm_free(llm);
-    free(id);
+                                    .pool = {.stall_seconds = 60, .unload_seconds = 900, .log = log_line},
+                                    .listening = show_address};
+    const char *settings = parse(call, &catalogue.usual, &server);
+    bool ok = fill_catalogue(&catalogue, call, settings, err);
+    server.pool.offers = catalogue.offers;
+    server.pool.n_offers = catalogue.n;
+    ok = ok && server_run(&server, err);
+    catalogue_free(&catalogue);
     return ok;
 }

@@ -3,8 +3,8 @@
 #include <limits.h>
 
 /* Leaves a margin for the driver, the rest of this process and the other programs of the machine. */
-static size_t nearly_all(size_t bytes) {
-    return bytes - MIN(bytes / 16, (size_t)2 << 30);
+size_t plan_budget(size_t free_bytes, size_t memory) {
+    return MIN(memory ? memory : SIZE_MAX, free_bytes - MIN(free_bytes / 16, (size_t)2 << 30));
 }
 
 static struct limits with_pages(struct limits limits, int pages) {
@@ -40,8 +40,7 @@ static void add_remedies(struct error *err, const char *const *remedies, int n) 
 
 bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
                  struct limits *limits, struct error *err) {
-    size_t free_bytes = backend->calls->free_memory(backend);
-    size_t budget = MIN(memory ? memory : SIZE_MAX, nearly_all(free_bytes));
+    size_t budget = plan_budget(backend->calls->free_memory(backend), memory);
     int low = pages_for(1, min_context), high = pages_for(limits->slots, limits->context);
     size_t least = bytes_needed(backend, program, with_pages(*limits, low));
     if (least > budget) {

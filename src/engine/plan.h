@@ -8,3 +8,5 @@
  * `memory` is a budget in bytes, or 0 for nearly all that is free. */
 bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
                  struct limits *limits, struct error *err);
+
+size_t plan_budget(size_t free_bytes, size_t memory); /* what may be used; `memory` is as in struct engine_options */

@@ -13,10 +13,13 @@ static struct backend *start_on(const char *device, int threads, device_starter 
     return NULL;
 }
 
+bool device_is_auto(const char *device) {
+    return !device || !strcmp(device, "auto");
+}
+
 struct backend *device_start(const struct runner_options *options, device_starter *start, void *context,
                              struct error *err) {
-    if (options->device && strcmp(options->device, "auto") != 0)
-        return start_on(options->device, options->threads, start, context, err);
+    if (!device_is_auto(options->device)) return start_on(options->device, options->threads, start, context, err);
     const char *device = platform_gpu();
     if (device) {
         struct backend *gpu = start_on(device, options->threads, start, context, err);
@@ -55,6 +58,9 @@ static bool start_engine(void *context, struct backend *backend, struct error *e
     struct launch *launch = context;
     struct runner *runner = launch->runner;
     struct engine_options options = runner_engine_options(launch->options, runner->model);
+    if (launch->options->consult &&
+        !launch->options->consult(launch->options->context, backend, &runner->model->program, &options, err))
+        return false;
     if (launch->options->serving) {
         if (!launch->options->engine.slots)
             options.slots = serving_slots(backend, &runner->model->program, options.memory);

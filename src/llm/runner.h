@@ -17,6 +17,11 @@ struct runner_options {
 
     /* Told, in one line, when less is granted than was asked for. */
     void (*warn)(const char *text);
+
+    /* NULL, or called once a device is open and before anything is loaded. It may set the memory, or refuse. */
+    bool (*consult)(void *context, struct backend *backend, const struct program *program,
+                    struct engine_options *options, struct error *err);
+    void *context;
 };
 
 struct runner {
@@ -31,6 +36,8 @@ void runner_close(struct runner *runner); /* accepts NULL */
 
 /* options->engine, with its defaults filled in. */
 struct engine_options runner_engine_options(const struct runner_options *options, const struct model *model);
+
+bool device_is_auto(const char *device);
 
 /* Opens the device and has `start` compile something on it. If that fails on a GPU that "auto" chose, it warns and
  * tries the CPU. */

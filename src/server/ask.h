@@ -17,7 +17,6 @@ enum ask_kind {
 struct ask {
     enum ask_kind kind;
     bool stream;
-    const char *model; /* as the client named it, or NULL */
 
     /* A chat, in OpenAI's shape but as loose as clients send it: conversation_normalize() comes later. */
     json *messages;
@@ -54,10 +53,13 @@ enum refusal_kind {
     REFUSED_KEY,         /* 401 */
     REFUSED_ORIGIN,      /* 403 */
     REFUSED_NOT_FOUND,   /* 404 */
+    REFUSED_MODEL,       /* 404 */
     REFUSED_METHOD,      /* 405 */
+    REFUSED_CONFLICT,    /* 409: the model cannot be unloaded */
     REFUSED_TOO_LARGE,   /* 413 */
     REFUSED_BUSY,        /* 429 */
-    REFUSED_UNAVAILABLE, /* 503: loading, draining, or the engine has died */
+    REFUSED_FATAL,       /* 500: the request crashes the engine */
+    REFUSED_UNAVAILABLE, /* 503: starting or draining, or the model cannot be loaded */
 };
 
 struct refusal {

@@ -53,13 +53,13 @@ struct crew *crew_create(struct error *err) {
     }
     if (!problem) return crew;
     error_set(err, "cannot start threads: %s", strerror(problem));
-    crew_free(crew, NULL);
+    crew_free(crew);
     return NULL;
 }
 
-void crew_free(struct crew *crew, void (*discard)(struct task *task)) {
+void crew_free(struct crew *crew) {
     if (!crew) return;
-    while (discard && crew->n_tasks) discard(crew_take(crew));
+    while (crew->n_tasks) crew_collect(crew);
     pthread_mutex_lock(&crew->lock);
     crew->closing = true;
     pthread_mutex_unlock(&crew->lock);
@@ -82,10 +82,10 @@ int crew_descriptor(const struct crew *crew) {
     return crew->done[0];
 }
 
-struct task *crew_take(struct crew *crew) {
+void crew_collect(struct crew *crew) {
     struct task *task = NULL;
     while (read(crew->done[0], &task, sizeof task) < 0) assert(errno == EINTR);
     assert(task);
     crew->n_tasks--;
-    return task;
+    task->done(task);
 }

@@ -9,7 +9,8 @@
 /* The first member of the owner's struct, of which only `unwanted` may be touched while the crew has it. */
 struct task {
     void (*run)(struct task *task);
-    atomic_bool unwanted; /* if it has not been started, it comes back without being run */
+    void (*done)(struct task *task); /* on the thread that added it */
+    atomic_bool unwanted;            /* if it has not been started, it comes back without being run */
     STAILQ_ENTRY(task) link;
 };
 
@@ -17,9 +18,9 @@ struct crew;
 
 struct crew *crew_create(struct error *err);
 
-/* Waits for the tasks that it still has, and hands each to `discard`. Accepts NULL. */
-void crew_free(struct crew *crew, void (*discard)(struct task *task));
+/* Waits for the tasks that it still has. Accepts NULL. */
+void crew_free(struct crew *crew);
 
 void crew_add(struct crew *crew, struct task *task);
 int crew_descriptor(const struct crew *crew); /* readable while a task is done */
-struct task *crew_take(struct crew *crew);    /* waits for one */
+void crew_collect(struct crew *crew);         /* waits for one, and calls its `done` */

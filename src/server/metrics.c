@@ -35,57 +35,53 @@ void metrics_add_reply(struct metrics *m, enum outcome outcome, const struct tim
     observe(&m->reply_length, tokens_bounds, timings->predicted_n);
 }
 
-struct page {
-    struct buf *out;
-    const char *label; /* of every sample */
-    const char *name;  /* of the family that is being written */
-};
-
-static void start_family(struct page *p, const char *type, const char *name, const char *help) {
-    p->name = name;
-    buf_printf(p->out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+static struct buf *start_family(struct metrics_page *p, const char *type, const char *name, const char *help) {
+    assert(p->n < METRICS_MAX_FAMILIES);
+    struct buf *out = &p->families[p->n++];
+    out->cap = SIZE_MAX;
+    if (!out->n) buf_printf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+    return out;
 }
 
-static void write_number(struct page *p, const char *type, const char *name, const char *help, double value) {
-    start_family(p, type, name, help);
-    buf_printf(p->out, "%s{%s} %.15g\n", name, p->label, value);
+static void write_number(struct metrics_page *p, const char *type, const char *name, const char *help, double value) {
+    buf_printf(start_family(p, type, name, help), "%s{%s} %.15g\n", name, p->label.p, value);
 }
 
-static void write_histogram(struct page *p, const char *name, const char *help, const struct histogram *h,
+static void write_histogram(struct metrics_page *p, const char *name, const char *help, const struct histogram *h,
                             const double *bounds) {
-    start_family(p, "histogram", name, help);
+    struct buf *out = start_family(p, "histogram", name, help);
+    const char *label = p->label.p;
     int64_t total = 0;
     for (int i = 0; i < HISTOGRAM_BOUNDS; i++) {
         total += h->counts[i];
-        buf_printf(p->out, "%s_bucket{%s,le=\"%g\"} %" PRId64 "\n", name, p->label, bounds[i], total);
+        buf_printf(out, "%s_bucket{%s,le=\"%g\"} %" PRId64 "\n", name, label, bounds[i], total);
     }
     total += h->counts[HISTOGRAM_BOUNDS];
-    buf_printf(p->out, "%s_bucket{%s,le=\"+Inf\"} %" PRId64 "\n", name, p->label, total);
-    buf_printf(p->out, "%s_sum{%s} %.15g\n%s_count{%s} %" PRId64 "\n", name, p->label, h->sum, name, p->label, total);
+    buf_printf(out, "%s_bucket{%s,le=\"+Inf\"} %" PRId64 "\n", name, label, total);
+    buf_printf(out, "%s_sum{%s} %.15g\n%s_count{%s} %" PRId64 "\n", name, label, h->sum, name, label, total);
 }
 
-static void write_counts(struct page *p, const struct metrics *m, const struct engine_stats *stats) {
+static void write_counts(struct metrics_page *p, const struct metrics *m, const struct engine_stats *stats) {
     static const char *const reasons[N_OUTCOMES] = {"stop", "length", "abort", "error"};
     write_number(p, "gauge", "vllm:num_requests_running", "Requests that have a slot.", stats->running);
     write_number(p, "gauge", "vllm:num_requests_waiting", "Requests that wait for a slot.", stats->waiting);
     write_number(p, "gauge", "vllm:kv_cache_usage_perc", "Share of KV held by running requests, from 0 to 1.",
                  (double)stats->pages_used / MAX(stats->pages_total, 1));
-    write_number(p, "counter", "vllm:num_preemptions_total", "Requests set aside for lack of KV.", stats->preemptions);
+    write_number(p, "counter", "vllm:num_preemptions_total", "Requests set aside for lack of KV.", m->preemptions);
     write_number(p, "counter", "vllm:prompt_tokens_total", "Prompt tokens, cached or not.", m->prompt_tokens);
     write_number(p, "counter", "vllm:generation_tokens_total", "Tokens generated.", m->generated_tokens);
     write_number(p, "counter", "vllm:prefix_cache_queries_total", "Prompt tokens looked up.", m->prompt_tokens);
     write_number(p, "counter", "vllm:prefix_cache_hits_total", "Prompt tokens reused.", m->cached_tokens);
-    start_family(p, "counter", "vllm:request_success_total", "Accepted requests that have ended.");
+    write_number(p, "counter", "ridge:instance_restarts_total", "Workers started again.", m->restarts);
+    write_number(p, "counter", "ridge:request_resumptions_total", "Requests taken over from a lost worker.",
+                 m->resumptions);
+    const char *name = "vllm:request_success_total";
+    struct buf *out = start_family(p, "counter", name, "Accepted requests that have ended.");
     for (int i = 0; i < N_OUTCOMES; i++)
-        buf_printf(p->out, "%s{%s,finished_reason=\"%s\"} %" PRId64 "\n", p->name, p->label, reasons[i],
-                   m->outcomes[i]);
-    start_family(p, "counter", "ridge:http_responses_total", "Logged requests by status; 499 is a hang-up.");
-    for (int i = 0; i < COUNT(m->statuses); i++)
-        if (m->statuses[i])
-            buf_printf(p->out, "%s{%s,status=\"%d\"} %" PRId64 "\n", p->name, p->label, i, m->statuses[i]);
+        buf_printf(out, "%s{%s,finished_reason=\"%s\"} %" PRId64 "\n", name, p->label.p, reasons[i], m->outcomes[i]);
 }
 
-static void write_histograms(struct page *p, const struct metrics *m) {
+static void write_histograms(struct metrics_page *p, const struct metrics *m) {
     const struct {
         const char *name, *help;
         const struct histogram *histogram;
@@ -103,16 +99,35 @@ static void write_histograms(struct page *p, const struct metrics *m) {
     for (int i = 0; i < COUNT(all); i++) write_histogram(p, all[i].name, all[i].help, all[i].histogram, all[i].bounds);
 }
 
-void metrics_write(const struct metrics *m, const struct engine_stats *stats, const char *model, struct buf *out) {
-    struct buf label = {.cap = SIZE_MAX};
-    buf_add(&label, STR("model_name=\""));
+static void set_label(struct metrics_page *p, const char *model) {
+    p->label.cap = SIZE_MAX;
+    buf_free(&p->label);
+    buf_add(&p->label, STR("model_name=\""));
     for (const char *c = model; *c; c++) {
-        if (strchr("\\\"\n", *c)) buf_add_byte(&label, '\\');
-        buf_add_byte(&label, *c == '\n' ? 'n' : *c);
+        if (strchr("\\\"\n", *c)) buf_add_byte(&p->label, '\\');
+        buf_add_byte(&p->label, *c == '\n' ? 'n' : *c);
     }
-    buf_add_byte(&label, '"');
-    struct page page = {out, label.p};
-    write_counts(&page, m, stats);
-    write_histograms(&page, m);
-    buf_free(&label);
+    buf_add_byte(&p->label, '"');
+}
+
+void metrics_page_add(struct metrics_page *p, const char *model, const struct metrics *m,
+                      const struct engine_stats *stats) {
+    p->n = 0;
+    set_label(p, model);
+    write_counts(p, m, stats);
+    write_histograms(p, m);
+}
+
+void metrics_page_finish(struct metrics_page *p, const char *model, const int64_t statuses[N_STATUSES],
+                         struct buf *out) {
+    const char *name = "ridge:http_responses_total";
+    struct buf *family = start_family(p, "counter", name, "Logged requests by status; 499 is a hang-up.");
+    set_label(p, model);
+    for (int i = 0; i < N_STATUSES; i++)
+        if (statuses[i]) buf_printf(family, "%s{%s,status=\"%d\"} %" PRId64 "\n", name, p->label.p, i, statuses[i]);
+    for (int i = 0; i < p->n; i++) {
+        buf_add(out, buf_str(&p->families[i]));
+        buf_free(&p->families[i]);
+    }
+    buf_free(&p->label);
 }

@@ -4,7 +4,7 @@
 #include "base/buf.h"
 #include "server/ask.h"
 
-enum { HISTOGRAM_BOUNDS = 16 };
+enum { HISTOGRAM_BOUNDS = 16, N_STATUSES = 600, METRICS_MAX_FAMILIES = 48 };
 
 struct histogram {
     int64_t counts[HISTOGRAM_BOUNDS + 1]; /* of values up to each bound, and above the last; not cumulative */
@@ -17,7 +17,7 @@ enum outcome { OUTCOME_STOP, OUTCOME_LENGTH, OUTCOME_ABORT, OUTCOME_ERROR, N_OUT
 struct metrics {
     int64_t prompt_tokens, cached_tokens, generated_tokens;
     int64_t outcomes[N_OUTCOMES];
-    int64_t statuses[600];                                                  /* replies, by HTTP status */
+    int64_t preemptions, restarts, resumptions;
     struct histogram first_token, per_token, queue, prefill, decode, whole; /* seconds */
     struct histogram prompt_length, reply_length;                           /* tokens */
 };
@@ -26,4 +26,16 @@ struct metrics {
 void metrics_add_token(struct metrics *m, const struct timings *so_far, double seconds);
 void metrics_add_reply(struct metrics *m, enum outcome outcome, const struct timings *timings, double seconds);
 
-void metrics_write(const struct metrics *m, const struct engine_stats *stats, const char *model, struct buf *out);
+/* The samples of one family must stand together, whichever model they are of. Start from {0}. */
+struct metrics_page {
+    struct buf families[METRICS_MAX_FAMILIES];
+    int n;            /* that the model in hand has written */
+    struct buf label; /* of its samples */
+};
+
+void metrics_page_add(struct metrics_page *p, const char *model, const struct metrics *m,
+                      const struct engine_stats *stats);
+
+/* Adds the server's replies by HTTP status, under the name of `model`; appends the page to `out`, and releases it. */
+void metrics_page_finish(struct metrics_page *p, const char *model, const int64_t statuses[N_STATUSES],
+                         struct buf *out);

@@ -1,47 +1,43 @@
 #include "server/pages.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "server/dialects/emit.h"
 #include "server/prepare.h"
 
-void page_health(const struct served *served, struct buf *out) {
+void page_health(const struct office *office, const struct served *named, struct buf *out) {
     emit(out, "{'status':'ok'}");
 }
 
-void page_metrics(const struct served *served, struct buf *out) {
-    metrics_write(&served->metrics, &served->instance->stats, served->id, out);
-}
-
-void page_status(const struct served *served, struct buf *out) {
-    static const char *const states[] = {"loading", "ready", "failed"};
-    const struct instance *instance = served->instance;
-    const struct capacity *capacity = &served->capacity;
-    int64_t n_ended = 0;
-    for (int i = 0; i < N_OUTCOMES; i++) n_ended += served->metrics.outcomes[i];
-    emit(out,
-         "{'version':%s,'instances':[{'model':%s,'pid':%d,'state':%s,'active':%d,'restarts':0,'served':", RIDGE_VERSION,
-         served->id, instance->pid, states[instance->state], instance->n_tickets);
-    buf_printf(out, "%" PRId64, n_ended);
-    emit(out, ",'device':%s,'context':%d,'parallel':%d}]}", capacity->device, capacity->context, capacity->slots);
+void page_metrics(const struct office *office, const struct served *named, struct buf *out) {
+    const struct pool *pool = office->pool;
+    struct metrics_page page = {0};
+    for (const struct served *served = pool->models; served < pool->models + pool->n; served++) {
+        struct engine_stats stats = fleet_stats(served->fleet);
+        metrics_page_add(&page, served->offer->id, &served->metrics, &stats);
+    }
+    metrics_page_finish(&page, pool->n == 1 ? pool->models->offer->id : "", office->journal.statuses, out);
 }
 
 /* OpenAI's members, then Anthropic's, then vLLM's. */
-void page_model(const struct served *served, struct buf *out) {
+void page_model(const struct office *office, const struct served *named, struct buf *out) {
     char date[32];
-    strftime(date, sizeof date, "%FT%TZ", gmtime_r(&(time_t){served->created}, &(struct tm){0}));
-    emit(out, "{'id':%s,'object':'model','owned_by':'ridge','created':", served->id);
-    buf_printf(out, "%" PRId64, served->created);
+    strftime(date, sizeof date, "%FT%TZ", gmtime_r(&(time_t){office->opened}, &(struct tm){0}));
+    emit(out, "{'id':%s,'object':'model','owned_by':'ridge','created':%l", named->offer->id, office->opened);
     emit(out, ",'type':'model','created_at':%s,'display_name':%s,'max_input_tokens':%d,'max_model_len':%d}", date,
-         served->id, served->capacity.context, served->capacity.context);
+         named->offer->id, named->capacity.context, named->capacity.context);
 }
 
-void page_models(const struct served *served, struct buf *out) {
+void page_models(const struct office *office, const struct served *named, struct buf *out) {
+    const struct pool *pool = office->pool;
     emit(out, "{'object':'list','data':[");
-    page_model(served, out);
-    emit(out, "],'has_more':false,'first_id':%s,'last_id':%s}", served->id, served->id);
+    for (int i = 0; i < pool->n; i++) {
+        if (i) emit(out, ",");
+        page_model(office, &pool->models[i], out);
+    }
+    emit(out, "],'has_more':false,'first_id':%s,'last_id':%s}", pool->n ? pool->models[0].offer->id : NULL,
+         pool->n ? pool->models[pool->n - 1].offer->id : NULL);
 }
 
 bool service_tokenize(const struct served *served, json *body, struct buf *out, struct refusal *refusal) {
@@ -50,7 +46,7 @@ bool service_tokenize(const struct served *served, json *body, struct buf *out, 
     bool framed = false;
     struct tokens tokens = {0};
     bool ok = json_read_bool(body, "add_special", &framed, &refusal->why) &&
-              tokenizer_encode(served->codec->tokenizer, json_str(content), framed, &tokens, &refusal->why);
+              tokenizer_encode(served->llm->codec->tokenizer, json_str(content), framed, &tokens, &refusal->why);
     emit(out, "{'tokens':[");
     for (int i = 0; i < tokens.n; i++) emit(out, i ? ",%d" : "%d", tokens.ids[i]);
     emit(out, "]}");
@@ -62,7 +58,8 @@ bool service_detokenize(const struct served *served, json *body, struct buf *out
     struct tokens tokens = {0};
     struct buf text = {.cap = PROMPT_MAX_BYTES};
     bool ok = read_token_ids(json_get(body, "tokens"), "tokens", served->capacity.vocabulary, &tokens, &refusal->why);
-    for (int i = 0; ok && i < tokens.n; i++) buf_add(&text, tokenizer_piece(served->codec->tokenizer, tokens.ids[i]));
+    for (int i = 0; ok && i < tokens.n; i++)
+        buf_add(&text, tokenizer_piece(served->llm->codec->tokenizer, tokens.ids[i]));
     if (text.overflow) ok = fail(&refusal->why, "tokens: their text is larger than the limit of %zu bytes", text.cap);
     if (ok) emit(out, "{'content':%q}", buf_str(&text));
     buf_free(&text);
@@ -76,4 +73,14 @@ bool service_apply_template(const struct served *served, json *body, struct buf 
     if (ok) emit(out, "{'prompt':%q}", buf_str(&order.job.prompt.text));
     order_free(&order);
     return ok;
+}
+
+bool service_load(const struct served *served, json *body, struct buf *out, struct refusal *refusal) {
+    emit(out, "{'success':true}");
+    return true;
+}
+
+bool command_unload(struct served *served, struct buf *out, struct refusal *refusal) {
+    emit(out, "{'success':true}");
+    return pool_unload(served, refusal);
 }

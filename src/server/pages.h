@@ -1,12 +1,16 @@
 /* The routes that are answered without the engine. Each appends the body of its reply. */
 #pragma once
 
-#include "server/served.h"
+#include "server/office.h"
 
-/* For a GET, on the event loop. */
-typedef void page_writer(const struct served *served, struct buf *out);
+/* For a GET, on the event loop. `named` is the model that the path names, if it names one. */
+typedef void page_writer(const struct office *office, const struct served *named, struct buf *out);
 page_writer page_health, page_metrics, page_status, page_models, page_model;
 
-/* For a POST, off the event loop. */
+/* For a POST, off the event loop, once its model is loaded. */
 typedef bool service_call(const struct served *served, json *body, struct buf *out, struct refusal *refusal);
-service_call service_tokenize, service_detokenize, service_apply_template;
+service_call service_tokenize, service_detokenize, service_apply_template, service_load;
+
+/* For a POST, on the event loop, whether its model is loaded or not. */
+typedef bool command_call(struct served *served, struct buf *out, struct refusal *refusal);
+command_call command_unload;

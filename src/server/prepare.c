@@ -72,9 +72,15 @@ static bool render(struct order *order, const struct codec *codec, struct error 
 }
 
 bool order_read(struct order *order, const struct served *served, json *body, struct refusal *refusal) {
+    const struct offer *offer = served->offer;
+    uint64_t seed = order->ask.options.sampling.seed;
+    order->ask.options.sampling = offer->sampling;
+    order->ask.options.sampling.seed = seed;
+    order->ask.options.max_tokens = offer->max_tokens;
     order->writer = order->dialect->open(body, &order->ask, refusal);
     if (!order->writer) return false;
-    if (order->ask.messages) return render(order, served->codec, &refusal->why);
+    if (order->ask.think == THINK_DEFAULT && !order->ask.effort) order->ask.think = offer->think;
+    if (order->ask.messages) return render(order, served->llm->codec, &refusal->why);
     return prompt_start_text(json_str(order->ask.prompt), &order->job.prompt, &refusal->why);
 }
 
@@ -92,7 +98,7 @@ static bool check_start(const struct served *served, struct str text, struct ref
     if (text.n < 2 * n) return true;
     struct str start = str_slice(text, 0, utf8_valid_length(str_slice(text, 0, n)));
     struct tokens tokens = {0};
-    bool ok = tokenizer_encode(served->codec->tokenizer, start, false, &tokens, &refusal->why);
+    bool ok = tokenizer_encode(served->llm->codec->tokenizer, start, false, &tokens, &refusal->why);
     free(tokens.ids);
     if (!ok || tokens.n < context + CUT_TOKENS) return ok;
     return refuse_length((int)((double)tokens.n * (double)text.n / (double)start.n), context, refusal);
@@ -103,7 +109,7 @@ static bool tokenize(struct order *order, const struct served *served, struct re
     if (json_object_is_type(order->ask.prompt, json_type_array))
         return read_token_ids(order->ask.prompt, "prompt", served->capacity.vocabulary, &prompt->tokens, &refusal->why);
     return (order->ask.kind == ASK_COUNT || check_start(served, buf_str(&prompt->text), refusal)) &&
-           prompt_tokenize(served->codec, prompt, &refusal->why);
+           prompt_tokenize(served->llm->codec, prompt, &refusal->why);
 }
 
 static void add_callable(json *callable, const json *tools, const char *only) {
@@ -146,6 +152,6 @@ bool order_finish(struct order *order, const struct served *served, struct refus
                                .min_tokens = ask->min_tokens};
     snprintf(job->steer.schema_field, sizeof job->steer.schema_field, "%s", ask->schema_field);
     if (ask->messages && served->capacity.recurrent && !served->cold)
-        prompt_find_checkpoint(served->codec, &order->chat, &job->prompt);
+        prompt_find_checkpoint(served->llm->codec, &order->chat, &job->prompt);
     return make_rules(ask, served->form, &job->steer.rules, &refusal->why);
 }

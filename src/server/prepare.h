@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "server/served.h"
+#include "server/pool/served.h"
 
 /* json-c takes about 100 bytes for a value and 800 for an object, so the size of a body alone is too loose a bound. */
 enum { BODY_MAX_VALUES = 1 << 20, BODY_MAX_OBJECTS = 1 << 17 };

@@ -1,14 +1,12 @@
 /* Which requests are let in, and what answers each. */
 #pragma once
 
-#include "server/crew.h"
 #include "server/guard.h"
-#include "server/served.h"
+#include "server/office.h"
 
 struct router {
     struct guard guard;
-    struct served *served;
-    struct crew *crew;
+    struct office office;
     int queue; /* requests that may wait for a slot */
     bool draining;
 };

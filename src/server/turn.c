@@ -3,53 +3,55 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "server/dialects/field.h"
+#include "server/pool/names.h"
 #include "server/prepare.h"
 
 enum { KEEP_ALIVE_SECONDS = 10 };
 
 struct turn {
     struct task task;
-    struct served *served;
+    struct office *office;
+    const struct handler *handler;
     struct exchange *exchange; /* not for the crew, and not once the task is unwanted */
     bool with_crew;
+    struct served *served; /* held, once the body has named it */
+    struct waiter waiter;
 
     /* What the crew reads and makes. */
-    service_call *service;
     struct evbuffer *text; /* of the body, until it is parsed */
     json *body;
     struct order order;
-    struct buf job; /* for the instance, until it is submitted */
-    bool prepared;
+    struct ticket ticket;
+    bool ok; /* if not: */
     struct refusal refusal;
 
     /* From its acceptance on. */
-    struct ticket ticket;
     struct reply *reply;
-    struct timings timings;
     struct event *keep_alive; /* only of a stream */
     struct buf out;           /* not yet handed to the exchange */
 };
 
 static void turn_free(struct turn *turn) {
-    turn->served->n_turns--;
-    ticket_cancel(&turn->ticket);
+    turn->office->n_turns--;
+    ticket_free(&turn->ticket);
     if (turn->text) evbuffer_free(turn->text);
     if (turn->keep_alive) event_free(turn->keep_alive);
     reply_free(turn->reply);
     order_free(&turn->order);
     json_object_put(turn->body);
-    buf_free(&turn->job);
     buf_free(&turn->out);
+    if (turn->served) pool_let_go(turn->served, &turn->waiter);
     free(turn);
 }
 
 /* ---- The reply ---- */
 
 static void tell(struct turn *turn, struct reply_event *event) {
-    event->model = turn->served->id;
+    event->model = turn->served->offer->id;
     event->prompt = turn->order.job.prompt.tokens.ids;
     event->n_prompt = turn->order.job.prompt.tokens.n;
-    event->timings = turn->timings;
+    event->timings = turn->ticket.timings;
     if (turn->reply) event->n_reasoning = reply_tally(turn->reply).n_reasoning;
     turn->order.dialect->write(turn->order.writer, event, &turn->out);
 }
@@ -69,13 +71,13 @@ static void send_rest(struct turn *turn) {
 }
 
 static void record(struct turn *turn, int status, enum outcome outcome, const char *ending) {
-    const struct timings *t = &turn->timings;
+    const struct timings *t = &turn->ticket.timings;
     metrics_add_reply(&turn->served->metrics, outcome, t, exchange_seconds(turn->exchange));
     char detail[256];
     snprintf(detail, sizeof detail, "%d prompt tokens (%d cached) in %.0f ms, %d generated at %.1f tok/s, %s",
              turn->order.job.prompt.tokens.n, t->cache_n, t->prompt_ms, t->predicted_n,
              t->predicted_ms > 0 ? 1e3 * (t->predicted_n - 1) / t->predicted_ms : 0, ending);
-    served_log(turn->served, turn->exchange, status, detail);
+    journal_add(&turn->office->journal, turn->exchange, status, detail);
 }
 
 /* `whole` is false if the reply was cut off. Tokens that the engine made after this one are not counted. */
@@ -103,13 +105,12 @@ static void on_part(void *context, enum reply_part part, struct str text) {
 
 /* Bytes stand in for the tokenizer of random weights, so most ids have no text, and a stream would say nothing. */
 static int spoken(const struct served *served, int token) {
-    return served->random_weights ? 'a' + token % 26 : token;
+    return served->llm->options.model.random_weights ? 'a' + token % 26 : token;
 }
 
 static void on_token(void *context, const struct token_event *token) {
     struct turn *turn = context;
-    const struct tokenizer *tokenizer = turn->served->codec->tokenizer;
-    turn->timings = token->timings;
+    const struct tokenizer *tokenizer = turn->served->llm->codec->tokenizer;
     bool whole = token->finish == FINISH_STOP;
     if (token->token >= 0) {
         metrics_add_token(&turn->served->metrics, &token->timings, exchange_seconds(turn->exchange));
@@ -131,7 +132,7 @@ static void on_silence(evutil_socket_t unused, short what, void *turn) {
 static void on_accepted(void *context) {
     struct turn *turn = context;
     const struct order *order = &turn->order;
-    turn->reply = reply_open(&(struct reply_setup){.tokenizer = turn->served->codec->tokenizer,
+    turn->reply = reply_open(&(struct reply_setup){.tokenizer = turn->served->llm->codec->tokenizer,
                                                    .prompt = buf_str(&order->job.prompt.text),
                                                    .raw = order->job.prompt.raw,
                                                    .rules = order->job.steer.rules,
@@ -156,78 +157,115 @@ static void on_failed(void *context, const struct refusal *refusal) {
         send_rest(turn);
         return;
     }
-    if (turn->reply) metrics_add_reply(&turn->served->metrics, OUTCOME_ERROR, &turn->timings, 0);
-    served_refuse(turn->served, turn->exchange, turn->order.dialect, refusal);
+    if (turn->reply) metrics_add_reply(&turn->served->metrics, OUTCOME_ERROR, &turn->ticket.timings, 0);
+    journal_refuse(&turn->office->journal, turn->exchange, turn->order.dialect, refusal);
     turn_free(turn);
 }
 
 static void on_hang_up(void *context) {
     struct turn *turn = context;
     if (turn->reply) record(turn, STATUS_HUNG_UP, OUTCOME_ABORT, "connection closed");
-    else served_log(turn->served, turn->exchange, STATUS_HUNG_UP, "connection closed");
+    else journal_add(&turn->office->journal, turn->exchange, STATUS_HUNG_UP, "connection closed");
     if (turn->with_crew) turn->task.unwanted = true;
     else turn_free(turn);
 }
 
 /* ---- Before it ---- */
 
+static void give_to_crew(struct turn *turn, void (*run)(struct task *task), void (*done)(struct task *task)) {
+    turn->task.run = run;
+    turn->task.done = done;
+    turn->with_crew = true;
+    crew_add(turn->office->crew, &turn->task);
+}
+
+/* Returns NULL if the turn ends here. */
+static struct turn *take_from_crew(struct task *task) {
+    struct turn *turn = (struct turn *)task;
+    turn->with_crew = false;
+    if (task->unwanted) turn_free(turn);
+    else if (!turn->ok) on_failed(turn, &turn->refusal);
+    else return turn;
+    return NULL;
+}
+
+static void answer_at_once(struct turn *turn) {
+    journal_add(&turn->office->journal, turn->exchange, 200, "");
+    send_rest(turn);
+}
+
 static bool prepare_order(struct turn *turn) {
     struct order *order = &turn->order;
     if (!order_read(order, turn->served, turn->body, &turn->refusal) ||
         !order_finish(order, turn->served, &turn->refusal))
         return false;
-    if (order->ask.kind == ASK_REPLY) wire_add_job(&turn->job, &order->job);
-    else {
+    if (order->ask.kind == ASK_COUNT) {
         tell(turn, &(struct reply_event){EVENT_START});
         tell(turn, &(struct reply_event){EVENT_END});
+        return true;
     }
+    wire_add_job(&turn->ticket.job, &order->job);
+    if (turn->served->routed_by_prefix) turn->ticket.prefix = prefix_of(&order->job.prompt.tokens);
     return true;
 }
 
 /* On a thread of the crew. */
 static void prepare(struct task *task) {
     struct turn *turn = (struct turn *)task;
+    service_call *service = turn->handler->service;
+    turn->ok = service ? service(turn->served, turn->body, &turn->out, &turn->refusal) : prepare_order(turn);
+}
+
+static void on_prepared(struct task *task) {
+    struct turn *turn = take_from_crew(task);
+    if (!turn) return;
+    if (turn->ticket.job.n) fleet_submit(turn->served->fleet, &turn->ticket);
+    else answer_at_once(turn);
+}
+
+static void on_loaded(void *turn, const struct refusal *refusal) {
+    if (refusal) on_failed(turn, refusal);
+    else give_to_crew(turn, prepare, on_prepared);
+}
+
+/* On a thread of the crew. */
+static void parse(struct task *task) {
+    struct turn *turn = (struct turn *)task;
     struct str text = {(const char *)evbuffer_pullup(turn->text, -1), evbuffer_get_length(turn->text)};
     turn->body = body_parse(text.n ? text : STR(""), &turn->refusal);
     evbuffer_free(turn->text);
     turn->text = NULL;
-    if (!turn->body) return;
-    turn->prepared =
-        turn->service ? turn->service(turn->served, turn->body, &turn->out, &turn->refusal) : prepare_order(turn);
+    struct field model;
+    turn->ok =
+        turn->body && field_member(&(struct field){turn->body}, "model", ABSENT | STRING, &model, &turn->refusal.why);
 }
 
-void turn_start(struct served *served, struct crew *crew, struct exchange *x, const struct dialect *dialect,
-                service_call *service) {
+static void on_parsed(struct task *task) {
+    struct turn *turn = take_from_crew(task);
+    if (!turn) return;
+    const char *name = json_object_get_string(json_get(turn->body, "model"));
+    struct served *served = pool_find(turn->office->pool, name, &turn->refusal);
+    command_call *command = turn->handler->command;
+    if (!served || (command && !command(served, &turn->out, &turn->refusal))) on_failed(turn, &turn->refusal);
+    else if (command) answer_at_once(turn);
+    else {
+        turn->served = served;
+        if (pool_hold(served, &turn->waiter)) on_loaded(turn, NULL);
+    }
+}
+
+void turn_start(struct office *office, struct exchange *x, const struct handler *handler) {
     struct turn *turn = allocate(1, sizeof *turn);
-    *turn = (struct turn){.task.run = prepare,
-                          .served = served,
+    *turn = (struct turn){.office = office,
+                          .handler = handler,
                           .exchange = x,
-                          .with_crew = true,
-                          .service = service,
+                          .waiter = {on_loaded, turn},
                           .text = evbuffer_new(),
-                          .order = order_of(dialect),
-                          .job.cap = SIZE_MAX,
-                          .ticket = {on_accepted, on_token, on_failed, turn},
+                          .order = order_of(handler->dialect),
+                          .ticket = {on_accepted, on_token, on_failed, turn, .job.cap = SIZE_MAX},
                           .out.cap = SIZE_MAX}; /* the context bounds it */
-    served->n_turns++;
+    office->n_turns++;
     evbuffer_add_buffer(turn->text, exchange_body(x));
     exchange_watch(x, on_hang_up, turn);
-    crew_add(crew, &turn->task);
-}
-
-void turn_resume(struct task *task) {
-    struct turn *turn = (struct turn *)task;
-    struct instance *instance = turn->served->instance;
-    turn->with_crew = false;
-    if (task->unwanted) turn_free(turn);
-    else if (!turn->prepared) on_failed(turn, &turn->refusal);
-    else if (!turn->job.n) {
-        served_log(turn->served, turn->exchange, 200, "");
-        send_rest(turn);
-    } else if (instance->state != INSTANCE_READY) {
-        on_failed(turn, &(struct refusal){REFUSED_UNAVAILABLE, instance->fault});
-    } else {
-        instance_submit(instance, &turn->ticket, buf_str(&turn->job));
-        buf_free(&turn->job);
-    }
+    give_to_crew(turn, parse, on_parsed);
 }

@@ -162,7 +162,6 @@ def test_a_failed_start_is_one_line(ridge, refusal, server):
     result = ridge("serve", TOY, "--port", 0, "--memory", "1M", "--device", "cpu", status=1)
     assert result.stderr.startswith("ridge: the model needs") and result.stderr.count("\n") == 1
     assert "--port" in refusal("serve", TOY, "--port", server.port)
-    assert "unexpected argument" in refusal("serve", TOY, TOY, status=2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -200,17 +199,6 @@ def test_the_worker_never_outlives_the_server(start_server):
         os.kill(worker, signal.SIGSTOP)
         server.process.kill()
         wait_until(lambda: is_gone(worker))
-
-
-def test_the_loss_of_the_worker_fails_requests_and_the_server(start_server):
-    with start_server(TOY, status=1) as server:
-        whole, stream = (server.send(COMPLETIONS, ENDLESS | {"stream": stream}) for stream in (False, True))
-        wait_until(lambda: load(server) == (2, 0))
-        os.kill(server.instance()["pid"], signal.SIGKILL)
-        assert whole.getresponse().status == 503
-        assert "signal 9" in list(events(stream.getresponse()))[-1]["error"]["message"]
-        server.process.wait(PATIENCE)
-        assert server.log().splitlines()[-1].startswith("ridge: the engine's process was ended by signal 9")
 
 
 def test_a_short_soak():

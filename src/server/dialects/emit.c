@@ -42,6 +42,7 @@ static void add_quoted(struct buf *out, struct str text) {
 
 static void add_converted(struct buf *out, char conversion, va_list *args) {
     if (conversion == 'd') buf_printf(out, "%d", va_arg(*args, int));
+    else if (conversion == 'l') buf_printf(out, "%lld", (long long)va_arg(*args, int64_t));
     else if (conversion == 'f') buf_printf(out, "%.9g", va_arg(*args, double));
     else if (conversion == 'q') add_quoted(out, va_arg(*args, struct str));
     else if (conversion == 'r') buf_add(out, va_arg(*args, struct str));

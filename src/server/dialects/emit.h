@@ -9,7 +9,7 @@
  *
  *   %d  an int                %s  a C string, quoted; or null for NULL
  *   %f  a finite double       %q  a struct str, quoted
- *                             %r  a struct str that is JSON already
+ *   %l  an int64_t            %r  a struct str that is JSON already
  *
  * In quoted text, bytes that are not UTF-8 become U+FFFD. */
 void emit(struct buf *out, const char *pattern, ...);

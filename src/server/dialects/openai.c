@@ -45,6 +45,9 @@ void openai_emit_error(struct buf *out, const struct refusal *refusal) {
         [REFUSED_KEY] = {"authentication_error", "invalid_api_key"},
         [REFUSED_ORIGIN] = {"permission_error"},
         [REFUSED_NOT_FOUND] = {"not_found_error"},
+        [REFUSED_MODEL] = {"invalid_request_error", "model_not_found"},
+        [REFUSED_CONFLICT] = {"invalid_request_error"},
+        [REFUSED_FATAL] = {"server_error", "engine_crashed"},
         [REFUSED_METHOD] = {"invalid_request_error"},
         [REFUSED_TOO_LARGE] = {"invalid_request_error", "request_too_large"},
         [REFUSED_BUSY] = {"rate_limit_error", "rate_limit_exceeded"},
@@ -54,7 +57,8 @@ void openai_emit_error(struct buf *out, const struct refusal *refusal) {
         emit(out, "{'message':'The maximum context length is %d tokens, reply included, and the prompt has %d'",
              refusal->context, refusal->prompt_tokens);
     else emit(out, "{'message':%s", refusal->why.text);
-    struct str param = refusal->kind == REFUSED_INVALID ? param_of(refusal->why.text) : STR("");
+    struct str param =
+        refusal->kind == REFUSED_INVALID || refusal->kind == REFUSED_MODEL ? param_of(refusal->why.text) : STR("");
     emit(out, ",'type':%s,'code':%s", kinds[refusal->kind].type, kinds[refusal->kind].code);
     if (param.n) emit(out, ",'param':%q}", param);
     else emit(out, ",'param':null}");

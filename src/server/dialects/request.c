@@ -53,12 +53,8 @@ static bool read_sampling(const struct field *body, struct sampling *s, struct e
 }
 
 bool read_generation(const struct field *body, struct ask *ask, struct error *err) {
-    struct field model;
     bool cache_prompt = true;
-    if (!field_member(body, "model", ABSENT | STRING, &model, err) ||
-        !field_bool(body, "cache_prompt", &cache_prompt, err))
-        return false;
-    ask->model = json_object_get_string(model.value);
+    if (!field_bool(body, "cache_prompt", &cache_prompt, err)) return false;
     ask->cold = !cache_prompt;
     return field_bool(body, "stream", &ask->stream, err) &&
            field_bool(body, "ignore_eos", &ask->options.ignore_eos, err) &&

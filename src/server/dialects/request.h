@@ -4,7 +4,7 @@
 #include "server/ask.h"
 #include "server/dialects/field.h"
 
-/* model, stream, and how tokens are drawn. Ranges are left to validate_sampling(), whose names are the same. */
+/* stream, and how tokens are drawn. Ranges are left to validate_sampling(), whose names are the same. */
 bool read_generation(const struct field *body, struct ask *ask, struct error *err);
 
 /* chat_template_kwargs, enable_thinking, reasoning_effort, reasoning, and the names of the thinking budget. */

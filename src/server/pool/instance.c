@@ -11,141 +11,278 @@
 #include "base/platform.h"
 #include "server/pool/worker.h"
 
-static void send_frame(struct instance *instance, enum frame_kind kind, int64_t job, struct str parts) {
-    struct buf frame = {.cap = SIZE_MAX};
-    wire_add_frame(&frame, kind, job, parts);
-    bufferevent_write(instance->writer, frame.p, frame.n);
-    buf_free(&frame);
+enum {
+    STALL_TICKS = 4,     /* silence is counted in ticks, so that time in which the server stood still too is left out */
+    STEADY_SECONDS = 10, /* a worker that lived this long was not lost in a loop of crashes */
+    FIRST_PAUSE_MS = 250,
+    LONGEST_PAUSE_MS = 30000,
+};
+
+static void ring(const struct instance *instance) {
+    event_active(instance->station->bell, 0, 0);
 }
 
-static void let_go(struct instance *instance, struct ticket *ticket) {
-    TAILQ_REMOVE(&instance->tickets, ticket, link);
-    instance->n_tickets--;
-    ticket->instance = NULL;
+static void set_timer(struct instance *instance, int64_t ms) {
+    event_add(instance->timer, &(struct timeval){ms / 1000, (int)(ms % 1000) * 1000});
 }
 
-static void fail_ticket(struct instance *instance, struct ticket *ticket, enum refusal_kind kind,
-                        const struct error *why) {
-    let_go(instance, ticket);
-    ticket->failed(ticket->context, &(struct refusal){kind, *why});
+static void await_tick(struct instance *instance) {
+    set_timer(instance, (int64_t)1000 * instance->station->stall_seconds / STALL_TICKS);
 }
 
-/* Waits for the process, and says how it ended unless that was well. */
-static bool reap(struct instance *instance, struct error *err) {
+static void note(const struct instance *instance, const char *what, const char *why) {
+    struct error line;
+    error_set(&line, "%s, replica %d: %s%s", instance->station->id, instance->replica, what, why);
+    instance->station->log(line.text);
+}
+
+/* Sends the frames, and releases them. */
+static void send_frames(struct instance *instance, struct buf *frames) {
+    bufferevent_write(instance->writer, frames->p, frames->n);
+    buf_free(frames);
+}
+
+/* ---- The end of a worker ---- */
+
+void instance_kill(struct instance *instance, const struct error *why) {
+    if (!instance->pid) return;
+    kill(instance->pid, SIGKILL);
+    if (!instance->fault.text[0]) instance->fault = *why;
+    instance->state = INSTANCE_STOPPING;
+    instance->claiming = false;
+    ring(instance);
+}
+
+void instance_dismiss(struct instance *instance) {
+    instance->dismissed = true;
+    if (instance->state == INSTANCE_READY) {
+        shutdown(bufferevent_getfd(instance->writer), SHUT_WR);
+        instance->state = INSTANCE_STOPPING;
+    } else {
+        instance_kill(instance, &(struct error){""});
+        instance->fault = (struct error){""};
+    }
+}
+
+/* Waits for the process, and says how it ended unless that is known or was asked for. */
+static void reap(struct instance *instance) {
     int status = 0;
     while (waitpid(instance->pid, &status, 0) < 0 && errno == EINTR) continue;
-    if (WIFSIGNALED(status))
-        return fail(err, "the engine's process was ended by signal %d (%s)", WTERMSIG(status),
-                    strsignal(WTERMSIG(status)));
-    return !WEXITSTATUS(status) || fail(err, "the engine's process ended with status %d", WEXITSTATUS(status));
+    instance->pid = 0;
+    event_free(instance->reader);
+    bufferevent_free(instance->writer);
+    free(instance->inbox.bytes);
+    instance->inbox = (struct inbox){0};
+
+    int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    if (instance->fault.text[0] || (instance->dismissed && (!status || signal == SIGKILL))) return;
+    if (signal)
+        error_set(&instance->fault, "the engine's process was ended by signal %d (%s)", signal, strsignal(signal));
+    else error_set(&instance->fault, "the engine's process ended with status %d", WEXITSTATUS(status));
 }
 
-static void take_loss(struct instance *instance) {
-    event_del(instance->reader);
-    struct error how = {"the engine's process has ended"};
-    reap(instance, &how);
-    if (!instance->fault.text[0]) instance->fault = how;
-    instance->state = INSTANCE_FAILED;
-    instance->stats = (struct engine_stats){.preemptions = instance->stats.preemptions};
-    while (instance->n_tickets)
-        fail_ticket(instance, TAILQ_FIRST(&instance->tickets), REFUSED_UNAVAILABLE, &instance->fault);
-    instance->changed(instance->context);
+/* The first restart is at once, and each further one in a row waits twice as long. */
+static void go_down(struct instance *instance) {
+    if (!instance->ready_since) instance->n_failed_starts++;
+    else if (clock_seconds() > instance->ready_since + STEADY_SECONDS) instance->n_setbacks = 0;
+    instance->state = INSTANCE_DOWN;
+    instance->claiming = false;
+    instance->stats = (struct engine_stats){0};
+    event_del(instance->timer);
+    ring(instance);
+    if (!instance->proven || instance->dismissed) return;
+    instance->setback = instance->fault;
+    int n = instance->n_setbacks++;
+    set_timer(instance, n ? MIN(FIRST_PAUSE_MS << MIN(n - 1, 16), LONGEST_PAUSE_MS) : 0);
+    note(instance, "restarting, because ", instance->fault.text);
 }
+
+/* ---- What a worker says ---- */
 
 /* The jobs that run are the oldest, so the search is short. */
 static void pass_to_ticket(struct instance *instance, struct frame *frame) {
     struct ticket *ticket = TAILQ_FIRST(&instance->tickets);
-    while (ticket && ticket->job != frame->job) ticket = TAILQ_NEXT(ticket, link);
+    while (ticket && ticket->id != frame->job) ticket = TAILQ_NEXT(ticket, link);
     if (!ticket) return; /* it was cancelled */
-    if (frame->kind == FRAME_ACCEPTED) ticket->accepted(ticket->context);
-    else if (frame->kind == FRAME_REFUSED) fail_ticket(instance, ticket, REFUSED_INVALID, wire_take(&frame->parts));
+    if (frame->kind == FRAME_ACCEPTED) ticket_accept(ticket);
+    else if (frame->kind == FRAME_REFUSED) ticket_fail(ticket, REFUSED_INVALID, wire_take(&frame->parts));
     else {
         const struct token_event *event = wire_take(&frame->parts);
-        if (event->finish) let_go(instance, ticket);
-        ticket->token(ticket->context, event);
+        if (event->finish) ticket->id = 0; /* there is nothing left to cancel */
+        if (ticket->crashes) ring(instance);
+        instance->n_setbacks = 0;
+        ticket_receive(ticket, event);
     }
+}
+
+static void take_claim(struct instance *instance, const struct claim *claim) {
+    if (instance->budget && !strcmp(claim->device, instance->claim.device)) {
+        instance_grant(instance, instance->share, instance->budget, NULL);
+        return;
+    }
+    instance->claim = *claim;
+    instance->claiming = true;
+    instance->share = instance->budget = 0;
+    ring(instance);
+}
+
+static void become_ready(struct instance *instance, const struct capacity *capacity) {
+    if (instance->proven) note(instance, "ready again on ", capacity->device);
+    instance->capacity = *capacity;
+    instance->state = INSTANCE_READY;
+    instance->proven = true;
+    instance->n_failed_starts = 0;
+    instance->ready_since = clock_seconds();
+    memset(&instance->seen, 0, sizeof instance->seen);
+    ring(instance);
+}
+
+static void take_stats(struct instance *instance, const struct engine_stats *stats) {
+    instance->station->metrics->preemptions += stats->preemptions - instance->stats.preemptions;
+    instance->stats = *stats;
 }
 
 static void take_frame(struct instance *instance, struct frame *frame) {
     switch (frame->kind) {
-    case FRAME_READY:
-        instance->capacity = *(const struct capacity *)wire_take(&frame->parts);
-        instance->state = INSTANCE_READY;
-        instance->changed(instance->context);
-        break;
-    case FRAME_FAULT: instance->fault = *(const struct error *)wire_take(&frame->parts); break;
-    case FRAME_STATS: instance->stats = *(const struct engine_stats *)wire_take(&frame->parts); break;
+    case FRAME_CLAIM: take_claim(instance, wire_take(&frame->parts)); break;
+    case FRAME_READY: become_ready(instance, wire_take(&frame->parts)); break;
+    case FRAME_FAULT: instance_kill(instance, wire_take(&frame->parts)); break; /* a broken device may hang its exit */
+    case FRAME_STATS: take_stats(instance, wire_take(&frame->parts)); break;
     default: pass_to_ticket(instance, frame);
     }
 }
 
+/* The socket closes only once the process has given up its memory, so the loop does not wait for that. */
 static void on_readable(evutil_socket_t socket, short what, void *context) {
     struct instance *instance = context;
-    if (!wire_receive(&instance->inbox, socket)) take_loss(instance);
-    for (struct frame frame; wire_next(&instance->inbox, &frame);) take_frame(instance, &frame);
+    instance->silent_ticks = 0;
+    if (!wire_receive(&instance->inbox, socket)) {
+        reap(instance);
+        go_down(instance);
+    }
+    for (struct frame frame; wire_next(&instance->inbox, &frame);)
+        if (instance->state != INSTANCE_STOPPING) take_frame(instance, &frame);
 }
 
-struct instance *instance_start(struct event_base *loop, const char *path, const struct runner_options *options,
-                                void (*changed)(void *context), void *context, struct error *err) {
+/* ---- The start of one ---- */
+
+static bool spawn(struct instance *instance, struct error *err) {
+    struct launch launch = instance->station->launch;
+    launch.replica = instance->replica;
+    /* A GPU that needs a while to recover is no reason to move to the CPU for good. */
+    if (instance->proven && device_is_auto(launch.options.device)) launch.options.device = instance->capacity.device;
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0) {
-        error_set(err, "cannot make a socket for the engine: %s", strerror(errno));
-        return NULL;
-    }
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0)
+        return fail(err, "cannot make a socket for the engine: %s", strerror(errno));
     for (int i = 0; i < 2; i++) evutil_make_socket_closeonexec(ends[i]);
-    int pid = platform_spawn_self((char *[]){"ridge", WORKER_COMMAND, NULL}, ends[1], STDIN_FILENO, err);
+    instance->pid = platform_spawn_self((char *[]){"ridge", WORKER_COMMAND, NULL}, ends[1], launch.weights_file, err);
     close(ends[1]);
-    if (!pid) {
+    if (!instance->pid) {
         close(ends[0]);
-        return NULL;
+        return false;
     }
     evutil_make_socket_nonblocking(ends[0]);
-    struct instance *instance = allocate(1, sizeof *instance);
-    *instance = (struct instance){.pid = pid,
-                                  .writer = bufferevent_socket_new(loop, ends[0], BEV_OPT_CLOSE_ON_FREE),
-                                  .reader = event_new(loop, ends[0], EV_READ | EV_PERSIST, on_readable, instance),
-                                  .changed = changed,
-                                  .context = context};
-    TAILQ_INIT(&instance->tickets);
-    event_add(instance->reader, NULL);
+    struct event_base *loop = event_get_base(instance->timer);
+    instance->writer = bufferevent_socket_new(loop, ends[0], BEV_OPT_CLOSE_ON_FREE);
     bufferevent_set_max_single_write(instance->writer, 1 << 20); /* the worker reads only between steps */
+    instance->reader = event_new(loop, ends[0], EV_READ | EV_PERSIST, on_readable, instance);
+    event_add(instance->reader, NULL);
 
-    struct buf parts = {.cap = SIZE_MAX};
-    wire_add_model(&parts, path, options);
-    send_frame(instance, FRAME_OPEN, 0, buf_str(&parts));
-    buf_free(&parts);
+    struct buf frames = {.cap = SIZE_MAX};
+    wire_add_launch(&frames, &launch);
+    send_frames(instance, &frames);
+    return true;
+}
+
+static void start(struct instance *instance) {
+    instance->state = INSTANCE_LOADING;
+    instance->fault = (struct error){""};
+    instance->ready_since = 0;
+    instance->silent_ticks = 0;
+    if (spawn(instance, &instance->fault)) await_tick(instance);
+    else go_down(instance);
+}
+
+static bool is_suspended(int pid) {
+    siginfo_t news = {0};
+    return waitid(P_PID, (id_t)pid, &news, WSTOPPED | WNOHANG | WNOWAIT) == 0 && news.si_pid;
+}
+
+/* A worker with jobs reports after every step. Loading may take any time, so there only a suspended one has stalled. */
+static void watch(struct instance *instance) {
+    bool owes_word = instance->n_tickets || instance->dismissed || is_suspended(instance->pid);
+    instance->silent_ticks = owes_word ? instance->silent_ticks + 1 : 0;
+    await_tick(instance);
+    if (instance->silent_ticks <= STALL_TICKS) return;
+    struct error why;
+    error_set(&why, "the engine made no progress for %d s (--stall)", instance->station->stall_seconds);
+    instance_kill(instance, &why);
+}
+
+static void on_timer(evutil_socket_t unused, short what, void *context) {
+    struct instance *instance = context;
+    if (instance->pid) watch(instance);
+    else if (!instance->dismissed) {
+        instance->n_restarts++;
+        instance->station->metrics->restarts++;
+        start(instance);
+    }
+}
+
+struct instance *instance_start(const struct station *station, int replica) {
+    struct instance *instance = allocate(1, sizeof *instance);
+    instance->station = station;
+    instance->replica = replica;
+    instance->timer = evtimer_new(event_get_base(station->bell), on_timer, instance);
+    TAILQ_INIT(&instance->tickets);
+    start(instance);
     return instance;
 }
 
-bool instance_stop(struct instance *instance, bool patient, struct error *err) {
-    if (!instance) return true;
+void instance_free(struct instance *instance) {
     assert(!instance->n_tickets);
-    bool ok = true;
-    if (instance->state == INSTANCE_READY && patient) {
-        shutdown(bufferevent_getfd(instance->writer), SHUT_RDWR);
-        ok = reap(instance, err);
-    } else if (instance->state != INSTANCE_FAILED) {
+    if (instance->pid) {
         kill(instance->pid, SIGKILL);
-        reap(instance, &instance->fault);
+        reap(instance);
     }
-    event_free(instance->reader);
-    bufferevent_free(instance->writer);
-    free(instance->inbox.bytes);
+    event_free(instance->timer);
     free(instance);
-    return ok;
 }
 
-void instance_submit(struct instance *instance, struct ticket *ticket, struct str job) {
-    assert(instance->state == INSTANCE_READY);
+/* ---- What it is told ---- */
+
+void instance_grant(struct instance *instance, size_t share, size_t budget, const struct error *refusal) {
+    instance->claiming = false;
+    instance->share = share;
+    instance->budget = budget;
+    struct buf frames = {.cap = SIZE_MAX};
+    if (refusal) wire_add_value(&frames, FRAME_DENIAL, 0, refusal, sizeof *refusal);
+    else wire_add_value(&frames, FRAME_GRANT, 0, &share, sizeof share);
+    send_frames(instance, &frames);
+}
+
+void instance_submit(struct instance *instance, struct ticket *ticket) {
+    assert(instance->state == INSTANCE_READY && !ticket->list);
     ticket->instance = instance;
-    ticket->job = ++instance->n_jobs;
-    TAILQ_INSERT_TAIL(&instance->tickets, ticket, link);
+    ticket->replica = instance->replica;
+    ticket->id = ++instance->last_id;
+    ticket->begun = ticket->timings;
+    ticket->list = &instance->tickets;
+    TAILQ_INSERT_TAIL(ticket->list, ticket, link);
     instance->n_tickets++;
-    send_frame(instance, FRAME_JOB, ticket->job, job);
+    prefixes_add(&instance->seen, &ticket->prefix);
+
+    struct buf frames = {.cap = SIZE_MAX};
+    wire_add_errand(&frames, ticket->id, buf_str(&ticket->job), &ticket->reply);
+    send_frames(instance, &frames);
 }
 
-void ticket_cancel(struct ticket *ticket) {
-    if (!ticket->instance) return;
-    send_frame(ticket->instance, FRAME_CANCEL, ticket->job, STR(""));
-    let_go(ticket->instance, ticket);
+void instance_release(struct instance *instance, struct ticket *ticket) {
+    ticket->instance = NULL;
+    instance->n_tickets--;
+    if (ticket->crashes) ring(instance);
+    if (!ticket->id || instance->state != INSTANCE_READY) return;
+    struct buf frames = {.cap = SIZE_MAX};
+    wire_add_frame(&frames, FRAME_CANCEL, ticket->id, STR(""));
+    send_frames(instance, &frames);
 }

@@ -1,51 +1,71 @@
-/* The server's hold on one worker process: jobs go in, and their events come back on the event loop. */
+/* The server's hold on one worker process and on those that succeed it: jobs go in, and their events come back on the
+ * event loop. A worker that has once been ready is started again whenever it dies, reports a fault or falls silent.
+ *
+ *     LOADING -> READY -> STOPPING -> DOWN -> LOADING ...
+ *
+ * It calls nobody but the owners of tickets. Whatever else happens, it rings a bell, and the pool comes to look. */
 #pragma once
 
 #include <event2/event.h>
-#include <sys/queue.h>
 
-#include "server/ask.h"
+#include "server/metrics.h"
+#include "server/pool/ticket.h"
 #include "server/pool/wire.h"
 
-/* A job's place with an instance. It hears `accepted` and then `token` until an event finishes it, or else `failed` at
- * any time. The instance has let go of it by the last of those calls. */
-struct ticket {
-    void (*accepted)(void *context);
-    void (*token)(void *context, const struct token_event *event);
-    void (*failed)(void *context, const struct refusal *refusal);
-    void *context;
-
-    struct instance *instance; /* NULL unless one holds it */
-    int64_t job;
-    TAILQ_ENTRY(ticket) link;
+/* What the replicas of a model have in common. */
+struct station {
+    const char *id; /* of the model, for the log */
+    struct launch launch;
+    int stall_seconds; /* how long a worker may be silent when it has work */
+    struct event *bell;
+    struct metrics *metrics;
+    void (*log)(const char *line);
 };
 
-enum instance_state { INSTANCE_LOADING, INSTANCE_READY, INSTANCE_FAILED };
+enum instance_state { INSTANCE_LOADING, INSTANCE_READY, INSTANCE_STOPPING, INSTANCE_DOWN };
 
 /* Others only read it. */
 struct instance {
+    const struct station *station;
+    int replica;
     enum instance_state state;
-    int pid;
-    struct capacity capacity; /* once it is ready */
+    bool proven;          /* it has been ready */
+    bool dismissed;       /* it will not be started again */
+    struct error fault;   /* why this worker stops; empty if it runs, or leaves as it was told to */
+    struct error setback; /* the last fault of any */
+    int n_restarts;
+    int n_setbacks;      /* ends in a row, with neither a token nor a long life between them */
+    int n_failed_starts; /* in a row */
+    int64_t n_served;
+
+    /* Its memory, which it keeps through restarts. */
+    struct claim claim;
+    bool claiming;        /* the worker waits for instance_grant() */
+    size_t share, budget; /* its own, or 0 for no bound; all of the device's, or 0 until it is granted */
+
+    int pid; /* 0 while it is down */
+    struct capacity capacity;
     struct engine_stats stats;
-    struct error fault; /* once it has failed */
-    int64_t n_jobs;     /* submitted so far */
+    struct prefixes seen;
+    struct tickets tickets; /* oldest first. Those of a worker that is gone wait here for the fleet */
     int n_tickets;
 
-    TAILQ_HEAD(, ticket) tickets;
+    int64_t last_id;
     struct bufferevent *writer; /* owns the socket */
-    struct event *reader;
+    struct event *reader, *timer;
     struct inbox inbox;
-    void (*changed)(void *context); /* told of each new state */
-    void *context;
+    int silent_ticks;
+    double ready_since; /* by clock_seconds() */
 };
 
-struct instance *instance_start(struct event_base *loop, const char *path, const struct runner_options *options,
-                                void (*changed)(void *context), void *context, struct error *err);
+struct instance *instance_start(const struct station *station, int replica); /* which outlives it */
+void instance_free(struct instance *instance);                               /* kills the worker, and waits for it */
 
-/* Ends the process and frees. A ready one may tidy up first if `patient`, and it is an error if it then fails. */
-bool instance_stop(struct instance *instance, bool patient, struct error *err); /* accepts NULL */
+/* Answers a claim. Given a `refusal`, the worker tries another device if it may, and otherwise fails. */
+void instance_grant(struct instance *instance, size_t share, size_t budget, const struct error *refusal);
 
-/* The instance must be ready. `job` is from wire_add_job(). */
-void instance_submit(struct instance *instance, struct ticket *ticket, struct str job);
-void ticket_cancel(struct ticket *ticket); /* it hears no more; does nothing unless an instance holds it */
+void instance_kill(struct instance *instance, const struct error *why); /* so that it is started again */
+void instance_dismiss(struct instance *instance);                       /* a ready worker may tidy up first */
+
+void instance_submit(struct instance *instance, struct ticket *ticket);  /* it must be ready */
+void instance_release(struct instance *instance, struct ticket *ticket); /* for ticket_recall() */

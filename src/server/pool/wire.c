@@ -10,6 +10,10 @@ struct header {
     uint64_t size; /* of the parts */
 };
 
+static size_t part_size(size_t bytes) {
+    return sizeof(uint64_t) + ROUND_UP(bytes, ALIGNMENT);
+}
+
 static void add_part(struct buf *out, const void *bytes, uint64_t size) {
     static const char padding[ALIGNMENT];
     buf_add(out, (struct str){(const char *)&size, sizeof size});
@@ -31,7 +35,7 @@ void wire_add_frame(struct buf *out, enum frame_kind kind, int64_t job, struct s
 }
 
 void wire_add_value(struct buf *out, enum frame_kind kind, int64_t job, const void *value, size_t size) {
-    add_header(out, (struct header){kind, job, sizeof(uint64_t) + ROUND_UP(size, ALIGNMENT)});
+    add_header(out, (struct header){kind, job, part_size(size)});
     add_part(out, value, size);
 }
 
@@ -57,21 +61,25 @@ bool wire_next(struct inbox *in, struct frame *frame) {
 /* NULL for an empty part. */
 const void *wire_take(struct str *parts) {
     const uint64_t *size = (const void *)parts->p;
-    *parts = str_slice(*parts, sizeof *size + ROUND_UP(*size, ALIGNMENT), parts->n);
+    *parts = str_slice(*parts, part_size(*size), parts->n);
     return *size ? size + 1 : NULL;
 }
 
-void wire_add_model(struct buf *parts, const char *path, const struct runner_options *options) {
-    add_part(parts, options, sizeof *options);
-    add_text(parts, options->device);
-    add_text(parts, path);
+void wire_add_launch(struct buf *out, const struct launch *launch) {
+    struct buf parts = {.cap = SIZE_MAX};
+    add_part(&parts, launch, sizeof *launch);
+    add_text(&parts, launch->path);
+    add_text(&parts, launch->options.device);
+    wire_add_frame(out, FRAME_OPEN, 0, buf_str(&parts));
+    buf_free(&parts);
 }
 
-const char *wire_take_model(struct str *parts, struct runner_options *options) {
-    *options = *(const struct runner_options *)wire_take(parts);
-    options->warn = NULL;
-    options->device = wire_take(parts);
-    return wire_take(parts);
+struct launch wire_take_launch(struct str *parts) {
+    struct launch launch = *(const struct launch *)wire_take(parts);
+    launch.path = wire_take(parts);
+    launch.options.device = wire_take(parts);
+    launch.options.warn = NULL;
+    return launch;
 }
 
 void wire_add_job(struct buf *parts, const struct job *job) {
@@ -84,6 +92,13 @@ void wire_add_job(struct buf *parts, const struct job *job) {
     add_part(parts, sampling->biases, sizeof *sampling->biases * sampling->n_biases);
     add_text(parts, steered && rules->tools ? json_text(rules->tools) : NULL);
     add_text(parts, steered && rules->schema ? json_text(rules->schema) : NULL);
+}
+
+void wire_add_errand(struct buf *out, int64_t id, struct str job, const struct tokens *reply) {
+    size_t size = sizeof(int) * reply->n;
+    add_header(out, (struct header){FRAME_JOB, id, job.n + part_size(size)});
+    buf_add(out, job);
+    add_part(out, reply->ids, size);
 }
 
 bool wire_job_is_steered(struct str parts) {
@@ -100,13 +115,23 @@ static json *take_json(struct str *parts) {
     return value;
 }
 
+/* Appends them, and returns how many there were. */
+static int take_tokens(struct str *parts, struct tokens *out) {
+    int n = (int)(*(const uint64_t *)(const void *)parts->p / sizeof(int));
+    const int *ids = wire_take(parts);
+    for (int i = 0; i < n; i++) tokens_add(out, ids[i]);
+    return n;
+}
+
 struct job wire_take_job(struct str *parts) {
     wire_take(parts);
     struct job job = *(const struct job *)wire_take(parts);
     job.prompt.text = (struct buf){0};
-    job.prompt.tokens.ids = (int *)wire_take(parts);
+    job.prompt.tokens = (struct tokens){0};
+    take_tokens(parts, &job.prompt.tokens);
     job.options.sampling.biases = wire_take(parts);
     job.steer.rules.tools = take_json(parts);
     job.steer.rules.schema = take_json(parts);
+    job.n_resumed = take_tokens(parts, &job.prompt.tokens);
     return job;
 }

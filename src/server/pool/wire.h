@@ -3,6 +3,8 @@
  *
  *     server                      worker
  *     OPEN                   ->
+ *                            <-   CLAIM, for each device that it tries
+ *     GRANT, or DENIAL       ->
  *                            <-   READY, or FAULT
  *     JOB                    ->
  *                            <-   REFUSED, or ACCEPTED and then a TOKEN for each event
@@ -13,10 +15,14 @@
 
 #include "engine/steer.h"
 #include "llm/llm.h"
+#include "server/pool/budget.h"
 
 enum frame_kind {
-    FRAME_OPEN,   /* from wire_add_model() */
-    FRAME_JOB,    /* from wire_add_job() */
+    FRAME_OPEN,   /* from wire_add_launch() */
+    FRAME_CLAIM,  /* struct claim */
+    FRAME_GRANT,  /* size_t, for struct engine_options */
+    FRAME_DENIAL, /* struct error */
+    FRAME_JOB,    /* from wire_add_errand() */
     FRAME_CANCEL, /* no parts */
     FRAME_READY,  /* struct capacity */
     FRAME_FAULT,  /* struct error */
@@ -30,6 +36,14 @@ struct frame {
     enum frame_kind kind;
     int64_t job;      /* or 0 */
     struct str parts; /* those that have not been taken */
+};
+
+/* What a worker is to load. */
+struct launch {
+    const char *path;
+    struct runner_options options;
+    int replica, n_replicas;
+    int weights_file; /* which it has inherited, for struct backend */
 };
 
 /* What a worker has made of its model. */
@@ -46,14 +60,18 @@ struct job {
     struct reply_options options;
     struct steer_options steer;
     bool cold;
+    int n_resumed; /* as in struct request; wire_take_job() sets it */
 };
 
 /* ---- Writing: to a buffer without a cap, since the limits on requests bound it ---- */
 
 void wire_add_frame(struct buf *out, enum frame_kind kind, int64_t job, struct str parts);
 void wire_add_value(struct buf *out, enum frame_kind kind, int64_t job, const void *value, size_t size); /* one part */
-void wire_add_model(struct buf *parts, const char *path, const struct runner_options *options);
+void wire_add_launch(struct buf *out, const struct launch *launch);
+
+/* A job is packed once, which takes a while, and sent with its reply so far to each instance that works on it. */
 void wire_add_job(struct buf *parts, const struct job *job);
+void wire_add_errand(struct buf *out, int64_t id, struct str job, const struct tokens *reply);
 
 /* ---- Reading ---- */
 
@@ -66,8 +84,8 @@ struct inbox {
 bool wire_receive(struct inbox *in, int socket);       /* one read; false once the other side has gone */
 bool wire_next(struct inbox *in, struct frame *frame); /* the frame is valid until the next wire_receive() */
 
-/* What these return points into the parts. A job's tools and schema are new, and the caller releases them. */
+/* What these return points into the parts. A job's tokens, tools and schema are new, and the caller releases them. */
 const void *wire_take(struct str *parts);
-const char *wire_take_model(struct str *parts, struct runner_options *options);
+struct launch wire_take_launch(struct str *parts);
 struct job wire_take_job(struct str *parts);
 bool wire_job_is_steered(struct str parts); /* if not, it has neither */

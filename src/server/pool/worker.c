@@ -26,12 +26,15 @@ struct errand {
 
     /* Until the engine has it. */
     struct buf parts;
+    struct tokens prompt;
     struct request request;
     bool refused;
     struct error why;
 };
 
 struct worker {
+    int weights_file;
+    int n_replicas; /* of the model on this device */
     struct llm *llm;
     struct steering *steering;
     struct crew *crew;
@@ -46,13 +49,8 @@ struct worker {
 static void errand_free(struct errand *errand) {
     TAILQ_REMOVE(&errand->worker->errands, errand, link);
     buf_free(&errand->parts);
+    free(errand->prompt.ids);
     free(errand);
-}
-
-static void discard(struct task *task) {
-    struct errand *errand = (struct errand *)task;
-    steer_free(errand->request.steer);
-    errand_free(errand);
 }
 
 static void pass_event(void *context, const struct token_event *event) {
@@ -70,7 +68,9 @@ static void make_request(struct task *task) {
     struct job job = wire_take_job(&parts);
     struct request *request = &errand->request;
     *request = llm_request(errand->worker->llm, &job.prompt, &job.options);
+    errand->prompt = job.prompt.tokens;
     request->cold = job.cold;
+    request->n_resumed = job.n_resumed;
     request->sink = pass_event;
     request->context = errand;
     if (steered) request->steer = steer_create(errand->worker->steering, &job.steer, &errand->why);
@@ -79,9 +79,18 @@ static void make_request(struct task *task) {
     json_object_put(job.steer.rules.schema);
 }
 
-static void start(struct worker *w, struct errand *errand) {
+static void start(struct task *task) {
+    struct errand *errand = (struct errand *)task;
+    struct worker *w = errand->worker;
+    if (task->unwanted) {
+        steer_free(errand->request.steer);
+        errand_free(errand);
+        return;
+    }
     if (!errand->refused) errand->id = engine_add(w->llm->runner->engine, &errand->request, &errand->why);
     buf_free(&errand->parts);
+    free(errand->prompt.ids);
+    errand->prompt.ids = NULL;
     w->urgent = true;
     if (errand->id) {
         wire_add_frame(&w->outbox, FRAME_ACCEPTED, errand->job, STR(""));
@@ -93,7 +102,7 @@ static void start(struct worker *w, struct errand *errand) {
 
 static void take_job(struct worker *w, const struct frame *frame) {
     struct errand *errand = allocate(1, sizeof *errand);
-    *errand = (struct errand){.task.run = make_request, .worker = w, .job = frame->job, .parts.cap = SIZE_MAX};
+    *errand = (struct errand){.task = {make_request, start}, .worker = w, .job = frame->job, .parts.cap = SIZE_MAX};
     TAILQ_INSERT_TAIL(&w->errands, errand, link);
     buf_add(&errand->parts, frame->parts);
     if (wire_job_is_steered(frame->parts)) {
@@ -101,7 +110,7 @@ static void take_job(struct worker *w, const struct frame *frame) {
         return;
     }
     make_request(&errand->task);
-    start(w, errand);
+    start(&errand->task);
 }
 
 static void cancel(struct worker *w, struct errand *errand) {
@@ -124,10 +133,7 @@ static void take_news(struct worker *w, bool wait) {
     struct pollfd sources[] = {{SOCKET, POLLIN}, {crew_descriptor(w->crew), POLLIN}};
     for (; !w->dismissed && poll(sources, COUNT(sources), wait ? -1 : 0) > 0; wait = false) {
         if (sources[0].revents) read_frames(w);
-        if (!sources[1].revents) continue;
-        struct task *task = crew_take(w->crew);
-        if (task->unwanted) discard(task);
-        else start(w, (struct errand *)task);
+        if (sources[1].revents) crew_collect(w->crew);
     }
 }
 
@@ -162,15 +168,54 @@ static bool serve(struct worker *w, struct error *err) {
     }
 }
 
+static bool await_frame(struct worker *w, struct frame *frame, struct error *err) {
+    while (!wire_next(&w->inbox, frame))
+        if (!wire_receive(&w->inbox, SOCKET)) return fail(err, "no server is listening");
+    return true;
+}
+
+static bool claim_memory(void *context, struct backend *backend, const struct program *program,
+                         struct engine_options *options, struct error *err) {
+    struct worker *w = context;
+    backend->weights_file = w->weights_file;
+    struct claim claim = claim_measure(backend, program, options, w->llm->options.engine.context, w->n_replicas);
+    wire_add_value(&w->outbox, FRAME_CLAIM, 0, &claim, sizeof claim);
+    send_outbox(w);
+    struct frame frame;
+    if (!await_frame(w, &frame, err)) return false;
+    const void *answer = wire_take(&frame.parts);
+    if (frame.kind == FRAME_GRANT) options->memory = *(const size_t *)answer;
+    else *err = *(const struct error *)answer;
+    return frame.kind == FRAME_GRANT;
+}
+
+/* Replicas take the GPUs in turn, unless they are told which. The caller frees the name. */
+static char *choose_device(struct worker *w, const struct launch *launch) {
+    const char *device = launch->options.device ? launch->options.device : "auto";
+    const char *gpu = launch->n_replicas > 1 ? platform_gpu() : NULL;
+    int n_gpus = gpu && (device_is_auto(device) || !strcmp(device, gpu)) ? platform_count_gpus() : 1;
+    w->n_replicas = launch->n_replicas;
+    if (n_gpus < 2) return format("%s", device);
+    int index = launch->replica % n_gpus;
+    w->n_replicas = DIV_UP(launch->n_replicas - index, n_gpus);
+    return format("%s:%d", gpu, index);
+}
+
 static bool load(struct worker *w, void (*warn)(const char *text), struct error *err) {
     struct frame frame;
-    while (!wire_next(&w->inbox, &frame))
-        if (!wire_receive(&w->inbox, SOCKET)) return fail(err, "no server is listening");
-    struct llm_options options = {.template_file = CHAT_NO_TEMPLATE};
-    const char *path = wire_take_model(&frame.parts, &options.runner);
+    if (!await_frame(w, &frame, err)) return false;
+    struct launch launch = wire_take_launch(&frame.parts);
+    struct llm_options options = {launch.options, CHAT_NO_TEMPLATE};
+    char *device = choose_device(w, &launch);
+    options.runner.device = device;
     options.runner.warn = warn;
-    w->llm = llm_open(path, &options, err);
-    return w->llm && llm_start(w->llm, err);
+    options.runner.consult = claim_memory;
+    options.runner.context = w;
+    w->weights_file = launch.weights_file;
+    w->llm = llm_open(launch.path, &options, err);
+    bool ok = w->llm && llm_start(w->llm, err);
+    free(device);
+    return ok;
 }
 
 static bool get_ready(struct worker *w, struct error *err) {
@@ -201,7 +246,7 @@ bool worker_run(void (*warn)(const char *text)) {
     }
     for (struct errand *errand = TAILQ_FIRST(&w.errands); errand; errand = TAILQ_NEXT(errand, link))
         errand->task.unwanted = true;
-    crew_free(w.crew, discard);
+    crew_free(w.crew);
     if (w.llm) { /* the engine's requests use the steering, which uses the tokenizer */
         runner_close(w.llm->runner);
         w.llm->runner = NULL;

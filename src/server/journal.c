@@ -1,4 +1,4 @@
-#include "server/served.h"
+#include "server/journal.h"
 
 #include <stdio.h>
 
@@ -10,26 +10,28 @@ static const struct {
     [REFUSED_KEY] = {401, "wrong key"},           [REFUSED_ORIGIN] = {403, "foreign host or origin"},
     [REFUSED_NOT_FOUND] = {404, "no such route"}, [REFUSED_METHOD] = {405, "wrong method"},
     [REFUSED_TOO_LARGE] = {413, "too large"},     [REFUSED_BUSY] = {429, "queue full"},
-    [REFUSED_UNAVAILABLE] = {503, "unavailable"},
+    [REFUSED_UNAVAILABLE] = {503, "unavailable"}, [REFUSED_MODEL] = {404, "no such model"},
+    [REFUSED_CONFLICT] = {409, "in use"},         [REFUSED_FATAL] = {500, "crashes the engine"},
 };
 
-void served_log(struct served *served, const struct exchange *x, int status, const char *detail) {
-    served->metrics.statuses[status]++;
+void journal_add(struct journal *journal, const struct exchange *x, int status, const char *detail) {
+    journal->statuses[status]++;
     char line[512];
     snprintf(line, sizeof line, "%.80s %d in %.3f s%s%s", exchange_path(x), status, exchange_seconds(x),
              *detail ? ": " : "", detail);
     for (char *c = line; *c; c++)
         if (*c < ' ' || *c > '~') *c = '?';
-    served->log(line);
+    journal->log(line);
 }
 
-void served_refuse(struct served *served, struct exchange *x, const struct dialect *dialect,
-                   const struct refusal *refusal) {
+void journal_refuse(struct journal *journal, struct exchange *x, const struct dialect *dialect,
+                    const struct refusal *refusal) {
     int status = refusals[refusal->kind].status;
-    served_log(served, x, status, refusals[refusal->kind].detail);
+    journal_add(journal, x, status, refusals[refusal->kind].detail);
     if (refusal->kind == REFUSED_KEY) exchange_add_header(x, "WWW-Authenticate", "Bearer");
     if (refusal->kind == REFUSED_BUSY || refusal->kind == REFUSED_UNAVAILABLE)
         exchange_add_header(x, "Retry-After", "1");
+    if (refusal->kind == REFUSED_FATAL) exchange_add_header(x, "X-Should-Retry", "false"); /* for both SDKs */
     struct buf body = {.cap = SIZE_MAX};
     dialect->refuse(refusal, &body);
     exchange_reply(x, status, HTTP_JSON, buf_str(&body));

@@ -1,0 +1,66 @@
+#include "cli/catalogue.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "cli/progress.h"
+#include "server/pool/names.h"
+
+struct offer *catalogue_find(const struct catalogue *c, const char *name) {
+    for (int i = 0; i < c->n; i++)
+        if (offer_has_name(&c->offers[i], name)) return &c->offers[i];
+    return NULL;
+}
+
+/* Takes both texts over. */
+static struct offer *add_offer(struct catalogue *c, const char *id, const char *path) {
+    RESERVE(c->offers, c->room, c->n + 1);
+    struct offer *offer = &c->offers[c->n++];
+    *offer = c->usual;
+    offer->id = id;
+    offer->path = path;
+    return offer;
+}
+
+/* A hub id as it is, and a path by its last component. The caller frees it. */
+static char *model_id(const char *name) {
+    if (!file_exists(name)) return format("%s", name);
+    int end = (int)strlen(name);
+    while (end > 1 && name[end - 1] == '/') end--;
+    int begin = end;
+    while (begin > 0 && name[begin - 1] != '/') begin--;
+    return format("%.*s", end - begin, name + begin);
+}
+
+struct offer *catalogue_add(struct catalogue *c, const char *model, struct error *err) {
+    enum hub_need need = c->usual.load.runner.model.random_weights ? HUB_SETTINGS : HUB_WEIGHTS;
+    char *path = resolve_with_progress(model, (struct hub_options){.need = need}, err);
+    if (!path) return NULL;
+    char *id = model_id(model);
+    struct offer *twin = catalogue_find(c, id);
+    if (!twin) return add_offer(c, id, path);
+    bool same = !strcmp(twin->path, path);
+    if (!same) error_set(err, "%s and %s would both be called %s; link one under another name", twin->path, path, id);
+    free(id);
+    free(path);
+    return same ? twin : NULL;
+}
+
+static void add_if_it_runs(void *context, const struct hub_model *model) {
+    struct error ignored;
+    if (model->complete && model_check_config(model->folder, &ignored))
+        add_offer(context, format("%s", model->id), format("%s", model->folder));
+}
+
+bool catalogue_add_cached(struct catalogue *c, struct error *err) {
+    return hub_list(add_if_it_runs, c, err);
+}
+
+void catalogue_free(struct catalogue *c) {
+    for (int i = 0; i < c->n; i++) {
+        free((void *)c->offers[i].id);
+        free((void *)c->offers[i].path);
+    }
+    free(c->offers);
+    buf_free(&c->settings);
+}

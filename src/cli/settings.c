@@ -1,0 +1,153 @@
+#include "cli/settings.h"
+
+#include <limits.h>
+#include <strings.h>
+
+enum { VERSION = 1, MAX_BYTES = 1 << 20 };
+
+struct reader {
+    struct catalogue *catalogue;
+    bool versioned;
+    struct offer *offer; /* of the section that is being read */
+};
+
+/* These cut the text up in place. */
+
+static char *trim(char *text) {
+    text += strspn(text, " \t");
+    text[str_trim_end(str_of(text)).n] = 0;
+    return text;
+}
+
+static char *unquote(char *text) {
+    text = trim(text);
+    size_t n = strlen(text);
+    if (n < 2 || !strchr("\"'", *text) || text[n - 1] != *text) return text;
+    text[n - 1] = 0;
+    return text + 1;
+}
+
+/* A comment starts a line or follows a space, outside quotes. */
+static char *without_comment(char *line) {
+    bool quoted = false;
+    for (char *c = line; *c; c++) {
+        quoted ^= *c == '"';
+        if (quoted || !strchr("#;", *c) || (c > line && !ascii_is_space(c[-1]))) continue;
+        *c = 0;
+        break;
+    }
+    return trim(line);
+}
+
+static bool read_aliases(struct reader *r, char *list, struct error *err) {
+    struct offer *offer = r->offer;
+    for (char *name; (name = strsep(&list, ",[]"));) {
+        name = unquote(name);
+        const struct offer *owner = catalogue_find(r->catalogue, name);
+        if (!*name || owner == offer) continue;
+        if (owner) return fail(err, "alias \"%.80s\" is already a name of %s", name, owner->id);
+        if (offer->n_aliases == OFFER_MAX_ALIASES) return fail(err, "alias takes at most %d names", OFFER_MAX_ALIASES);
+        offer->aliases[offer->n_aliases++] = name;
+    }
+    return true;
+}
+
+static bool option_switch(const struct option *option, const char *text, struct error *err) {
+    static const char *const words[] = {"false", "true", "off", "on", "no", "yes"};
+    for (int i = 0; i < COUNT(words); i++) {
+        if (strcasecmp(text, words[i]) != 0) continue;
+        *(bool *)option->to = i % 2;
+        return true;
+    }
+    return fail(err, "true or false");
+}
+
+static bool option_think(const struct option *option, const char *text, struct error *err) {
+    bool on;
+    if (!option_switch(&(struct option){.to = &on}, text, err)) return fail(err, "on or off");
+    *(enum think *)option->to = on ? THINK_ON : THINK_OFF;
+    return true;
+}
+
+static bool fail_unknown(const char *key, const struct option *options, int n, struct error *err) {
+    error_set(err, "unknown key \"%.80s\"; a model takes alias", key);
+    for (int i = 0; i < n; i++) error_set(err, "%s, %s", err->text, options[i].name + 2);
+    return false;
+}
+
+/* Whether the key is the option's name, in any case and maybe with underscores, as a request would spell it. */
+static bool is_key_of(const struct option *option, const char *key) {
+    const char *name = option->name + 2;
+    while (*key && (*key == '_' ? *name == '-' : !strncasecmp(key, name, 1))) key++, name++;
+    return !*key && !*name;
+}
+
+static bool read_setting(struct offer *o, const char *key, const char *value, struct error *err) {
+    struct sampling *s = &o->sampling;
+    const struct option options[] = {
+        {"--pinned", .read = option_flag, &o->pinned},
+        {"--think", .read = option_think, &o->think},
+        {"--max-tokens", .read = option_int, &o->max_tokens, 1, INT_MAX},
+        {"--temperature", .read = option_float, &s->temperature, 0, 100},
+        {"--top-k", .read = option_int, &s->top_k, 0, INT_MAX},
+        {"--top-p", .read = option_float, &s->top_p, 1e-6, 1},
+        {"--min-p", .read = option_float, &s->min_p, 0, 1},
+        {"--presence-penalty", .read = option_float, &s->presence_penalty, -2, 2},
+        {"--frequency-penalty", .read = option_float, &s->frequency_penalty, -2, 2},
+        {"--repetition-penalty", .read = option_float, &s->repetition_penalty, 0.01, 100},
+        OFFER_OPTIONS(*o),
+        MEMORY_OPTION(o->load.runner),
+    };
+    for (const struct option *option = options; option < options + COUNT(options); option++) {
+        if (!is_key_of(option, key)) continue;
+        struct error expected;
+        return (option->read == option_flag ? option_switch : option->read)(option, value, &expected) ||
+               fail(err, "%s takes %s, not \"%.80s\"", key, expected.text, value);
+    }
+    return fail_unknown(key, options, COUNT(options), err);
+}
+
+static bool read_section(struct reader *r, char *line, struct error *err) {
+    if (!str_ends(str_of(line), STR("]"))) return fail(err, "\"%.80s\" lacks its ]", line);
+    line[strlen(line) - 1] = 0;
+    const char *model = unquote(line + 1);
+    r->offer = catalogue_find(r->catalogue, model);
+    if (!r->offer) r->offer = catalogue_add(r->catalogue, model, err);
+    return r->offer;
+}
+
+static bool read_version(struct reader *r, const char *key, const char *value, struct error *err) {
+    int version;
+    if (strcasecmp(key, "version") != 0) return fail(err, "%.80s must come after a [MODEL] line", key);
+    r->versioned = option_int(&(struct option){.to = &version, VERSION, VERSION}, value, err);
+    return r->versioned || fail(err, "version is \"%.80s\", and this Ridge reads version %d", value, VERSION);
+}
+
+static bool read_line(struct reader *r, char *line, struct error *err) {
+    line = without_comment(line);
+    if (!*line) return true;
+    if (*line == '[' && !r->versioned)
+        return fail(err, "version is missing; start the file with version = %d", VERSION);
+    if (*line == '[') return read_section(r, line, err);
+    char *key = trim(strsep(&line, "="));
+    if (!line) return fail(err, "\"%.80s\" must be KEY = VALUE or [MODEL]", key);
+    if (!*trim(line)) return fail(err, "%.80s has no value", key);
+    if (!r->offer) return read_version(r, key, unquote(line), err);
+    if (!strcasecmp(key, "alias")) return read_aliases(r, line, err);
+    return read_setting(r->offer, key, unquote(line), err);
+}
+
+bool settings_apply(const char *path, struct catalogue *c, struct error *err) {
+    c->settings.cap = MAX_BYTES;
+    if (!load_text(path, &c->settings, err)) return false;
+    struct reader reader = {c};
+    char *rest = c->settings.p;
+    for (int number = 1; rest; number++) {
+        char *line = rest;
+        rest = strpbrk(line, "\r\n");
+        if (rest && !strncmp(rest, "\r\n", 2)) *rest++ = 0;
+        if (rest) *rest++ = 0;
+        if (!read_line(&reader, line, err)) return fail_in(err, "%s, line %d", path, number);
+    }
+    return true;
+}

@@ -1,0 +1,30 @@
+/* The server's settings file. A section names a model, and most keys are the options of the same name:
+ *
+ *     version = 1
+ *
+ *     [Qwen/Qwen3.5-4B]
+ *     alias = coder, gpt-5.5   # a comment
+ *     context = 65536
+ */
+#pragma once
+
+#include "cli/catalogue.h"
+#include "cli/load.h"
+
+enum { MAX_PARALLEL = 512, MAX_CHUNK = 1 << 16 };
+
+/* Rows of an option table that fill `o`, a struct offer: what both the command line and the file may say. */
+/* clang-format off */
+#define OFFER_OPTIONS(o) \
+    {"--replicas", "N", "instances of each model, which spread over the GPUs or divide the cores (1)", option_int, \
+     &(o).replicas, 1, FLEET_MAX_REPLICAS}, \
+    {"--parallel", "N", "requests that an instance runs at once (up to 16 on a CPU, 32 on a GPU)", option_int, \
+     &(o).load.runner.engine.slots, 1, MAX_PARALLEL}, \
+    {"--chunk", "N", "prompt tokens computed between steps (64 on a CPU, 1024 on a GPU)", option_int, \
+     &(o).load.runner.engine.chunk_rows, 1, MAX_CHUNK}, \
+    {"--chat-template", "FILE", "a Jinja template to use instead of the model's", option_text, &(o).load.template_file}, \
+    LOAD_OPTIONS((o).load.runner)
+/* clang-format on */
+
+/* Applies the file to the catalogue, and adds the models that it lacks. An error names the line and the key. */
+bool settings_apply(const char *path, struct catalogue *c, struct error *err);

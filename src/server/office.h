@@ -1,0 +1,13 @@
+/* What every request of a server works with. It belongs to the event loop. */
+#pragma once
+
+#include "server/journal.h"
+#include "server/pool/pool.h"
+
+struct office {
+    struct pool *pool;
+    struct crew *crew;
+    struct journal journal;
+    int64_t opened; /* in seconds since 1970 */
+    int n_turns;    /* requests that are being prepared, waiting or running */
+};

@@ -1,0 +1,28 @@
+/* How much of a device's memory an instance gets. Only a worker opens a device, so it says what it could use, and loads
+ * nothing until the server has answered. A share does not depend on what else happens to be loaded, so a model has the
+ * same context each time. */
+#pragma once
+
+#include "engine/engine.h"
+
+/* Bytes of one instance, each with the weights. */
+struct claim {
+    char device[16];
+    size_t free; /* on the device */
+    size_t weights;
+    size_t least;   /* to run at all */
+    size_t usual;   /* for one long conversation */
+    size_t most;    /* for a whole context in every slot */
+    int n_replicas; /* of its model on this device */
+    bool shared;    /* they hold one copy of the weights */
+};
+
+/* `context_given` says that options->context is the user's wish, and not just the model's bound. */
+struct claim claim_measure(struct backend *backend, const struct program *program, const struct engine_options *options,
+                           bool context_given, int n_replicas);
+
+/* What the replicas on the device take together, if each has this share. */
+size_t claim_total(const struct claim *claim, size_t share);
+
+/* Each replica's share of a budget, which a model that is `alone` takes whole. It may be below claim->least. */
+size_t claim_share(const struct claim *claim, size_t budget, bool alone);

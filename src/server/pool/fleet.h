@@ -1,0 +1,29 @@
+/* The replicas of one model: which of them gets a ticket, and what becomes of the tickets of one that is lost.
+ *
+ * Those go on with whichever replica is ready first. A request may itself be what crashes the engine, so one that was
+ * in two crashes without a token between them is tried alone, and fails if that instance is lost too. */
+#pragma once
+
+#include "server/pool/instance.h"
+
+enum { FLEET_MAX_REPLICAS = 64 };
+
+struct fleet {
+    struct station station;
+    struct instance *instances[FLEET_MAX_REPLICAS];
+    int n;
+    int next;             /* whose turn it is */
+    struct tickets queue; /* those that no instance can take yet */
+};
+
+/* Starts station->launch.n_replicas workers. */
+struct fleet *fleet_start(const struct station *station, struct error *err);
+void fleet_free(struct fleet *fleet); /* kills what still runs; it must have no tickets; accepts NULL */
+
+void fleet_submit(struct fleet *fleet, struct ticket *ticket);
+void fleet_tend(struct fleet *fleet); /* whenever the bell has rung */
+
+/* Why it can serve nothing, if every replica keeps failing to start; or NULL. They go on trying. */
+const struct error *fleet_breakdown(const struct fleet *fleet);
+
+struct engine_stats fleet_stats(const struct fleet *fleet); /* its replicas' gauges together; accepts NULL */

@@ -1,0 +1,32 @@
+#include "server/pool/names.h"
+
+bool offer_has_name(const struct offer *offer, const char *name) {
+    for (int i = 0; i < offer->n_aliases; i++)
+        if (!strcmp(offer->aliases[i], name)) return true;
+    return !strcmp(offer->id, name);
+}
+
+static struct served *find_exactly(const struct pool *pool, const char *name) {
+    for (int i = 0; i < pool->n; i++)
+        if (offer_has_name(pool->models[i].offer, name)) return &pool->models[i];
+    return NULL;
+}
+
+static void refuse(const struct pool *pool, const char *name, struct refusal *refusal) {
+    struct buf known = {.cap = sizeof refusal->why.text - 256};
+    for (int i = 0; i < pool->n; i++) buf_printf(&known, "%s%s", i ? ", " : "", pool->models[i].offer->id);
+    const char *more = known.overflow ? ", and more that /v1/models lists" : "";
+    const char *list = pool->n ? buf_str(&known).p : "none; `ridge pull MODEL` downloads one for its next start";
+    refusal->kind = REFUSED_MODEL;
+    if (name) error_set(&refusal->why, "model: there is no \"%.100s\" here; this server has %s%s", name, list, more);
+    else error_set(&refusal->why, "model: it must be given; this server has %s%s", list, more);
+    buf_free(&known);
+}
+
+struct served *pool_find(const struct pool *pool, const char *name, struct refusal *refusal) {
+    struct served *found = name ? find_exactly(pool, name) : NULL;
+    if (!found) found = find_exactly(pool, ANY_NAME);
+    if (!found && pool->n && pool->models->offer->named && (!name || pool->n == 1)) found = pool->models;
+    if (!found) refuse(pool, name, refusal);
+    return found;
+}

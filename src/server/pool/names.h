@@ -1,0 +1,9 @@
+/* Which model a client means. */
+#pragma once
+
+#include "server/pool/pool.h"
+
+bool offer_has_name(const struct offer *offer, const char *name); /* as its id or an alias */
+
+/* No `name` means the first named model, and so does any name if that is the only one on offer. */
+struct served *pool_find(const struct pool *pool, const char *name, struct refusal *refusal);

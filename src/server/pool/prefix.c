@@ -1,0 +1,23 @@
+#include "server/pool/prefix.h"
+
+#include "base/random.h"
+
+struct prefix prefix_of(const struct tokens *prompt) {
+    struct prefix prefix = {.n = prompt->n / PREFIX_BLOCK};
+    prefix.hashes = allocate(prefix.n, sizeof *prefix.hashes);
+    uint64_t hash = 0;
+    for (int i = 0; i < prefix.n * PREFIX_BLOCK; i++)
+        prefix.hashes[i / PREFIX_BLOCK] = hash = random_bits(hash, (uint64_t)prompt->ids[i]);
+    return prefix;
+}
+
+void prefixes_add(struct prefixes *seen, const struct prefix *prefix) {
+    for (int i = 0; i < prefix->n; i++) seen->places[prefix->hashes[i] % PREFIX_PLACES] = prefix->hashes[i];
+}
+
+/* From the end, since a hash stands for all before it: a block that has lost its place hides nothing. */
+int prefixes_match(const struct prefixes *seen, const struct prefix *prefix) {
+    int n = prefix->n;
+    while (n && seen->places[prefix->hashes[n - 1] % PREFIX_PLACES] != prefix->hashes[n - 1]) n--;
+    return n * PREFIX_BLOCK;
+}

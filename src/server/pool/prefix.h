@@ -1,0 +1,25 @@
+/* Which prompts an instance has lately been sent, to guess at what its cache holds. A wrong guess costs only time. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+enum {
+    PREFIX_BLOCK = 64,       /* tokens */
+    PREFIX_PLACES = 1 << 14, /* a million tokens, which is more than most caches hold */
+};
+
+/* A prompt: for each whole block, a hash of all tokens up to its end. Release `hashes` with free(). */
+struct prefix {
+    uint64_t *hashes;
+    int n;
+};
+
+struct prefix prefix_of(const struct tokens *prompt);
+
+/* Start from {0}. A newer hash takes the place of an older one. */
+struct prefixes {
+    uint64_t places[PREFIX_PLACES];
+};
+
+void prefixes_add(struct prefixes *seen, const struct prefix *prefix);
+int prefixes_match(const struct prefixes *seen, const struct prefix *prefix); /* the most tokens that it has seen */

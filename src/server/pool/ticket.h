@@ -1,0 +1,40 @@
+/* A job's place in the pool. It keeps all that another instance needs to go on with the reply. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "server/ask.h"
+#include "server/pool/prefix.h"
+
+TAILQ_HEAD(tickets, ticket);
+
+/* Its owner hears `accepted` and then `token` until an event finishes it, or else `failed` at any time. It hears of one
+ * reply, however many instances had a hand in it, and frees the ticket within the last of those calls. */
+struct ticket {
+    void (*accepted)(void *context);
+    void (*token)(void *context, const struct token_event *event);
+    void (*failed)(void *context, const struct refusal *refusal);
+    void *context;
+    struct buf job;       /* from wire_add_job() */
+    struct prefix prefix; /* empty unless it is to be routed by it */
+
+    struct tickets *list;      /* that it is in: an instance's, a fleet's queue, or NULL */
+    struct instance *instance; /* NULL unless one holds it */
+    int64_t id;                /* with that instance */
+    int replica;               /* of the last instance that held it */
+    TAILQ_ENTRY(ticket) link;
+
+    bool started;           /* it has been accepted once */
+    struct tokens reply;    /* so far */
+    struct timings timings; /* likewise */
+    struct timings begun;   /* as they were when this instance took it */
+    int crashes;            /* that it has been in since its last token */
+};
+
+void ticket_free(struct ticket *ticket); /* cancels it if need be, and releases what it holds */
+
+/* For the pool. */
+void ticket_recall(struct ticket *ticket); /* out of its list, and its instance stops working on it */
+void ticket_fail(struct ticket *ticket, enum refusal_kind kind, const struct error *why);
+void ticket_accept(struct ticket *ticket);
+void ticket_receive(struct ticket *ticket, const struct token_event *event);
