@@ -82,7 +82,6 @@ class Server:
             wait_until(lambda: self.process.poll() is not None or " is ready on " in self.log() or not model)
             if self.process.poll() is not None:
                 raise RuntimeError(self.log())
-            wait_until(lambda: self.request("/health").status == 200)  # there may be more to load
 
     def __enter__(self) -> "Server":
         return self
