@@ -3,9 +3,11 @@
 #include <immintrin.h>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #include "backend/cpu/kernels.h"
 

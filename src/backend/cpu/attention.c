@@ -2,8 +2,12 @@
  * columns are, so a tile of queries (some rows' heads that share a KV head) reads each of them once.
  *
  * The context is cut into segments at fixed positions. Each gives a softmax of its own, and these are merged in order.
- * Whether one thread does a tile's segments or many share them, the arithmetic is therefore the same. */
-#include "backend/cpu/cpu.h"
+ * Whether one thread does a tile's segments or many share them, the arithmetic is therefore the same.
+ *
+ * A row that sees only the indexer's blocks is a tile of its own, whose context is those blocks one after another. Each
+ * of its segments is first gathered into pages. */
+#include "backend/cpu/indexer.h"
+#include "backend/cpu/rope.h"
 
 enum {
     SEGMENT = 4 * PAGE_TOKENS,
@@ -26,16 +30,20 @@ struct partial {
 
 /* Rows of one span, for one KV head. */
 struct tile {
-    int first_row, rows, kv_head;
+    int first_row, rows;
+    int position;      /* of the first row, in what it sees */
+    const int *blocks; /* that it sees, or NULL for all */
+    int kv_head;
 };
 
 struct attention {
     const struct cpu *cpu;
-    const struct node *node;
+    const struct job *job;
     const struct attention_op *op;
     int group, tile_rows; /* query heads to a KV head; the most rows in a tile */
     int width;            /* head_dim, filled up to whole panels */
     size_t cached_bytes, partial_bytes;
+    struct index index;
 
     float *queries;     /* [kv_heads, the batch's rows, group, head_dim] */
     struct tile *tiles; /* those that one thread does alone */
@@ -49,11 +57,16 @@ struct attention {
 struct own {
     float *scores;         /* [a tile's queries, SEGMENT] */
     char *total, *segment; /* partials, [a tile's queries] */
-    float *key, *turns;    /* [head_dim] each; turns holds the cosines and then the sines */
+    float *key, *turns;    /* [head_dim] each */
+    char *gathered;        /* a segment's pages, with an indexer */
 };
 
-static struct attention describe(const struct cpu *c, const struct attention_op *op, struct arena *shared) {
-    struct attention a = {c, .op = op, .group = op->heads / op->kv_heads};
+static const struct layout HALVES = {.bits = 16, .floats = DTYPE_F16};
+
+static struct attention describe(const struct job *job, struct arena *shared) {
+    const struct cpu *c = job->cpu;
+    const struct attention_op *op = &job->node->op->attention;
+    struct attention a = {c, job, op, .group = op->heads / op->kv_heads};
     a.tile_rows = MAX(1, TILE_QUERIES / a.group);
     a.width = ROUND_UP(op->head_dim, c->kernels->panel);
     a.cached_bytes = sizeof(struct cached) + sizeof(uint16_t) * PAGE_TOKENS * (op->head_dim + a.width);
@@ -62,6 +75,7 @@ static struct attention describe(const struct cpu *c, const struct attention_op 
     a.queries = arena_take(shared, (size_t)c->limits.rows * op->heads * op->head_dim, sizeof(float));
     a.tiles = arena_take(shared, (size_t)c->limits.rows * op->kv_heads, sizeof *a.tiles);
     a.partials = arena_take(shared, (size_t)(1 + a.wave) * op->heads * a.tile_rows, a.partial_bytes);
+    a.index = index_lay_out(job, a.cached_bytes * op->kv_heads, shared);
     return a;
 }
 
@@ -72,6 +86,7 @@ static struct own lay_out_own(const struct attention *a, struct arena *arena) {
     own.segment = arena_take(arena, queries, a->partial_bytes);
     own.key = arena_take(arena, a->op->head_dim, sizeof(float));
     own.turns = arena_take(arena, a->op->head_dim, sizeof(float));
+    own.gathered = arena_take(arena, a->op->indexer.heads ? SEGMENT / PAGE_TOKENS : 0, a->cached_bytes);
     return own;
 }
 
@@ -81,14 +96,21 @@ static struct own own_of(const struct attention *a, int thread) {
 
 static struct needs needs(const struct cpu *c, const struct op *op) {
     struct arena shared = {0}, own = {0};
-    struct attention a = describe(c, &op->attention, &shared);
+    struct job job = {c, &(struct node){op}};
+    struct attention a = describe(&job, &shared);
     lay_out_own(&a, &own);
-    return (struct needs){.page = a.cached_bytes * a.op->kv_heads, .shared = shared.used, .own = own.used};
+    return (struct needs){
+        .page = a.index.page_at + a.index.page_bytes, .shared = shared.used, .own = MAX(own.used, a.index.own_bytes)};
 }
 
 static struct cached *cached_at(const struct attention *a, const struct span *s, int position, int kv_head) {
-    char *page = a->cpu->pages.at + a->cpu->needs.page * s->pages[position / PAGE_TOKENS];
-    return (struct cached *)(page + a->node->page_at + a->cached_bytes * kv_head);
+    return (struct cached *)(cpu_page(a->job, s, position) + a->cached_bytes * kv_head);
+}
+
+/* The first half of the key at a position in the page; the others follow a panel apart. */
+static uint16_t *key_of(const struct attention *a, struct cached *kv, int at) {
+    int lane = at % a->cpu->kernels->panel;
+    return kv->halves + (at - lane) * a->op->head_dim + lane;
 }
 
 static uint16_t *values_of(const struct attention *a, struct cached *kv) {
@@ -101,14 +123,6 @@ static float *queries_of(const struct attention *a, int kv_head, int row) {
 
 static struct partial *partial_at(const struct attention *a, char *partials, int query) {
     return (struct partial *)(partials + a->partial_bytes * query);
-}
-
-static void rotate(float *x, const float *turns, int pairs) {
-    for (int i = 0; i < pairs; i++) {
-        float first = x[i], second = x[pairs + i];
-        x[i] = first * turns[i] - second * turns[pairs + i];
-        x[pairs + i] = second * turns[i] + first * turns[pairs + i];
-    }
 }
 
 /* Writes x as f16, in runs of `run` halves that start `stride` apart. Returns the power of two that it was divided by
@@ -131,21 +145,17 @@ static void prepare_rows(void *context, int first, int end, int thread) {
     int d = op->head_dim, panel = c->kernels->panel;
     for (int row = first; row < end; row++) {
         int position = c->rows[row].position, at = position % PAGE_TOKENS;
-        for (int i = 0; i < op->rope_pairs; i++) {
-            float angle = (float)position * op->frequencies[i], cosine = cosf(angle), sine = sinf(angle);
-            own.turns[i] = cosine;
-            own.turns[op->rope_pairs + i] = sine;
-        }
+        rope_turns(op, position, own.turns);
         for (int head = 0; head < op->heads; head++) {
             float *q = queries_of(a, head / a->group, row) + head % a->group * d;
             cpu_normalize(c, q, cpu_view(c, op->q, row) + head * (d << op->gated), op->q_norm, d);
-            rotate(q, own.turns, op->rope_pairs);
+            rope_rotate(op, own.turns, q);
         }
         for (int head = 0; head < op->kv_heads; head++) {
             struct cached *kv = cached_at(a, c->rows[row].span, position, head);
             cpu_normalize(c, own.key, cpu_view(c, op->k, row) + head * d, op->k_norm, d);
-            rotate(own.key, own.turns, op->rope_pairs);
-            float scale = narrow(kv->halves + (at - at % panel) * d + at % panel, 1, panel, own.key, d);
+            rope_rotate(op, own.turns, own.key);
+            float scale = narrow(key_of(a, kv, at), 1, panel, own.key, d);
             kv->key_scales[at] = scale / sqrtf((float)d);
             kv->value_scales[at] = narrow(values_of(a, kv) + at * panel, panel, PAGE_TOKENS * panel,
                                           cpu_view(c, op->v, row) + head * d, d);
@@ -166,39 +176,65 @@ static void weigh(const struct kernels *k, float *scores, int seen, int n, struc
     memset(scores + seen, 0, sizeof *scores * (n - seen));
 }
 
-static void attend_segment(const struct attention *a, struct tile t, int segment, float *scores, char *partials) {
+/* Copies the block at `from_at` in one page to `to_at` in another. */
+static void copy_block(const struct attention *a, struct cached *to, int to_at, struct cached *from, int from_at) {
+    size_t panel = a->cpu->kernels->panel, end = a->op->head_dim * panel;
+    memcpy(to->key_scales + to_at, from->key_scales + from_at, sizeof(float) * INDEX_BLOCK);
+    memcpy(to->value_scales + to_at, from->value_scales + from_at, sizeof(float) * INDEX_BLOCK);
+    uint16_t *out = key_of(a, to, to_at), *in = key_of(a, from, from_at);
+    for (size_t i = 0; i < end; i += panel) memcpy(out + i, in + i, sizeof *in * INDEX_BLOCK);
+    out = values_of(a, to) + to_at * panel, in = values_of(a, from) + from_at * panel;
+    for (size_t i = 0; i < (size_t)a->width * PAGE_TOKENS; i += PAGE_TOKENS * panel)
+        memcpy(out + i, in + i, sizeof *in * INDEX_BLOCK * panel);
+}
+
+/* The page of what the tile sees, from `start` on, of which `n` positions matter. */
+static struct cached *page_seen(const struct attention *a, struct tile t, int start, int n, char *gathered) {
+    const struct span *s = a->cpu->rows[t.first_row].span;
+    if (!t.blocks) return cached_at(a, s, start, t.kv_head);
+    struct cached *page = (struct cached *)(gathered + start % SEGMENT / PAGE_TOKENS * a->cached_bytes);
+    for (int at = 0; at < n; at += INDEX_BLOCK) {
+        int position = t.blocks[(start + at) / INDEX_BLOCK] * INDEX_BLOCK;
+        copy_block(a, page, at, cached_at(a, s, position, t.kv_head), position % PAGE_TOKENS);
+    }
+    return page;
+}
+
+static void attend_segment(const struct attention *a, struct tile t, int segment, const struct own *own,
+                           char *partials) {
     const struct kernels *k = a->cpu->kernels;
-    struct row row = a->cpu->rows[t.first_row];
-    int start = segment * SEGMENT, n = MIN(SEGMENT, row.position + t.rows - start);
+    int start = segment * SEGMENT, n = MIN(SEGMENT, t.position + t.rows - start);
     int d = a->op->head_dim, queries = t.rows * a->group;
     assert(n > 0);
     struct cached *pages[SEGMENT / PAGE_TOKENS];
-    for (int at = 0; at < n; at += PAGE_TOKENS) pages[at / PAGE_TOKENS] = cached_at(a, row.span, start + at, t.kv_head);
+    for (int at = 0; at < n; at += PAGE_TOKENS)
+        pages[at / PAGE_TOKENS] = page_seen(a, t, start + at, MIN(PAGE_TOKENS, n - at), own->gathered);
+    float *scores = own->scores;
     memset(scores, 0, sizeof *scores * queries * SEGMENT);
     memset(partials, 0, a->partial_bytes * queries);
 
     for (int at = 0; at < n; at += PAGE_TOKENS) {
         struct bundle keys = {(char *)pages[at / PAGE_TOKENS]->halves, sizeof(uint16_t) * d * k->panel,
                               DIV_UP(MIN(PAGE_TOKENS, n - at), k->panel), d};
-        k->multiply_floats(DTYPE_F16, keys, queries_of(a, t.kv_head, t.first_row), d, queries,
+        k->multiply_floats(HALVES, keys, queries_of(a, t.kv_head, t.first_row), d, queries,
                            (struct sums){scores + at, SEGMENT});
     }
     for (int i = 0; i < queries; i++) {
-        int seen = row.position + i / a->group + 1 - start;
+        int seen = t.position + i / a->group + 1 - start;
         weigh(k, scores + i * SEGMENT, MAX(0, MIN(seen, n)), n, pages, partial_at(a, partials, i));
     }
     for (int at = 0; at < n; at += PAGE_TOKENS) {
         struct bundle values = {(char *)values_of(a, pages[at / PAGE_TOKENS]),
                                 sizeof(uint16_t) * PAGE_TOKENS * k->panel, a->width / k->panel,
                                 MIN(PAGE_TOKENS, n - at)};
-        k->multiply_floats(DTYPE_F16, values, scores + at, SEGMENT, queries,
+        k->multiply_floats(HALVES, values, scores + at, SEGMENT, queries,
                            (struct sums){partial_at(a, partials, 0)->mix, a->partial_bytes / sizeof(float)});
     }
 }
 
 static void merge(const struct attention *a, struct tile t, int segment, char *totals, char *partials) {
     if (!segment) return (void)memcpy(totals, partials, a->partial_bytes * t.rows * a->group);
-    int rows_before = MAX(0, segment * SEGMENT - a->cpu->rows[t.first_row].position);
+    int rows_before = MAX(0, segment * SEGMENT - t.position);
     for (int query = rows_before * a->group; query < t.rows * a->group; query++) {
         struct partial *all = partial_at(a, totals, query), *more = partial_at(a, partials, query);
         float top = MAX(all->top, more->top), keep = expf(all->top - top), take = expf(more->top - top);
@@ -213,22 +249,22 @@ static void finish(const struct attention *a, struct tile t, char *totals) {
     for (int query = 0; query < t.rows * a->group; query++) {
         int row = t.first_row + query / a->group, head = t.kv_head * a->group + query % a->group;
         const struct partial *all = partial_at(a, totals, query);
-        float *out = cpu_row(a->cpu, a->node->op->out, row) + head * d, inverse = 1 / all->total;
+        float *out = cpu_row(a->cpu, a->job->node->op->out, row) + head * d, inverse = 1 / all->total;
         for (int i = 0; i < d; i++) out[i] = all->mix[i] * inverse;
         if (a->op->gated) a->cpu->kernels->gate(out, out, cpu_view(a->cpu, a->op->q, row) + (2 * head + 1) * d, d);
     }
 }
 
-static int count_segments(const struct attention *a, struct tile t) {
-    return DIV_UP(a->cpu->rows[t.first_row].position + t.rows, SEGMENT);
+static int count_segments(struct tile t) {
+    return DIV_UP(t.position + t.rows, SEGMENT);
 }
 
 static void attend_tiles(void *context, int first, int end, int thread) {
     const struct attention *a = context;
     struct own own = own_of(a, thread);
     for (const struct tile *t = a->tiles + first; t < a->tiles + end; t++) {
-        for (int segment = 0; segment < count_segments(a, *t); segment++) {
-            attend_segment(a, *t, segment, own.scores, own.segment);
+        for (int segment = 0; segment < count_segments(*t); segment++) {
+            attend_segment(a, *t, segment, &own, own.segment);
             merge(a, *t, segment, own.total, own.segment);
         }
         finish(a, *t, own.total);
@@ -241,46 +277,64 @@ static char *wave_partials(const struct attention *a, int index, int kv_head) {
 
 static void attend_wave(void *context, int first, int end, int thread) {
     const struct attention *a = context;
-    float *scores = own_of(a, thread).scores;
+    struct own own = own_of(a, thread);
+    struct tile t = a->split;
     for (int task = first; task < end; task++) {
-        struct tile t = {a->split.first_row, a->split.rows, task % a->op->kv_heads};
+        t.kv_head = task % a->op->kv_heads;
         int i = task / a->op->kv_heads;
-        attend_segment(a, t, a->first_segment + i, scores, wave_partials(a, 1 + i, t.kv_head));
+        attend_segment(a, t, a->first_segment + i, &own, wave_partials(a, 1 + i, t.kv_head));
     }
 }
 
 static void merge_wave(void *context, int first, int end, int thread) {
     const struct attention *a = context;
-    for (struct tile t = {a->split.first_row, a->split.rows, first}; t.kv_head < end; t.kv_head++) {
+    struct tile t = a->split;
+    for (t.kv_head = first; t.kv_head < end; t.kv_head++) {
         char *totals = wave_partials(a, 0, t.kv_head);
         for (int i = 0; i < a->n_segments; i++)
             merge(a, t, a->first_segment + i, totals, wave_partials(a, 1 + i, t.kv_head));
-        if (a->first_segment + a->n_segments == count_segments(a, t)) finish(a, t, totals);
+        if (a->first_segment + a->n_segments == count_segments(t)) finish(a, t, totals);
     }
 }
 
 /* For every KV head. */
 static void attend_split(struct attention *a, struct tile rows) {
     a->split = rows;
-    for (a->first_segment = 0; a->first_segment < count_segments(a, rows); a->first_segment += a->wave) {
-        a->n_segments = MIN(a->wave, count_segments(a, rows) - a->first_segment);
+    for (a->first_segment = 0; a->first_segment < count_segments(rows); a->first_segment += a->wave) {
+        a->n_segments = MIN(a->wave, count_segments(rows) - a->first_segment);
         team_run(a->cpu->team, a->n_segments * a->op->kv_heads, attend_wave, a);
         team_run(a->cpu->team, a->op->kv_heads, merge_wave, a);
     }
 }
 
+/* The tile that starts at that row of a span. */
+static struct tile tile_at(const struct attention *a, int span, int row) {
+    const struct span *s = &a->cpu->spans[span];
+    struct tile t = {a->cpu->first_rows[span] + row, MIN(a->tile_rows, s->n_rows - row), s->pos + row};
+    int64_t dense_rows = index_dense_end(a->op) - t.position;
+    if (dense_rows > 0) return (struct tile){t.first_row, (int)MIN(t.rows, dense_rows), t.position};
+    int seen = a->op->indexer.budget * INDEX_BLOCK + (t.position + 1) % INDEX_BLOCK;
+    return (struct tile){t.first_row, 1, seen - 1, index_chosen(&a->index, t.first_row)};
+}
+
+void cpu_extend_pages(struct job *job) {
+    struct attention a = describe(job, ARENA_AT(job->cpu->shared));
+    team_run(a.cpu->team, a.cpu->n_rows, prepare_rows, &a);
+    index_add_keys(&a.index);
+}
+
 static void run(struct job *job) {
     const struct cpu *c = job->cpu;
-    struct attention a = describe(c, &job->node->op->attention, ARENA_AT(c->shared));
-    a.node = job->node;
-    team_run(c->team, c->n_rows, prepare_rows, &a);
+    struct attention a = describe(job, ARENA_AT(c->shared));
+    cpu_extend_pages(job);
+    index_choose(&a.index);
     int n_tiles = 0;
-    for (int i = 0; i < c->batch->n_spans; i++) {
-        const struct span *s = &c->batch->spans[i];
-        bool few_tiles = DIV_UP(s->n_rows, a.tile_rows) * a.op->kv_heads < 4 * c->threads;
-        for (int row = 0; row < s->n_rows; row += a.tile_rows) {
-            struct tile t = {c->first_rows[i] + row, MIN(a.tile_rows, s->n_rows - row), 0};
-            if (few_tiles && count_segments(&a, t) > 1) attend_split(&a, t);
+    for (int i = 0; i < c->n_spans; i++) {
+        bool few_tiles = DIV_UP(c->spans[i].n_rows, a.tile_rows) * a.op->kv_heads < 4 * c->threads;
+        for (int row = 0; row < c->spans[i].n_rows;) {
+            struct tile t = tile_at(&a, i, row);
+            row += t.rows;
+            if (few_tiles && count_segments(t) > 1) attend_split(&a, t);
             else
                 for (; t.kv_head < a.op->kv_heads; t.kv_head++) a.tiles[n_tiles++] = t;
         }

@@ -28,8 +28,16 @@ INLINE float lane_max(floats x) {
     return MAX(x[0], x[1]);
 }
 
-INLINE floats widen_f16(const void *halves) {
-    return _mm256_cvtph_ps(_mm_loadu_si128(halves));
+INLINE floats widen_f16(const void *at) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(at));
+}
+
+INLINE halves widen_bytes(const void *at) {
+    return (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(at));
+}
+
+INLINE words look_up(words table, words codes) {
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
 INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {

@@ -24,8 +24,16 @@ INLINE float lane_max(floats x) {
     return _mm512_reduce_max_ps(x);
 }
 
-INLINE floats widen_f16(const void *halves) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256(halves));
+INLINE floats widen_f16(const void *at) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(at));
+}
+
+INLINE halves widen_bytes(const void *at) {
+    return (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256(at));
+}
+
+INLINE words look_up(words table, words codes) {
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
 INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {

@@ -25,7 +25,7 @@ static void add_up(void *context, int first, int end, int thread) {
     struct probe *p = context;
     float sums[STREAMS * MAX_HEIGHT] = {0}; /* exact: none passes 2^24 */
     for (int i = first; i < end; i++)
-        p->kernels->multiply_floats(DTYPE_BF16, panels_bundle(&p->ones, i), p->x, 0, 1, (struct sums){.at = sums});
+        p->kernels->multiply_floats(p->ones.layout, panels_bundle(&p->ones, i), p->x, 0, 1, (struct sums){.at = sums});
     long sum = 0;
     for (int i = 0; i < COUNT(sums); i++) sum += (long)sums[i];
     p->sum += sum;

@@ -6,17 +6,44 @@
 #include "base/platform.h"
 #include "base/shared.h"
 
-enum { CHUNK_ROWS = 256 }; /* weights are read once for each patch of rows, so longer chunks save nothing */
+enum { CHUNK_ROWS = 256 };  /* weights are read once for each patch of rows, so longer chunks save nothing */
+enum { STATE_VERSION = 1 }; /* raise it with any change to pages, snapshots or rounding */
 
 static const struct op_calls *const op_calls[] = {
-    [OP_EMBED] = &cpu_embed,       [OP_LINEAR] = &cpu_linear, [OP_ATTENTION] = &cpu_attention,
-    [OP_DELTANET] = &cpu_deltanet, [OP_SELECT] = &cpu_select, [OP_SAMPLE] = &cpu_sample,
+    [OP_EMBED] = &cpu_embed,         [OP_LINEAR] = &cpu_linear,     [OP_EXPERTS] = &cpu_experts,
+    [OP_ATTENTION] = &cpu_attention, [OP_DELTANET] = &cpu_deltanet, [OP_MIX] = &cpu_mix,
+    [OP_NGRAM] = &cpu_ngram,         [OP_RECALL] = &cpu_recall,     [OP_JOIN] = &cpu_join,
+    [OP_SELECT] = &cpu_select,       [OP_SAMPLE] = &cpu_sample,
 };
 
-static void add_needs(struct needs *total, const struct cpu *c, const struct op *op) {
-    struct needs more = op_calls[op->kind]->needs ? op_calls[op->kind]->needs(c, op) : (struct needs){0};
-    *total = (struct needs){total->weights + more.weights, total->page + more.page, total->state + more.state,
-                            MAX(total->shared, more.shared), MAX(total->own, more.own)};
+void cpu_normalize(const struct cpu *c, float *out, const float *x, const float *weight, int n) {
+    if (!weight) return (void)memcpy(out, x, sizeof *x * n);
+    float factor = 1 / sqrtf(c->kernels->dot(x, x, n) / (float)n + c->program->epsilon);
+    for (int i = 0; i < n; i++) out[i] = x[i] * factor * weight[i];
+}
+
+const float *cpu_store_taps(const struct cpu *c, struct arena *weights, const float *conv, int channels) {
+    float *taps = arena_take(weights, (size_t)CONV_TAPS * channels, sizeof *taps);
+    for (int i = 0; taps && !c->repacked && i < channels * CONV_TAPS; i++)
+        taps[i % CONV_TAPS * channels + i / CONV_TAPS] = conv[i];
+    return taps;
+}
+
+/* Gives each op its share of everything. Returns the bytes of weights, which it loads once they are mapped. */
+static size_t lay_out_nodes(struct cpu *c) {
+    struct arena weights = {.base = c->weights.at};
+    struct needs sum = {0};
+    for (int i = 0; i < c->program->n_ops; i++) {
+        const struct op *op = &c->program->ops[i];
+        struct node *node = &c->nodes[i];
+        *node = (struct node){op, op_calls[op->kind], sum.page, sum.state, sum.snapshot};
+        if (node->calls->load) node->calls->load(c, node, &weights);
+        struct needs more = node->calls->needs ? node->calls->needs(c, op) : (struct needs){0};
+        sum = (struct needs){sum.page + more.page, sum.state + more.state, sum.snapshot + more.snapshot,
+                             MAX(sum.shared, more.shared), MAX(sum.own, more.own)};
+    }
+    c->needs = sum;
+    return weights.used;
 }
 
 static size_t lay_out_scratch(struct cpu *c) {
@@ -31,6 +58,8 @@ static size_t lay_out_scratch(struct cpu *c) {
     }
     c->shared = arena_take(&a, 1, c->needs.shared);
     c->own = arena_take(&a, c->threads, c->needs.own);
+    c->gains = arena_take(&a, (size_t)limits->rows * p->lanes, sizeof *c->gains);
+    c->draft_spans = arena_take(&a, limits->slots, sizeof *c->draft_spans);
     c->rows = arena_take(&a, limits->rows, sizeof *c->rows);
     c->first_rows = arena_take(&a, limits->slots, sizeof(int));
     c->out_rows = arena_take(&a, limits->out_rows, sizeof(int));
@@ -42,13 +71,17 @@ static size_t lay_out_scratch(struct cpu *c) {
 static struct footprint plan(struct cpu *c, const struct program *p, const struct limits *limits) {
     c->program = p;
     c->limits = *limits;
-    for (int i = 0; i < p->n_ops; i++) add_needs(&c->needs, c, &p->ops[i]);
-    return (struct footprint){c->needs.weights, lay_out_scratch(c), c->needs.state, c->needs.page};
+    c->nodes = allocate(p->n_ops, sizeof *c->nodes);
+    size_t weights = lay_out_nodes(c);
+    return (struct footprint){weights, lay_out_scratch(c), c->needs.state, c->needs.page, c->needs.snapshot};
 }
 
 static struct footprint footprint(struct backend *b, const struct program *p, const struct limits *limits) {
     const struct cpu *c = (struct cpu *)b;
-    return plan(&(struct cpu){.kernels = c->kernels, .threads = c->threads}, p, limits);
+    struct cpu trial = {.kernels = c->kernels, .threads = c->threads};
+    struct footprint size = plan(&trial, p, limits);
+    free(trial.nodes);
+    return size;
 }
 
 static bool map(struct mapping *m, size_t bytes, const char *what, struct error *err) {
@@ -68,46 +101,12 @@ static bool compile(struct backend *b, const struct program *p, const struct lim
     struct footprint size = plan(c, p, limits);
     if (!map_weights(c, size.weights, err) || !map(&c->scratch, size.scratch, "scratch", err) ||
         !map(&c->states, size.state * limits->slots, "recurrent state", err) ||
+        !map(&c->snapshots, size.snapshot * limits->snapshots, "snapshots", err) ||
         !map(&c->pages, size.page * limits->pages, "KV pages", err))
         return false;
     lay_out_scratch(c);
-    c->nodes = allocate(p->n_ops, sizeof *c->nodes);
-    struct needs before = {0};
-    for (int i = 0; i < p->n_ops; add_needs(&before, c, &p->ops[i++])) {
-        const struct op *op = &p->ops[i];
-        c->nodes[i] =
-            (struct node){op, c->weights.at + before.weights, .page_at = before.page, .state_at = before.state};
-        if (op_calls[op->kind]->load) op_calls[op->kind]->load(c, &c->nodes[i]);
-    }
+    lay_out_nodes(c);
     return !b->weights_file || c->repacked || shared_publish(b->weights_file, c->weights.at, size.weights, err);
-}
-
-static void begin_step(struct cpu *c, const struct batch *batch) {
-    c->batch = batch;
-    c->n_rows = c->n_out = 0;
-    for (int i = 0; i < batch->n_spans; i++) {
-        const struct span *s = &batch->spans[i];
-        const int *tokens = s->tokens ? s->tokens : &c->last_sampled[s->slot];
-        memcpy(cpu_tokens(c, s->slot) + s->pos, tokens, sizeof(int) * s->n_rows);
-        c->first_rows[i] = c->n_rows;
-        for (int row = 0; row < s->n_rows; row++) {
-            if (row >= s->n_rows - s->n_out) c->out_rows[c->n_out++] = c->n_rows;
-            c->rows[c->n_rows++] = (struct row){s, s->pos + row};
-        }
-    }
-}
-
-static bool submit(struct backend *b, const struct batch *batch, struct error *err) {
-    struct cpu *c = (struct cpu *)b;
-    batch_check(batch, c->program, &c->limits);
-    if (batch->fill_masks) batch->fill_masks(batch->context);
-    begin_step(c, batch);
-    for (int i = 0; i < c->program->n_ops && (c->n_out || !c->program->values[i].selected); i++) {
-        double start = b->op_seconds ? clock_seconds() : 0;
-        op_calls[c->program->ops[i].kind]->run(&(struct job){c, &c->nodes[i]});
-        if (b->op_seconds) b->op_seconds[i] += clock_seconds() - start;
-    }
-    return true;
 }
 
 static bool wait_done(struct backend *b, struct error *err) {
@@ -145,6 +144,38 @@ static bool page_load(struct backend *b, int page, const void *kv, struct error 
     return true;
 }
 
+static bool page_copy(struct backend *b, int from, int to, struct error *err) {
+    struct cpu *c = (struct cpu *)b;
+    return page_load(b, to, c->pages.at + c->needs.page * from, err);
+}
+
+static bool keep(struct backend *b, int slot, int pos, int snapshot, struct error *err) {
+    struct cpu *c = (struct cpu *)b;
+    for (const struct node *node = c->nodes; node < c->nodes + c->program->n_ops; node++)
+        if (node->calls->keep) node->calls->keep(&(struct job){c, node}, slot, pos, snapshot);
+    return true;
+}
+
+static bool restore(struct backend *b, int slot, int snapshot, const int *tokens, int n, struct error *err) {
+    struct cpu *c = (struct cpu *)b;
+    for (const struct node *node = c->nodes; node < c->nodes + c->program->n_ops; node++)
+        if (node->calls->restore) node->calls->restore(&(struct job){c, node}, slot, n, snapshot);
+    memcpy(cpu_tokens(c, slot), tokens, sizeof(int) * n);
+    return true;
+}
+
+static bool snapshot_save(struct backend *b, int snapshot, void *state, struct error *err) {
+    struct cpu *c = (struct cpu *)b;
+    if (c->needs.snapshot) memcpy(state, c->snapshots.at + c->needs.snapshot * snapshot, c->needs.snapshot);
+    return true;
+}
+
+static bool snapshot_load(struct backend *b, int snapshot, const void *state, struct error *err) {
+    struct cpu *c = (struct cpu *)b;
+    if (c->needs.snapshot) memcpy(c->snapshots.at + c->needs.snapshot * snapshot, state, c->needs.snapshot);
+    return true;
+}
+
 /* Weights that another process has loaded need no more of it. */
 static size_t free_memory(struct backend *b) {
     return platform_free_memory() + (b->weights_file ? shared_bytes(b->weights_file) : 0);
@@ -153,24 +184,26 @@ static size_t free_memory(struct backend *b) {
 static void close_cpu(struct backend *b) {
     struct cpu *c = (struct cpu *)b;
     team_free(c->team);
-    struct mapping all[] = {c->weights, c->pages, c->states, c->scratch};
+    struct mapping all[] = {c->weights, c->pages, c->states, c->snapshots, c->scratch};
     for (int i = 0; i < COUNT(all); i++) memory_unmap(all[i].at, all[i].bytes);
     free(c->nodes);
     free(c);
 }
 
 struct backend *cpu_open(const struct backend_options *options, struct error *err) {
-    static const struct backend_calls calls = {close_cpu, free_memory, cpu_read_bandwidth, footprint, compile,
-                                               reserve,   submit,      wait_done,          seq_save,  seq_load,
-                                               page_save, page_load};
+    static const struct backend_calls calls = {
+        close_cpu, free_memory, cpu_read_bandwidth, footprint, compile, reserve, cpu_submit,    wait_done,    seq_save,
+        seq_load,  page_save,   page_load,          page_copy, keep,    restore, snapshot_save, snapshot_load};
     const struct kernels *kernels = kernels_choose(options->kernels, err);
     struct team *team = kernels ? team_create(options->threads, err) : NULL;
     if (!team) return NULL;
     struct cpu *c = allocate(1, sizeof *c);
-    *c = (struct cpu){{&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS, .shares_weights = true},
-                      kernels,
-                      team,
-                      .threads = options->threads};
+    *c = (struct cpu){
+        {&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS, .saves_aside = true, .shares_weights = true},
+        kernels,
+        team,
+        .threads = options->threads};
+    snprintf(c->base.state_format, sizeof c->base.state_format, "cpu/%s %d", kernels->name, STATE_VERSION);
     char chip[96];
     platform_cpu_name(chip, sizeof chip);
     snprintf(c->base.description, sizeof c->base.description, "%s, %d thread%s, %s kernels", chip, c->threads,

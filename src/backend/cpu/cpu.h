@@ -1,5 +1,5 @@
-/* What the files of the CPU back end share. cpu.c owns the memory and walks the program; each kind of op has a file
- * that says what it needs and runs it as a few jobs for the team. docs/cpu.md gives the reasons. */
+/* What the files of the CPU back end share. cpu.c owns the memory and step.c walks the program; each kind of op has
+ * calls that say what it needs and run it as a few jobs for the team. docs/cpu.md gives the reasons. */
 #pragma once
 
 #include "backend/backend.h"
@@ -9,17 +9,19 @@
 
 /* Bytes, each a multiple of CACHE_LINE. */
 struct needs {
-    size_t weights;
-    size_t page, state; /* in each KV page and in each slot */
-    size_t shared, own; /* scratch that lasts while the op runs: for the team, and for each thread */
+    size_t page, state, snapshot; /* in each KV page, slot and snapshot */
+    size_t shared, own;           /* scratch that lasts while the op runs: for the team, and for each thread */
 };
+
+enum { NODE_MATRICES = 7 }; /* experts have the most */
 
 /* An op as compiled. */
 struct node {
     const struct op *op;
-    char *weights;
-    struct panels panels[2];  /* an embedding's or a linear's; SwiGLU has its gates in the first */
-    size_t page_at, state_at; /* where its share starts */
+    const struct op_calls *calls;
+    size_t page_at, state_at, snapshot_at; /* where its share starts */
+    struct panels panels[NODE_MATRICES];
+    const float *taps; /* a convolution's: [CONV_TAPS, channels] */
 };
 
 /* A row of the batch. */
@@ -41,21 +43,24 @@ struct cpu {
     struct mapping {
         char *at;
         size_t bytes;
-    } weights, pages, states, scratch;
+    } weights, pages, states, snapshots, scratch;
     bool repacked; /* another process has filled the weights, so loading need only point into them */
 
     /* In the scratch. */
-    float **buffers;   /* by buffer: [rows, the value's width] */
-    int *tokens;       /* [slots, context] */
-    int *last_sampled; /* [slots] */
+    float **buffers;          /* by buffer: [rows, the value's width] */
+    int *tokens;              /* [slots, context] */
+    int *last_sampled;        /* [slots] */
+    float *gains;             /* [rows, lanes], from the last mix */
+    struct span *draft_spans; /* [slots] */
     char *shared, *own;
 
-    /* The step that is running, also in the scratch. Rows are in the order of their spans. */
-    const struct batch *batch;
+    /* The pass that is running, also in the scratch. Rows are in the order of their spans. */
+    const struct span *spans;
     struct row *rows;
     int *first_rows; /* by span */
     int *out_rows;   /* the rows that are sampled */
-    int n_rows, n_out;
+    int n_spans, n_rows, n_out;
+    int n_tokens; /* that are drawn from */
 };
 
 /* The context of a job. */
@@ -86,6 +91,31 @@ static inline int *cpu_tokens(const struct cpu *c, int slot) {
     return c->tokens + (size_t)slot * c->limits.context;
 }
 
+static inline char *cpu_state(const struct job *job, int slot) {
+    return job->cpu->states.at + job->cpu->needs.state * slot + job->node->state_at;
+}
+
+static inline char *cpu_snapshot(const struct job *job, int snapshot) {
+    return job->cpu->snapshots.at + job->cpu->needs.snapshot * snapshot + job->node->snapshot_at;
+}
+
+static inline char *cpu_page(const struct job *job, const struct span *s, int position) {
+    return job->cpu->pages.at + job->cpu->needs.page * s->pages[position / PAGE_TOKENS] + job->node->page_at;
+}
+
+/* Whether the span has a mark of that index, and it comes after just so many rows. */
+static inline bool cpu_marks(const struct span *s, int mark, int rows) {
+    return mark < s->n_marks && s->marks[mark].pos == s->pos + rows;
+}
+
+static inline int cpu_most_rows(const struct cpu *c, int value) {
+    return c->program->values[value].selected ? c->limits.out_rows : c->limits.rows;
+}
+
+static inline int cpu_count_rows(const struct cpu *c, int value) {
+    return c->program->values[value].selected ? c->n_out : c->n_rows;
+}
+
 static inline float *cpu_row(const struct cpu *c, int value, int row) {
     const struct value *v = &c->program->values[value];
     return c->buffers[v->buffer] + (size_t)row * v->width;
@@ -100,18 +130,44 @@ static inline void cpu_prefetch(const float *x, int n) {
     for (int i = 0; i < n; i += CACHE_LINE / sizeof *x) __builtin_prefetch(x + i);
 }
 
+static inline void cpu_embed_row(const struct cpu *c, int row, float *out) {
+    panels_row(&c->nodes[0].panels[0], cpu_tokens(c, c->rows[row].span->slot)[c->rows[row].position], out);
+}
+
+static inline float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
 /* out = rms(x) * weight, or without a weight a plain copy. `out` may be `x` if there is a weight. */
 void cpu_normalize(const struct cpu *c, float *out, const float *x, const float *weight, int n);
 
-/* What a kind of op does. Any member may be NULL. */
+/* Takes room for a node's taps, and transposes `conv` into it if the arena has memory. */
+const float *cpu_store_taps(const struct cpu *c, struct arena *weights, const float *conv, int channels);
+
+/* What a kind of op does. Any member but `run` may be NULL. */
 struct op_calls {
-    struct needs (*needs)(const struct cpu *c,
-                          const struct op *op);           /* may use only the kernels, threads, program and limits */
-    void (*load)(const struct cpu *c, struct node *node); /* fills node->weights */
+    /* These may use only the kernels, threads, program and limits. `load` is first called just to count. */
+    struct needs (*needs)(const struct cpu *c, const struct op *op);
+    void (*load)(const struct cpu *c, struct node *node, struct arena *weights);
+
     void (*run)(struct job *job);
+
+    /* For its share of the state, as in backend.h. */
+    void (*keep)(const struct job *job, int slot, int pos, int snapshot);
+    void (*restore)(const struct job *job, int slot, int pos, int snapshot);
 };
 
-extern const struct op_calls cpu_embed, cpu_linear, cpu_attention, cpu_deltanet, cpu_select, cpu_sample;
+extern const struct op_calls cpu_embed, cpu_linear, cpu_experts, cpu_attention, cpu_deltanet, cpu_mix, cpu_ngram,
+    cpu_recall, cpu_join, cpu_select, cpu_sample;
+
+/* The part of attention that adds the rows to the pages. */
+void cpu_extend_pages(struct job *job);
+
+/* For the join, after a pass of the trunk or of the drafter: notes each row's h. */
+void cpu_remember_hidden(struct job *job);
+void cpu_remember_own(struct job *job);
+
+bool cpu_submit(struct backend *b, const struct batch *batch, struct error *err);
 
 /* Bytes a second that the team reads from memory, or 0. */
 double cpu_read_bandwidth(struct backend *b);

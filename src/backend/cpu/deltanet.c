@@ -3,20 +3,19 @@
  * A row's update to the state is not made until the next row reads the state, so that the two share one pass. The
  * update of a span's last certain row therefore waits in a log, and those of its draft rows wait behind it. The next
  * span's position says how many of them to make, which is all that rollback takes. */
-#include "backend/cpu/cpu.h"
+#include "backend/cpu/history.h"
 
-enum { ROW_RUN = 32 }; /* rows that pass a strip of state while it is in the first-level cache */
-_Static_assert((int)ROW_RUN > BACKEND_MAX_DRAFT, "a span with drafts is one run");
+/* Rows that pass a strip of state while it is in the first-level cache. A span with drafts is one run, however long. */
+enum { ROW_RUN = 32 };
 
 struct deltanet {
     const struct cpu *cpu;
-    const struct node *node;
+    const struct job *job;
     const struct deltanet_op *op;
     int group;    /* value heads to a key head */
     int width;    /* value_dim, filled up to whole strips */
     int channels; /* a key head's: its query, its key and its values */
-    int ring;     /* rows of convolution input that are kept */
-    size_t head_bytes;
+    size_t strips_bytes, head_bytes, kept_bytes;
 };
 
 /* Some rows' updates. */
@@ -28,10 +27,15 @@ struct updates {
 
 /* A key head's share of a slot. */
 struct head {
-    int *log_start;     /* the position of the first row in the log */
-    struct updates log; /* [1 + limits.draft] */
-    float *inputs;      /* [ring, channels], by position modulo ring */
-    float *strips;      /* [group, width / STRIP, key_dim, STRIP] */
+    int *log_start;        /* the position of the first row in the log */
+    struct updates log;    /* [1 + limits.draft] */
+    struct history inputs; /* of the convolution */
+    float *strips;         /* [group, width / STRIP, key_dim, STRIP] */
+};
+
+/* Its share of a snapshot, with no update left to make. */
+struct kept {
+    float *inputs, *strips;
 };
 
 /* A run of rows on its way through one key head. */
@@ -54,59 +58,75 @@ static struct updates lay_out_updates(const struct deltanet *d, struct arena *a,
 static struct head lay_out_head(const struct deltanet *d, struct arena *a) {
     struct head h = {.log_start = arena_take(a, 1, sizeof(int))};
     h.log = lay_out_updates(d, a, 1 + d->cpu->limits.draft);
-    h.inputs = arena_take(a, (size_t)d->ring * d->channels, sizeof(float));
-    h.strips = arena_take(a, (size_t)d->group * d->width * d->op->key_dim, sizeof(float));
+    h.inputs = history_lay_out(d->cpu, a, CONV_TAPS - 1, d->channels);
+    h.strips = arena_take(a, 1, d->strips_bytes);
     return h;
 }
 
+static struct kept lay_out_kept(const struct deltanet *d, const struct head *h, struct arena *a) {
+    struct kept kept = {.inputs = history_lay_out_kept(h->inputs, a)};
+    kept.strips = arena_take(a, 1, d->strips_bytes);
+    return kept;
+}
+
 static struct own lay_out_own(const struct deltanet *d, struct arena *a) {
-    struct own own = {.updates = lay_out_updates(d, a, ROW_RUN)};
-    own.queries = arena_take(a, ROW_RUN * d->op->key_dim, sizeof(float));
-    own.overlaps = arena_take(a, ROW_RUN, sizeof(float));
-    own.betas = arena_take(a, ROW_RUN * d->group, sizeof(float));
-    own.outs = arena_take(a, ROW_RUN * d->group * d->width, sizeof(float));
+    size_t rows = MAX(ROW_RUN, 1 + d->cpu->limits.draft);
+    struct own own = {.updates = lay_out_updates(d, a, rows)};
+    own.queries = arena_take(a, rows * d->op->key_dim, sizeof(float));
+    own.overlaps = arena_take(a, rows, sizeof(float));
+    own.betas = arena_take(a, rows * d->group, sizeof(float));
+    own.outs = arena_take(a, rows * d->group * d->width, sizeof(float));
     own.trial = arena_take(a, STRIP * d->op->key_dim, sizeof(float));
     return own;
 }
 
-static struct deltanet describe(const struct cpu *c, const struct deltanet_op *op) {
-    struct deltanet d = {c, .op = op, .group = op->value_heads / op->key_heads,
-                         .width = ROUND_UP(op->value_dim, STRIP)};
+static struct deltanet describe(const struct job *job) {
+    const struct deltanet_op *op = &job->node->op->deltanet;
+    struct deltanet d = {job->cpu, job, op, op->value_heads / op->key_heads, ROUND_UP(op->value_dim, STRIP)};
     d.channels = 2 * op->key_dim + d.group * op->value_dim;
-    d.ring = CONV_TAPS + c->limits.draft;
-    struct arena head = {0};
-    lay_out_head(&d, &head);
+    d.strips_bytes = sizeof(float) * d.group * d.width * op->key_dim;
+    struct arena head = {0}, kept = {0};
+    struct head h = lay_out_head(&d, &head);
+    lay_out_kept(&d, &h, &kept);
     d.head_bytes = head.used;
+    d.kept_bytes = kept.used;
     return d;
 }
 
 static struct needs needs(const struct cpu *c, const struct op *op) {
-    struct deltanet d = describe(c, &op->deltanet);
+    struct deltanet d = describe(&(struct job){c, &(struct node){op}});
     struct arena own = {0};
     lay_out_own(&d, &own);
-    return (struct needs){.weights = ROUND_UP(sizeof(float) * CONV_TAPS * deltanet_channels(d.op), CACHE_LINE),
-                          .state = d.head_bytes * d.op->key_heads,
-                          .own = own.used};
+    return (struct needs){
+        .state = d.head_bytes * d.op->key_heads, .snapshot = d.kept_bytes * d.op->key_heads, .own = own.used};
 }
 
-/* The convolution's weights, as [CONV_TAPS, channels]. */
-static void load(const struct cpu *c, struct node *node) {
-    int channels = deltanet_channels(&node->op->deltanet);
-    float *taps = (float *)node->weights;
-    for (int i = 0; i < channels * CONV_TAPS; i++)
-        taps[i % CONV_TAPS * channels + i / CONV_TAPS] = node->op->deltanet.conv[i];
+static void load(const struct cpu *c, struct node *node, struct arena *weights) {
+    node->taps = cpu_store_taps(c, weights, node->op->deltanet.conv, deltanet_channels(&node->op->deltanet));
 }
 
-/* `n` channels, which start at `from` in the op's input and at `at` in the head's. */
-static void convolve(const struct deltanet *d, const struct head *h, int row, int from, int at, int n, float *out) {
+static struct head head_of(const struct deltanet *d, int slot, int key_head) {
+    return lay_out_head(d, ARENA_AT(cpu_state(d->job, slot) + d->head_bytes * key_head));
+}
+
+static struct kept kept_of(const struct deltanet *d, const struct head *h, int snapshot, int key_head) {
+    return lay_out_kept(d, h, ARENA_AT(cpu_snapshot(d->job, snapshot) + d->kept_bytes * key_head));
+}
+
+/* The inverse of deltanet_key_head(). */
+static int value_head(const struct deltanet *d, int key_head, int j) {
+    return d->op->heads_cycle ? j * d->op->key_heads + key_head : key_head * d->group + j;
+}
+
+/* `n` channels, which start at `from` in the op's input and at `at` in `latest`, the row's window on the history. */
+static void convolve(const struct deltanet *d, float *const latest[CONV_TAPS], int row, int from, int at, int n,
+                     float *out) {
     const struct cpu *c = d->cpu;
-    const float *inputs[CONV_TAPS], *input = cpu_view(c, d->op->qkv, row) + from;
-    int place = c->rows[row].position % d->ring;
-    memcpy(h->inputs + place * d->channels + at, input, sizeof *input * n);
-    for (int t = CONV_TAPS - 1; t >= 0; t--, place = (place ? place : d->ring) - 1)
-        inputs[t] = h->inputs + place * d->channels + at;
+    const float *inputs[CONV_TAPS];
+    memcpy(latest[CONV_TAPS - 1] + at, cpu_view(c, d->op->qkv, row) + from, sizeof(float) * n);
+    for (int t = 0; t < CONV_TAPS; t++) inputs[t] = latest[t] + at;
     cpu_prefetch(cpu_view(c, d->op->qkv, MIN(row + 2, c->n_rows - 1)) + from, n);
-    c->kernels->convolve(out, inputs, (const float *)d->node->weights + from, deltanet_channels(d->op), n);
+    c->kernels->convolve(out, inputs, d->job->node->taps + from, deltanet_channels(d->op), n);
 }
 
 static void set_length(const struct kernels *k, float *x, int n, float length) {
@@ -124,18 +144,20 @@ static void prepare_row(const struct deltanet *d, const struct head *h, int key_
     const struct cpu *c = d->cpu;
     int dk = op->key_dim, dv = op->value_dim;
     float *query = own->queries + i * dk, *key = own->updates.keys + i * dk;
-    convolve(d, h, row, key_head * dk, 0, dk, query);
-    convolve(d, h, row, (op->key_heads + key_head) * dk, dk, dk, key);
+    float *latest[CONV_TAPS];
+    for (int t = 0; t < CONV_TAPS; t++) latest[t] = history_row(h->inputs, c->rows[row].position + 1 - CONV_TAPS + t);
+    convolve(d, latest, row, key_head * dk, 0, dk, query);
+    convolve(d, latest, row, (op->key_heads + key_head) * dk, dk, dk, key);
     set_length(c->kernels, query, dk, 1 / sqrtf((float)dk));
     set_length(c->kernels, key, dk, 1);
     own->overlaps[i] = c->kernels->dot(key, query, dk);
     for (int j = 0; j < d->group; j++) {
-        int head = key_head * d->group + j, at = i * d->group + j;
+        int head = value_head(d, key_head, j), at = i * d->group + j;
         float *values = own->updates.changes + at * d->width;
-        convolve(d, h, row, 2 * op->key_heads * dk + head * dv, 2 * dk + j * dv, dv, values);
+        convolve(d, latest, row, 2 * op->key_heads * dk + head * dv, 2 * dk + j * dv, dv, values);
         for (int pad = dv; pad < d->width; pad++) values[pad] = 0;
         own->updates.decays[at] = expf(op->decay[head] * softplus(cpu_view(c, op->a, row)[head] + op->dt_bias[head]));
-        own->betas[at] = 1 / (1 + expf(-cpu_view(c, op->b, row)[head]));
+        own->betas[at] = sigmoid(cpu_view(c, op->b, row)[head]);
         cpu_prefetch(cpu_view(c, op->z, row) + head * dv, dv);
     }
 }
@@ -180,12 +202,38 @@ static void write_log(const struct deltanet *d, const struct head *h, const stru
     memcpy(h->log.changes, u->changes + first * columns, sizeof(float) * rows * columns);
 }
 
+/* How many of the log's updates belong to the positions before `pos`. */
+static int count_logged(const struct deltanet *d, const struct head *h, int pos) {
+    int logged = pos - *h->log_start;
+    assert(logged >= 1 && logged <= 1 + d->cpu->limits.draft);
+    return logged;
+}
+
+/* For a state that is as of `pos`: logs an update that changes nothing. */
+static void clear_log(const struct deltanet *d, const struct head *h, int pos) {
+    memset(h->log.keys, 0, sizeof(float) * d->op->key_dim);
+    memset(h->log.changes, 0, sizeof(float) * d->group * d->width);
+    for (int j = 0; j < d->group; j++) h->log.decays[j] = 1;
+    *h->log_start = pos - 1;
+}
+
+static void keep_head(const struct deltanet *d, const struct head *h, int pos, struct kept kept) {
+    history_keep(h->inputs, pos, kept.inputs);
+    int dk = d->op->key_dim, logged = count_logged(d, h, pos);
+    for (int at = 0; at < d->group * d->width; at += STRIP) {
+        float *to = kept.strips + at * dk, unused[2][STRIP];
+        for (int i = 0; i < logged; i++) {
+            struct state_update update = update_of(d, &h->log, i, at / d->width, at % d->width);
+            d->cpu->kernels->recur(to, i ? to : h->strips + at * dk, dk, update, update.key, update.key, unused);
+        }
+    }
+}
+
 static void run_rows(const struct deltanet *d, const struct head *h, int key_head, int first_row, int rows,
                      struct own *own) {
     const struct cpu *c = d->cpu;
     struct row first = c->rows[first_row];
-    int logged = first.position - *h->log_start, drafts = first.span->n_draft, dv = d->op->value_dim;
-    assert(logged >= 1 && logged <= 1 + c->limits.draft);
+    int logged = count_logged(d, h, first.position), drafts = first.span->n_draft, dv = d->op->value_dim;
     for (int i = 0; i < rows; i++) prepare_row(d, h, key_head, first_row + i, own, i);
     for (int j = 0; j < d->group; j++)
         for (int col = 0; col < d->width; col += STRIP) recur_strip(d, h, logged, own, rows, drafts, j, col);
@@ -193,35 +241,78 @@ static void run_rows(const struct deltanet *d, const struct head *h, int key_hea
     *h->log_start = first.position + rows - 1 - drafts;
 
     for (int at = 0; at < rows * d->group; at++) {
-        int row = first_row + at / d->group, column = (key_head * d->group + at % d->group) * dv;
+        int row = first_row + at / d->group, column = value_head(d, key_head, at % d->group) * dv;
         float *result = own->outs + at * d->width;
         cpu_normalize(c, result, result, d->op->norm, dv);
-        c->kernels->swiglu(cpu_row(c, d->node->op->out, row) + column, result, cpu_view(c, d->op->z, row) + column, dv);
+        (d->op->sigmoid_gate ? c->kernels->gate : c->kernels->swiglu)(cpu_row(c, d->job->node->op->out, row) + column,
+                                                                      result, cpu_view(c, d->op->z, row) + column, dv);
+    }
+}
+
+/* Runs end at marks. */
+static void run_span(const struct deltanet *d, int span, int key_head, struct own *own) {
+    const struct span *s = &d->cpu->spans[span];
+    struct head h = head_of(d, s->slot, key_head);
+    if (!s->pos) {
+        history_clear(h.inputs);
+        memset(h.strips, 0, d->strips_bytes);
+        clear_log(d, &h, 0);
+    }
+    for (int row = 0, mark = 0; row < s->n_rows;) {
+        int end = mark < s->n_marks ? s->marks[mark].pos - s->pos : s->n_rows;
+        if (!s->n_draft) end = MIN(end, row + ROW_RUN);
+        run_rows(d, &h, key_head, d->cpu->first_rows[span] + row, end - row, own);
+        row = end;
+        if (cpu_marks(s, mark, row))
+            keep_head(d, &h, s->pos + row, kept_of(d, &h, s->marks[mark++].snapshot, key_head));
     }
 }
 
 static void run_heads(void *context, int first, int end, int thread) {
     const struct deltanet *d = context;
-    const struct cpu *c = d->cpu;
-    struct own own = lay_out_own(d, ARENA_AT(cpu_own(c, thread)));
-    for (int task = first; task < end; task++) {
-        int span = task % c->batch->n_spans, key_head = task / c->batch->n_spans; /* long and short spans alternate */
-        const struct span *s = &c->batch->spans[span];
-        char *memory = c->states.at + c->needs.state * s->slot + d->node->state_at + d->head_bytes * key_head;
-        struct head h = lay_out_head(d, ARENA_AT(memory));
-        if (!s->pos) {
-            memset(memory, 0, d->head_bytes);
-            *h.log_start = -1; /* an update of zeros */
-        }
-        for (int row = 0; row < s->n_rows; row += ROW_RUN)
-            run_rows(d, &h, key_head, c->first_rows[span] + row, MIN(ROW_RUN, s->n_rows - row), &own);
-    }
+    struct own own = lay_out_own(d, ARENA_AT(cpu_own(d->cpu, thread)));
+    for (int task = first, spans = d->cpu->n_spans; task < end; task++)
+        run_span(d, task % spans, task / spans, &own); /* long and short spans alternate */
 }
 
 static void run(struct job *job) {
-    struct deltanet d = describe(job->cpu, &job->node->op->deltanet);
-    d.node = job->node;
-    team_run(d.cpu->team, d.cpu->batch->n_spans * d.op->key_heads, run_heads, &d);
+    struct deltanet d = describe(job);
+    team_run(d.cpu->team, d.cpu->n_spans * d.op->key_heads, run_heads, &d);
 }
 
-const struct op_calls cpu_deltanet = {needs, load, run};
+/* Between a slot and a snapshot. */
+struct move {
+    struct deltanet d;
+    int slot, pos, snapshot;
+};
+
+static void keep_heads(void *context, int first, int end, int thread) {
+    const struct move *m = context;
+    for (int key_head = first; key_head < end; key_head++) {
+        struct head h = head_of(&m->d, m->slot, key_head);
+        keep_head(&m->d, &h, m->pos, kept_of(&m->d, &h, m->snapshot, key_head));
+    }
+}
+
+static void restore_heads(void *context, int first, int end, int thread) {
+    const struct move *m = context;
+    for (int key_head = first; key_head < end; key_head++) {
+        struct head h = head_of(&m->d, m->slot, key_head);
+        struct kept kept = kept_of(&m->d, &h, m->snapshot, key_head);
+        history_restore(h.inputs, m->pos, kept.inputs);
+        memcpy(h.strips, kept.strips, m->d.strips_bytes);
+        clear_log(&m->d, &h, m->pos);
+    }
+}
+
+static void keep(const struct job *job, int slot, int pos, int snapshot) {
+    struct move m = {describe(job), slot, pos, snapshot};
+    team_run(job->cpu->team, m.d.op->key_heads, keep_heads, &m);
+}
+
+static void restore(const struct job *job, int slot, int pos, int snapshot) {
+    struct move m = {describe(job), slot, pos, snapshot};
+    team_run(job->cpu->team, m.d.op->key_heads, restore_heads, &m);
+}
+
+const struct op_calls cpu_deltanet = {needs, load, run, keep, restore};

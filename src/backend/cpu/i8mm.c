@@ -13,26 +13,27 @@ INLINE words zip_halves(int which, words a, words b) {
 }
 
 /* Eight columns of two rows a vector: out[0] has the first two rows of both vectors of the panel, out[1] the others. */
-INLINE void load_code_pairs(int bits, const char *at, words out[2][2]) {
+INLINE void load_code_pairs(const struct code_product *p, const char *at, words out[2][2]) {
     words left[2], right[2];
-    load_packed(bits, at, left);
-    load_packed(bits, at + 4 * column_bytes(bits), right);
-    unpack(bits, (words[]){vzip1q_u32(left[0], right[0]), vzip1q_u32(left[1], right[1])}, out[0]);
-    unpack(bits, (words[]){vzip2q_u32(left[0], right[0]), vzip2q_u32(left[1], right[1])}, out[1]);
+    load_packed(p->form, at, left);
+    load_packed(p->form, at + 4 * column_bytes(p->form), right);
+    UNROLLED for (int i = 0; i < 2; i++) out[0][i] = vzip1q_u32(left[i], right[i]),
+                                         out[1][i] = vzip2q_u32(left[i], right[i]);
+    unpack(p, out[0]);
+    unpack(p, out[1]);
 }
 
-/* smmla multiplies eight columns of two rows of activations by those of two rows of weights. So while a block lasts,
+/* smmla multiplies eight columns of two rows of activations by those of two rows of weights. So while a step lasts,
  * the four vectors of a pair of rows each hold a square of two by two sums. */
-INLINE void dot_pairs(int bits, int rows, const char *at, const struct block *x, size_t stride, ints *dots) {
-    UNROLLED for (int col = 0; col < BLOCK; col += 8, at += 8 * column_bytes(bits)) {
-        if (col * column_bytes(bits) % CACHE_LINE == 0) __builtin_prefetch(at + PREFETCH_BYTES);
+INLINE void dot_pairs(const struct code_product *p, int rows, const char *at, struct step x, ints *dots) {
+    UNROLLED for (int col = 0; col < p->form.step; col += 8, at += 8 * column_bytes(p->form)) {
         words codes[2][2];
-        load_code_pairs(bits, at, codes);
+        prefetch_line(p->form, at, col);
+        load_code_pairs(p, at, codes);
         UNROLLED for (int row = 0; row < rows; row += 2) {
-            int8x16_t pair =
-                vcombine_s8(vld1_s8(x[row * stride].codes + col), vld1_s8(x[(row + 1) * stride].codes + col));
+            int8x16_t pair = vcombine_s8(vld1_s8(codes_of(x, row) + col), vld1_s8(codes_of(x, row + 1) + col));
             UNROLLED for (int i = 0; i < 4; i++) {
-                words centered = codes[i / 2][i % 2] ^ (bits == 8 ? 0x80808080 : 0);
+                words centered = codes[i / 2][i % 2] ^ (p->form.wide ? 0x80808080 : 0);
                 dots[2 * row + i] = vmmlaq_s32(dots[2 * row + i], pair, (int8x16_t)centered);
             }
         }

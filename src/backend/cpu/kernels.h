@@ -14,17 +14,17 @@ enum {
     WHOLE_TILES = 24,  /* a number of rows that no set's products leave a remainder of */
 };
 
-/* Where a product adds its results: [rows, the bundle's rows], with `stride` floats from row to row. */
+/* Where a product puts its results: [rows, the bundle's rows], with `stride` floats from row to row. */
 struct sums {
     float *at;
     size_t stride;
 };
 
-/* Activations for a product with 4- or 8-bit weights: x = scale * code. */
+/* Activations for a product of integers: x = scale * code. */
 struct block {
     int8_t codes[BLOCK];
     float scale;
-    float sum; /* of x as rounded, from the start of the weights' group to the end of this block */
+    float sums[2]; /* of x as rounded, from the start of the weights' group to the end of each half of this block */
 };
 
 /* A row's few activations that are so large that their blocks would lose the others. They are multiplied as floats. */
@@ -51,8 +51,8 @@ struct kernels {
     const char *name;
     int panel; /* rows of weights that are interleaved (panels.h): two vectors' worth */
 
-    /* sums += x[rows, cols] times the weights. Codes come in bundles of STREAMS panels. */
-    void (*multiply_floats)(enum dtype type, struct bundle w, const float *x, size_t x_stride, int rows,
+    /* x[rows, cols] times the weights. The first adds to the sums; the second sets them, and takes whole bundles. */
+    void (*multiply_floats)(struct layout layout, struct bundle w, const float *x, size_t x_stride, int rows,
                             struct sums sums);
     void (*multiply_codes)(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums);
     void (*quantize)(struct quantized out, float *x, int n, int group); /* one row; it spoils x */

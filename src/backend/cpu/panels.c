@@ -57,7 +57,7 @@ static void interleave_codes(const struct panels *p, const void *in, uint32_t *o
     const uint16_t *nibbles = in;
     int fours = p->cols / 4, per_group = p->layout.group / 4, height = p->height, lanes = height / 2;
     for (int group = 0; group < fours; group += per_group) {
-        out += height; /* past the factors */
+        out += count_factors(p->layout) * height / 2;
         for (int at = group; at < group + per_group; at++) {
             for (int row = 0; p->layout.bits == 8 && row < height; row++) *out++ = bytes[row * fours + at];
             for (int row = 0; p->layout.bits == 4 && row < lanes; row++)
@@ -66,12 +66,22 @@ static void interleave_codes(const struct panels *p, const void *in, uint32_t *o
     }
 }
 
+static void interleave_e4m3(const struct panels *p, const uint8_t *in, uint8_t *out) {
+    for (int group = 0; group < p->cols; group += p->layout.group) {
+        out += 2 * p->height; /* past the scales */
+        for (int col = group; col < group + p->layout.group; col++)
+            for (int row = 0; row < p->height; row++) *out++ = in[row * p->cols + col];
+    }
+}
+
 static void interleave(const struct panels *p, struct plain_rows in, void *panel) {
     if (!p->layout.group) return interleave_halves(p, in.data, p->cols, panel, p->height);
     int groups = p->cols / p->layout.group;
     interleave_halves(p, in.scales, groups, panel, p->step / groups / 2);
-    interleave_halves(p, in.biases, groups, (uint16_t *)panel + p->height, p->step / groups / 2);
-    interleave_codes(p, in.data, panel);
+    if (count_factors(p->layout) == 2)
+        interleave_halves(p, in.biases, groups, (uint16_t *)panel + p->height, p->step / groups / 2);
+    if (multiplies_integers(p->layout)) interleave_codes(p, in.data, panel);
+    else interleave_e4m3(p, in.data, panel);
 }
 
 static void fill_piece(void *context, int piece) {
@@ -81,7 +91,7 @@ static void fill_piece(void *context, int piece) {
     size_t weights = (size_t)ROUND_UP(n, p->height) * p->cols,
            factors = p->layout.group ? weights / p->layout.group : 0;
     uint16_t *memory = allocate(layout_bytes(p->layout, weights), 1);
-    struct plain_rows rows = {memory + 2 * factors, memory, memory + factors};
+    struct plain_rows rows = {memory + count_factors(p->layout) * factors, memory, memory + factors};
     for (int part = 0, start = 0; start < first + n; start += f->parts[part++]->rows) {
         int from = MAX(first, start), to = MIN(first + n, start + f->parts[part]->rows);
         if (from < to) matrix_read(f->parts[part], from - start, to - from, skip_rows(p, rows, from - first));
@@ -103,11 +113,14 @@ void panels_row(const struct panels *p, int row, float *out) {
         for (int col = 0; col < p->cols; col++) out[col] = dtype_read(layout.floats, at, col * p->height + place);
         return;
     }
+    int run = multiplies_integers(layout) ? 4 : 1; /* columns of a row that lie together */
     int lanes = p->height * layout.bits / 8, shift = row % p->height / lanes * 4, mask = (1 << layout.bits) - 1;
     for (int group = 0; group < p->cols; group += layout.group) {
-        float scale = dtype_read(layout.floats, at, place), bias = dtype_read(layout.floats, at, p->height + place);
-        at += 4 * p->height;
-        for (int col = group; col < group + layout.group; col += 4, at += 4 * lanes)
-            for (int i = 0; i < 4; i++) out[col + i] = scale * (float)(at[row % lanes * 4 + i] >> shift & mask) + bias;
+        float scale = dtype_read(layout.floats, at, place);
+        float bias = count_factors(layout) == 2 ? dtype_read(layout.floats, at, p->height + place) : 0;
+        at += 2 * count_factors(layout) * p->height;
+        for (int col = group; col < group + layout.group; col += run, at += run * lanes)
+            for (int i = 0; i < run; i++)
+                out[col + i] = scale * coding_value(layout.coding, at[row % lanes * run + i] >> shift & mask) + bias;
     }
 }

@@ -2,9 +2,10 @@
  * each lane of a vector is one output. A panel is two vectors high and is read once, from front to back:
  *
  *     floats   for each column, a half for each row
- *     codes    for each group, a scale for each row, then a bias for each row; then for each four columns:
+ *     codes    for each group, a scale for each row, then any biases likewise; then for each four columns:
  *                  8 bits   those four codes of each row
  *                  4 bits   those of the first vector's rows in the low nibbles, and the second's in the high ones
+ *     E4M3     for each group, a scale for each row; then for each column, a code for each row
  *
  * f16 halves are in row order. bf16 halves alternate between the two vectors, so a shift or a mask widens them.
  *
@@ -31,6 +32,16 @@ struct panels {
     int bundles; /* the last is filled up with zeros */
     char *data;  /* [STREAMS, bundles, step] */
 };
+
+/* The others are multiplied as floats. */
+static inline bool multiplies_integers(struct layout layout) {
+    return layout.group && layout.coding != CODING_E4M3;
+}
+
+/* The halves that each row has at the start of a group. */
+static inline int count_factors(struct layout layout) {
+    return layout.coding == CODING_AFFINE ? 2 : 1;
+}
 
 /* For the rows of `parts` one after another, without data yet. That must start out zeroed. */
 struct panels panels_shape(const struct matrix *const *parts, int n_parts, int height);

@@ -27,13 +27,27 @@ INLINE float lane_max(floats x) {
     return MAX(MAX(x[0], x[1]), MAX(x[2], x[3]));
 }
 
-INLINE floats widen_f16(const void *halves) {
+INLINE floats widen_f16(const void *at) {
     uint16_t h[LANES];
-    memcpy(h, halves, sizeof h);
+    memcpy(h, at, sizeof h);
     ints all = {h[0], h[1], h[2], h[3]}, size = all & 0x7fff;
     ints normal = ((size << 13) + (112 << 23)) | ((size >= 0x7c00) & 0x7f800000);
     floats value = choose(size < 0x400, __builtin_convertvector(size, floats) * 0x1p-24f, (floats)normal);
     return (floats)((words)value | (words)(all ^ size) << 16);
+}
+
+INLINE halves widen_bytes(const void *at) {
+    int8_t __attribute__((vector_size(2 * LANES))) narrow;
+    memcpy(&narrow, at, sizeof narrow);
+    return (halves) __builtin_convertvector(narrow, shorts);
+}
+
+INLINE words look_up(words table, words codes) {
+    uint8_t values[sizeof table], all[sizeof codes];
+    memcpy(values, &table, sizeof values);
+    memcpy(all, &codes, sizeof all);
+    _Pragma("GCC unroll 1") for (int i = 0; i < COUNT(all); i++) all[i] = values[all[i]];
+    return (words)load(all);
 }
 
 INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {

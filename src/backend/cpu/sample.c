@@ -20,8 +20,8 @@ struct draw {
     struct candidate *candidates; /* [n_tokens] */
 };
 
-static struct draw lay_out(const struct sample_op *op, struct arena *a) {
-    struct draw d = {.n_tokens = op->n_tokens, .n_chunks = DIV_UP(op->n_tokens, CHUNK)};
+static struct draw lay_out(int n_tokens, struct arena *a) {
+    struct draw d = {.n_tokens = n_tokens, .n_chunks = DIV_UP(n_tokens, CHUNK)};
     d.peaks = arena_take(a, d.n_chunks, sizeof *d.peaks);
     d.counts = arena_take(a, d.n_tokens, sizeof *d.counts);
     d.candidates = arena_take(a, d.n_tokens, sizeof *d.candidates);
@@ -30,7 +30,7 @@ static struct draw lay_out(const struct sample_op *op, struct arena *a) {
 
 static struct needs needs(const struct cpu *c, const struct op *op) {
     struct arena own = {0};
-    lay_out(&op->sample, &own);
+    lay_out(op->sample.n_tokens, &own);
     return (struct needs){.own = own.used};
 }
 
@@ -187,7 +187,7 @@ static int choose(const struct draw *d, int position) {
 static void sample_rows(void *context, int first, int end, int thread) {
     const struct job *job = context;
     const struct cpu *c = job->cpu;
-    struct draw d = lay_out(&job->node->op->sample, ARENA_AT(cpu_own(c, thread)));
+    struct draw d = lay_out(c->n_tokens, ARENA_AT(cpu_own(c, thread)));
     d.kernels = c->kernels;
     for (int i = first; i < end; i++) {
         struct row row = c->rows[c->out_rows[i]];
@@ -198,7 +198,7 @@ static void sample_rows(void *context, int first, int end, int thread) {
         d.logits = cpu_row(c, job->node->op->sample.logits, i);
         if (s->logits) memcpy(s->logits + out * d.n_tokens, d.logits, sizeof(float) * d.n_tokens);
         for (int b = 0; b < d.settings->n_biases; b++)
-            d.logits[d.settings->biases[b].token] += d.settings->biases[b].bias;
+            d.logits[d.settings->biases[b].token] += d.settings->biases[b].bias; /* harmless past a drafter's tokens */
         if (sampling_has_penalties(d.settings)) penalize(&d, cpu_tokens(c, s->slot), row.position);
         if (s->masks) apply_mask(&d, s->masks + out * DIV_UP(d.n_tokens, 32));
         s->sampled[out] = choose(&d, row.position);

@@ -22,8 +22,16 @@ INLINE float lane_max(floats x) {
     return vmaxvq_f32(x);
 }
 
-INLINE floats widen_f16(const void *halves) {
-    return vcvt_f32_f16((float16x4_t)vld1_u8(halves));
+INLINE floats widen_f16(const void *at) {
+    return vcvt_f32_f16((float16x4_t)vld1_u8(at));
+}
+
+INLINE halves widen_bytes(const void *at) {
+    return (halves)vmovl_s8(vld1_s8(at));
+}
+
+INLINE words look_up(words table, words codes) {
+    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 }
 
 INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {

@@ -1,4 +1,4 @@
-/* Rounds a row of activations to 8 bits, for products with 4- or 8-bit weights.
+/* Rounds a row of activations to 8 bits, for products of integers.
  *
  * On SmolLM2-135M the rounding moves the predictions by a KL divergence of 7e-3 with blocks of 64 and 3e-3 with blocks
  * of 32. Setting aside the 0.4% of activations that are over ten times their row's mean size brings that to 5e-4. */
@@ -50,15 +50,16 @@ static void quantize(struct quantized out, float *x, int n, int group) {
     for (int at = 0; at < n; at += BLOCK) {
         struct block *block = &out.blocks[at / BLOCK];
         float peak = block_peak(x + at), inverse = 127 / peak;
-        floats total = {0};
+        floats totals[2] = {0};
         words codes[BLOCK / LANES];
         UNROLLED for (int i = 0; i < BLOCK / LANES; i++) {
             floats rounded = fused(load(x + at + i * LANES), splat(inverse), splat(ROUNDER));
             codes[i] = (words)rounded;
-            total += rounded - ROUNDER;
+            totals[2 * i * LANES / BLOCK] += rounded - ROUNDER;
         }
         store_low_bytes(block->codes, codes);
         block->scale = peak * (1.0f / 127);
-        block->sum = sum = (at & (group - 1) ? sum : 0) + block->scale * lane_sum(total);
+        UNROLLED for (int half = 0; half < 2; half++) block->sums[half] = sum =
+            ((at + half * BLOCK / 2) & (group - 1) ? sum : 0) + block->scale * lane_sum(totals[half]);
     }
 }

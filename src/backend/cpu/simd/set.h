@@ -1,7 +1,8 @@
 /* Every kernel, for a set's own file to include once. vector.h says what that file supplies. */
 #pragma once
 
-#include "backend/cpu/simd/product.h"
+#include "backend/cpu/simd/codes.h"
+#include "backend/cpu/simd/floats.h"
 #include "backend/cpu/simd/quantize.h"
 #include "backend/cpu/simd/rows.h"
 

@@ -17,7 +17,7 @@
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 32")
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
 enum { PANEL = 2 * LANES };
@@ -25,23 +25,36 @@ enum { PANEL = 2 * LANES };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 
 INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once if the set can */
 INLINE floats larger(floats a, floats b);          /* a > b ? a : b */
 INLINE float lane_sum(floats x);
 INLINE float lane_max(floats x);
-INLINE floats widen_f16(const void *halves);
+INLINE floats widen_f16(const void *at);
+INLINE halves widen_bytes(const void *at);      /* as signed numbers */
+INLINE words look_up(words table, words codes); /* for each byte, which is below 16. The table repeats every 16 */
 INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]);
 
 /* Each lane holds four unsigned codes, a byte each; their products with x[col] to x[col + 3] join the lane's sum.
- * Codes below 16 may be summed in a form of the set's own, for up to a BLOCK of columns, until nibble_total(). */
+ * Small codes may be summed in a form of the set's own until nibble_total(): those below 16 for a BLOCK of columns,
+ * and those below 32 for half as many. */
 INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col);
 INLINE ints nibble_total(ints sums);
 INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col);
 
 INLINE floats splat(float x) {
     return x - (floats){0};
+}
+
+/* Only Arm shifts bytes. */
+INLINE words high_nibbles(words x) {
+#ifdef __aarch64__
+    return (words)((bytes)x >> 4);
+#else
+    return x >> 4 & 0x0f0f0f0f;
+#endif
 }
 
 INLINE words splat_four(const int8_t *x) {
@@ -76,12 +89,12 @@ INLINE void store_some(float *to, int n, floats x) {
 }
 
 /* One 16-bit float for each row of a panel, in the order that panels.h gives. */
-INLINE void widen_panel(enum dtype type, const char *halves, floats out[2]) {
+INLINE void widen_panel(enum dtype type, const char *at, floats out[2]) {
     if (type == DTYPE_F16) {
-        out[0] = widen_f16(halves);
-        out[1] = widen_f16(halves + 2 * LANES);
+        out[0] = widen_f16(at);
+        out[1] = widen_f16(at + 2 * LANES);
     } else {
-        words pairs = (words)load(halves);
+        words pairs = (words)load(at);
         out[0] = (floats)(pairs << 16);
         out[1] = (floats)(pairs & 0xffff0000);
     }

@@ -1,0 +1,121 @@
+/* The drafter's first op. A slot's history holds h for its latest positions: the trunk's, and while drafting the
+ * drafter's own, which the trunk's then replace. */
+#include "backend/cpu/history.h"
+#include "backend/cpu/product.h"
+
+struct join {
+    const struct job *job;
+    float *pairs; /* [rows, lanes, 2 * width]: the embedding, then that lane of h */
+    float *h;     /* [threads, lanes * width] */
+    struct input in;
+};
+
+static struct join lay_out(const struct cpu *c, const struct op *op, struct arena *a) {
+    size_t rows = (size_t)c->limits.rows * c->program->lanes;
+    struct join j = {.pairs = arena_take(a, rows * op->join.fc->cols, sizeof(float))};
+    j.h = arena_take(a, (size_t)c->threads * c->program->values[op->out].width, sizeof(float));
+    j.in = input_lay_out(a, op->join.fc, rows);
+    return j;
+}
+
+static struct history lay_out_history(const struct cpu *c, const struct op *op, struct arena *a) {
+    return history_lay_out(c, a, 1, c->program->values[op->out].width);
+}
+
+static struct history history_of(const struct job *job, int slot) {
+    return lay_out_history(job->cpu, job->node->op, ARENA_AT(cpu_state(job, slot)));
+}
+
+static struct needs needs(const struct cpu *c, const struct op *op) {
+    struct arena shared = {0}, state = {0}, snapshot = {0};
+    lay_out(c, op, &shared);
+    history_lay_out_kept(lay_out_history(c, op, &state), &snapshot);
+    return (struct needs){.state = state.used,
+                          .snapshot = snapshot.used,
+                          .shared = shared.used,
+                          .own = product_own_bytes(op->join.fc->cols)};
+}
+
+static void load(const struct cpu *c, struct node *node, struct arena *weights) {
+    node->panels[0] = product_store(c, weights, &node->op->join.fc, 1);
+}
+
+/* h of the position before the row's. */
+static void recall_h(const struct job *job, int row, float *h, int n) {
+    const struct cpu *c = job->cpu;
+    const struct join_op *op = &job->node->op->join;
+    struct row r = c->rows[row];
+    if (r.position > r.span->pos) cpu_normalize(c, h, cpu_row(c, op->hidden, row - 1), op->trunk_norm, n);
+    else if (r.position) memcpy(h, history_row(history_of(job, r.span->slot), r.position - 1), sizeof *h * n);
+    else memset(h, 0, sizeof *h * n);
+}
+
+static void pair_rows(void *context, int first, int end, int thread) {
+    const struct join *j = context;
+    const struct cpu *c = j->job->cpu;
+    const struct join_op *op = &j->job->node->op->join;
+    size_t width = op->fc->rows, lanes = c->program->lanes;
+    float *h = j->h + thread * lanes * width;
+    for (int row = first; row < end; row++) {
+        float *pairs = j->pairs + row * lanes * 2 * width;
+        cpu_embed_row(c, row, pairs);
+        cpu_normalize(c, pairs, pairs, op->embedding_norm, width);
+        recall_h(j->job, row, h, lanes * width);
+        cpu_normalize(c, h, h, op->hidden_norm, lanes * width);
+        for (size_t lane = 0; lane < lanes; lane++) {
+            if (lane) memcpy(pairs + 2 * lane * width, pairs, sizeof *pairs * width);
+            memcpy(pairs + (2 * lane + 1) * width, h + lane * width, sizeof *h * width);
+        }
+    }
+}
+
+static void run(struct job *job) {
+    const struct cpu *c = job->cpu;
+    const struct op *op = job->node->op;
+    struct join j = lay_out(c, op, ARENA_AT(c->shared));
+    j.job = job;
+    team_run(c->team, c->n_rows, pair_rows, &j);
+    struct product p = {j.in, c->n_rows * c->program->lanes, job->node->panels[0], .out = cpu_row(c, op->out, 0),
+                        .stride = op->join.fc->rows};
+    product_prepare(c, &p, j.pairs, NULL);
+    product_run(c, &p, 1);
+}
+
+static void keep(const struct job *job, int slot, int pos, int snapshot) {
+    history_keep(history_of(job, slot), pos, cpu_snapshot(job, snapshot));
+}
+
+static void restore(const struct job *job, int slot, int pos, int snapshot) {
+    history_restore(history_of(job, slot), pos, cpu_snapshot(job, snapshot));
+}
+
+struct remembering {
+    const struct job *job;
+    int value;
+    const float *norm;
+};
+
+static void remember_spans(void *context, int first, int end, int thread) {
+    const struct remembering *r = context;
+    const struct cpu *c = r->job->cpu;
+    for (int i = first; i < end; i++) {
+        const struct span *s = &c->spans[i];
+        struct history h = history_of(r->job, s->slot);
+        for (int row = 0, mark = 0, pos = s->pos; row < s->n_rows; row++, pos++) {
+            cpu_normalize(c, history_row(h, pos), cpu_row(c, r->value, c->first_rows[i] + row), r->norm, h.width);
+            if (cpu_marks(s, mark, row + 1)) keep(r->job, s->slot, pos + 1, s->marks[mark++].snapshot);
+        }
+    }
+}
+
+void cpu_remember_hidden(struct job *job) {
+    const struct join_op *op = &job->node->op->join;
+    team_run(job->cpu->team, job->cpu->n_spans, remember_spans, &(struct remembering){job, op->hidden, op->trunk_norm});
+}
+
+void cpu_remember_own(struct job *job) {
+    const struct join_op *op = &job->node->op->join;
+    team_run(job->cpu->team, job->cpu->n_spans, remember_spans, &(struct remembering){job, op->own, op->own_norm});
+}
+
+const struct op_calls cpu_join = {needs, load, run, keep, restore};

@@ -1,0 +1,88 @@
+/* Blends the stream's lanes: two products, with a job over the rows before, between and after them. */
+#include "backend/cpu/product.h"
+
+struct mix {
+    const struct cpu *cpu;
+    const struct op *op;
+    int width;               /* of a lane */
+    float *normal;           /* [rows, lanes * width] */
+    struct product down, up; /* down's result is the rank, and then the lanes' injections */
+};
+
+static struct product lay_out_product(struct arena *a, const struct matrix *m, size_t rows, size_t outputs) {
+    struct product p = {.in = input_lay_out(a, m, rows), .stride = outputs};
+    p.out = arena_take(a, rows * outputs, sizeof(float));
+    return p;
+}
+
+static struct mix lay_out(const struct cpu *c, const struct op *op, struct arena *a) {
+    size_t rows = cpu_most_rows(c, op->out), all = op->mix.down->cols;
+    struct mix m = {c, op, c->program->values[op->out].width, arena_take(a, rows * all, sizeof(float))};
+    m.down = lay_out_product(a, op->mix.down, rows, op->mix.down->rows + c->program->lanes);
+    m.up = lay_out_product(a, op->mix.up, rows, all);
+    return m;
+}
+
+static struct needs needs(const struct cpu *c, const struct op *op) {
+    struct arena shared = {0};
+    struct mix m = lay_out(c, op, &shared);
+    return (struct needs){.shared = shared.used, .own = product_own_bytes(MAX(m.down.in.cols, m.up.in.cols))};
+}
+
+static void load(const struct cpu *c, struct node *node, struct arena *weights) {
+    const struct mix_op *op = &node->op->mix;
+    node->panels[0] = product_store(c, weights, (const struct matrix *[]){op->down, op->inject}, op->inject ? 2 : 1);
+    node->panels[1] = product_store(c, weights, &op->up, 1);
+}
+
+static void normalize_rows(void *context, int first, int end, int thread) {
+    const struct mix *m = context;
+    const struct mix_op *op = &m->op->mix;
+    for (int row = first; row < end; row++) {
+        float *normal = m->normal + row * m->up.stride;
+        for (int at = 0; at < op->down->cols; at += m->width)
+            cpu_normalize(m->cpu, normal + at, cpu_row(m->cpu, op->in, row) + at, op->norm + at, m->width);
+        input_set(m->cpu, input_from(m->down.in, row), normal, NULL, thread);
+    }
+}
+
+static void activate_rows(void *context, int first, int end, int thread) {
+    const struct mix *m = context;
+    const struct cpu *c = m->cpu;
+    int rank = m->up.in.cols, lanes = c->program->lanes;
+    for (int row = first; row < end; row++) {
+        float *x = m->down.out + row * m->down.stride;
+        for (int i = 0; i < m->down.weights.rows; i++) x[i] /= (float)lanes;
+        for (int i = rank; i < m->down.weights.rows; i++) c->gains[row * lanes + i - rank] = 2 * sigmoid(x[i]);
+        c->kernels->gate(x, x, x, rank);
+        input_set(c, input_from(m->up.in, row), x, NULL, thread);
+    }
+}
+
+static void blend_rows(void *context, int first, int end, int thread) {
+    const struct mix *m = context;
+    int all = (int)m->up.stride;
+    float share = 1 / (float)m->cpu->program->lanes;
+    for (int row = first; row < end; row++) {
+        float *gated = m->normal + row * m->up.stride, *out = cpu_row(m->cpu, m->op->out, row);
+        m->cpu->kernels->gate(gated, gated, m->up.out + row * m->up.stride, all);
+        memset(out, 0, sizeof *out * m->width);
+        for (int at = 0; at < all; at += m->width)
+            for (int i = 0; i < m->width; i++) out[i] += share * gated[at + i];
+    }
+}
+
+static void run(struct job *job) {
+    const struct cpu *c = job->cpu;
+    struct mix m = lay_out(c, job->node->op, ARENA_AT(c->shared));
+    int rows = m.down.rows = m.up.rows = cpu_count_rows(c, m.op->out);
+    m.down.weights = job->node->panels[0];
+    m.up.weights = job->node->panels[1];
+    team_run(c->team, rows, normalize_rows, &m);
+    product_run(c, &m.down, 1);
+    team_run(c->team, rows, activate_rows, &m);
+    product_run(c, &m.up, 1);
+    team_run(c->team, rows, blend_rows, &m);
+}
+
+const struct op_calls cpu_mix = {needs, load, run};

@@ -1,0 +1,47 @@
+/* Products of rows with a matrix, which most ops are made of. Each is two jobs: rows of input are normalized and
+ * quantized once, and then the threads divide the outputs, never the columns, so that no sum depends on how many
+ * threads there are. */
+#pragma once
+
+#include "backend/cpu/cpu.h"
+
+/* Rows as the kernel for one layout takes them: floats, or else quantized. */
+struct input {
+    int cols, group;
+    size_t stride; /* of floats: a cache line more than a row, so that the rows of a tile fall in different sets */
+    float *floats;
+    struct quantized quantized;
+};
+
+struct input input_lay_out(struct arena *a, const struct matrix *m, size_t rows);
+struct input input_from(struct input in, int row); /* the rows from there on */
+
+/* These write an input's first row. `norm` may be NULL. */
+void input_set(const struct cpu *c, struct input in, const float *x, const float *norm, int thread);
+void input_copy(struct input to, struct input from);
+
+struct product {
+    struct input in;
+    int rows;
+    struct panels weights; /* its `rows` may be lowered, to compute only the first outputs */
+    struct panels gates;   /* if they have data, out = silu(gates x) * weights x */
+    const float *bias;     /* or NULL */
+    bool adds;             /* `out` is the stream, and results join it by cpu_add_to_stream() */
+    float *out;
+    size_t stride; /* from row to row of `out` */
+};
+
+/* What each thread needs for inputs of that many columns. */
+size_t product_own_bytes(int cols);
+
+/* Takes room for the rows of `parts`, one after another, and repacks them into it if the arena has memory. */
+struct panels product_store(const struct cpu *c, struct arena *weights, const struct matrix *const *parts, int n_parts);
+
+/* Sets the input from x, which is [rows, cols], through `norm` unless that is NULL. */
+void product_prepare(const struct cpu *c, const struct product *p, const float *x, const float *norm);
+
+/* Computes `n` products, as one job. */
+void product_run(const struct cpu *c, const struct product *products, int n);
+
+/* Adds `n` results, from column `at` on, to each lane of a row of the stream. */
+void cpu_add_to_stream(const struct cpu *c, float *stream, int row, int at, const float *y, int n);

@@ -1,0 +1,92 @@
+/* Adds an n-gram's value to the stream. A task is one lane of one span, whose history holds its latest Y. */
+#include "backend/cpu/history.h"
+
+struct lane {
+    struct history history;
+    float *kept; /* in a snapshot */
+};
+
+static int lane_width(const struct cpu *c) {
+    return c->program->values[0].width / c->program->lanes;
+}
+
+/* Lanes follow one another in a slot and in a snapshot. */
+static struct lane lay_out_lane(const struct cpu *c, int lane, struct arena *state, struct arena *snapshot) {
+    struct lane l = {0};
+    for (int i = 0; i <= lane; i++) {
+        l.history = history_lay_out(c, state, RECALL_HISTORY, lane_width(c));
+        l.kept = history_lay_out_kept(l.history, snapshot);
+    }
+    return l;
+}
+
+static struct lane lane_of(const struct job *job, int lane, int slot, int snapshot) {
+    return lay_out_lane(job->cpu, lane, ARENA_AT(cpu_state(job, slot)), ARENA_AT(cpu_snapshot(job, snapshot)));
+}
+
+static struct needs needs(const struct cpu *c, const struct op *op) {
+    struct arena state = {0}, snapshot = {0}, own = {0};
+    lay_out_lane(c, c->program->lanes - 1, &state, &snapshot);
+    arena_take(&own, 2 * lane_width(c), sizeof(float));
+    return (struct needs){.state = state.used, .snapshot = snapshot.used, .own = own.used};
+}
+
+static void load(const struct cpu *c, struct node *node, struct arena *weights) {
+    node->taps = cpu_store_taps(c, weights, node->op->recall.conv, c->program->values[0].width);
+}
+
+/* `own` has room for two of a lane's rows. */
+static void recall_row(const struct job *job, int row, int lane, struct history h, float *own) {
+    const struct cpu *c = job->cpu;
+    const struct recall_op *op = &job->node->op->recall;
+    int n = h.width, at = lane * n, position = c->rows[row].position;
+    float *stream = cpu_row(c, job->node->op->out, row) + at, *key = own, *query = own + n;
+    cpu_normalize(c, key, cpu_view(c, op->key, row) + at, op->key_norm + at, n);
+    cpu_normalize(c, query, stream, op->query_norm + at, n);
+    float agreement = c->kernels->dot(key, query, n) / sqrtf((float)n);
+    float sign = (float)((agreement > 0) - (agreement < 0)), gate = sigmoid(sign * sqrtf(MAX(fabsf(agreement), 1e-6f)));
+
+    float *gated = own, *convolved = own + n;
+    const float *value = cpu_view(c, op->value, row), *inputs[CONV_TAPS];
+    for (int i = 0; i < n; i++) gated[i] = gate * value[i];
+    cpu_normalize(c, history_row(h, position), gated, op->conv_norm + at, n);
+    for (int t = 0; t < CONV_TAPS; t++) inputs[t] = history_row(h, position - RECALL_HISTORY + t * NGRAM_TOKENS);
+    c->kernels->convolve(convolved, inputs, job->node->taps + at, c->program->values[0].width, n);
+    for (int i = 0; i < n; i++) stream[i] += gated[i] + convolved[i];
+}
+
+static void recall_lanes(void *context, int first, int end, int thread) {
+    const struct job *job = context;
+    const struct cpu *c = job->cpu;
+    for (int task = first; task < end; task++) {
+        int span = task % c->n_spans, lane = task / c->n_spans;
+        const struct span *s = &c->spans[span];
+        struct history h = lane_of(job, lane, s->slot, 0).history;
+        if (!s->pos) history_clear(h);
+        for (int row = 0, mark = 0; row < s->n_rows; row++) {
+            recall_row(job, c->first_rows[span] + row, lane, h, (float *)cpu_own(c, thread));
+            if (cpu_marks(s, mark, row + 1))
+                history_keep(h, s->pos + row + 1, lane_of(job, lane, s->slot, s->marks[mark++].snapshot).kept);
+        }
+    }
+}
+
+static void run(struct job *job) {
+    team_run(job->cpu->team, job->cpu->n_spans * job->cpu->program->lanes, recall_lanes, job);
+}
+
+static void keep(const struct job *job, int slot, int pos, int snapshot) {
+    for (int i = 0; i < job->cpu->program->lanes; i++) {
+        struct lane l = lane_of(job, i, slot, snapshot);
+        history_keep(l.history, pos, l.kept);
+    }
+}
+
+static void restore(const struct job *job, int slot, int pos, int snapshot) {
+    for (int i = 0; i < job->cpu->program->lanes; i++) {
+        struct lane l = lane_of(job, i, slot, snapshot);
+        history_restore(l.history, pos, l.kept);
+    }
+}
+
+const struct op_calls cpu_recall = {needs, load, run, keep, restore};

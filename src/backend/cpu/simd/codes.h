@@ -1,0 +1,217 @@
+/* Products of integers: codes of 4 or 8 bits by quantized activations. */
+#pragma once
+
+#include "backend/cpu/simd/tile.h"
+
+/* What a loop is compiled for. */
+struct form {
+    int bits;
+    int step;   /* columns that are summed as integers: a BLOCK, or for small groups half of one */
+    bool table; /* codes are looked up */
+    bool wide;  /* and are then too large for dot_nibbles() */
+};
+
+/* A weight is unit * (scale * (code - zero) + any bias), with the code as looked up. */
+struct code_product {
+    struct form form;
+    struct layout layout;
+    words table;
+    float zero, unit;
+    struct bundle w;
+    struct quantized x;
+    int rows;
+    struct sums sums;
+};
+
+INLINE int column_bytes(struct form f) {
+    return PANEL * f.bits / 8;
+}
+
+INLINE bool has_biases(const struct code_product *p) {
+    return !p->form.table || (!p->form.wide && count_factors(p->layout) == 2);
+}
+
+INLINE int factor_bytes(const struct code_product *p) {
+    return FACTOR_BYTES << has_biases(p);
+}
+
+/* Four columns of every row, as stored. */
+INLINE void load_packed(struct form f, const char *at, words out[2]) {
+    out[0] = (words)load(at);
+    out[1] = (words)load(f.bits == 4 ? at : at + sizeof *out);
+}
+
+INLINE void unpack(const struct code_product *p, words codes[2]) {
+    if (p->form.bits == 4) codes[0] &= 0x0f0f0f0f, codes[1] = high_nibbles(codes[1]);
+    if (p->form.table) codes[0] = look_up(p->table, codes[0]), codes[1] = look_up(p->table, codes[1]);
+}
+
+INLINE void prefetch_line(struct form f, const char *at, int col) {
+    if (col * column_bytes(f) % CACHE_LINE == 0) __builtin_prefetch(at + PREFETCH_BYTES);
+}
+
+/* A tile's rows of activations, at one step. */
+struct step {
+    const struct block *block; /* the first row's */
+    size_t stride;             /* in blocks */
+    int half;                  /* of the block, where the step starts */
+};
+
+INLINE const int8_t *codes_of(struct step x, int row) {
+    return x.block[row * x.stride].codes + x.half * (BLOCK / 2);
+}
+
+#ifdef ROW_PAIRS
+/* What dot_step() gives for one panel and an even number of rows. */
+INLINE void dot_pairs(const struct code_product *p, int rows, const char *at, struct step x, ints *dots);
+#endif
+
+/* The integer sums over the step of columns at w.at. */
+INLINE void dot_step(const struct code_product *p, struct shape s, struct bundle w, struct step x, ints *dots) {
+    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) dots[i] = (ints){0};
+#ifdef ROW_PAIRS
+    if (s.rows % 2 == 0) {
+        UNROLLED for (int i = 0; i < s.panels; i++) dot_pairs(p, s.rows, w.at + i * w.stride, x, dots + 2 * i * s.rows);
+        return;
+    }
+#endif
+    UNROLLED for (int col = 0; col < p->form.step; col += 4) {
+        UNROLLED for (int panel = 0; panel < s.panels; panel++) {
+            const char *at = w.at + panel * w.stride + col * column_bytes(p->form);
+            words codes[2];
+            prefetch_line(p->form, at, col);
+            load_packed(p->form, at, codes);
+            unpack(p, codes);
+            UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
+                int here = 2 * panel * s.rows + i;
+                if (p->form.wide) dots[here] = dot_bytes(dots[here], codes[i % 2], codes_of(x, i / 2), col);
+                else dots[here] = dot_nibbles(dots[here], codes[i % 2], codes_of(x, i / 2), col);
+            }
+        }
+    }
+}
+
+/* What a group adds to each weight beside scale * (code - from). */
+INLINE void load_biases(const struct code_product *p, const char *factors, const floats scales[2], int from,
+                        floats out[2]) {
+    if (!has_biases(p)) return (void)(out[0] = scales[0] * (from - p->zero), out[1] = scales[1] * (from - p->zero));
+    widen_panel(p->layout.floats, factors + FACTOR_BYTES, out);
+    if (from) out[0] += scales[0] * (float)from, out[1] += scales[1] * (float)from;
+}
+
+/* For one panel: adds scale * x.scale * (codes . x.codes), and with a group's last step also bias * the sum of x. */
+INLINE void add_step(const struct code_product *p, const char *factors, bool last, struct step x, int rows,
+                     const ints *dots, floats *tile) {
+    floats scales[2], biases[2];
+    widen_panel(p->layout.floats, factors, scales);
+    UNROLLED for (int i = 0; i < 2 * rows; i++) {
+        floats dot = __builtin_convertvector(p->form.wide ? dots[i] : nibble_total(dots[i]), floats);
+        tile[i] = fused(dot, scales[i % 2] * x.block[i / 2 * x.stride].scale, tile[i]);
+    }
+    int from = p->form.wide ? BYTE_ZERO : 0, half = p->form.step == BLOCK ? 1 : x.half;
+    if (!last || (p->form.table && from)) return; /* IQ4's zero is that of signed bytes */
+    load_biases(p, factors, scales, from, biases);
+    UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] =
+        fused(biases[i % 2], splat(x.block[i / 2 * x.stride].sums[half]), tile[i]);
+}
+
+INLINE void code_tile(const struct code_product *p, struct shape s, int panel, int row) {
+    floats tile[2 * CODE_TILE];
+    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) tile[i] = (floats){0};
+    struct bundle w = from_panel(p->w, panel);
+    struct step x = {.stride = DIV_UP(w.cols, BLOCK)};
+    x.block = p->x.blocks + row * x.stride;
+    const char *factors = w.at;
+    int step = p->form.step, mask = p->layout.group - 1;
+    for (int col = 0; col < w.cols; col += step, w.at += step * column_bytes(p->form)) {
+        if (!(col & mask)) {
+            factors = w.at;
+            w.at += factor_bytes(p);
+            UNROLLED for (int i = 0; i < s.panels; i++) prefetch_line(p->form, factors + i * w.stride, 0);
+        }
+        ints dots[2 * CODE_TILE];
+        dot_step(p, s, w, x, dots);
+        UNROLLED for (int i = 0; i < s.panels; i++) add_step(p, factors + i * w.stride, !((col + step) & mask), x,
+                                                             s.rows, dots + 2 * i * s.rows, tile + 2 * i * s.rows);
+        x.half ^= step < BLOCK;
+        x.block += !x.half;
+    }
+    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) tile[i] *= p->form.table ? p->unit : 1;
+    store_tile(skip(p->sums, panel, row), tile, s);
+}
+
+static void add_outliers(const struct code_product *p, int row) {
+    const struct outliers *x = &p->x.outliers[row];
+    size_t group = p->layout.group, column = column_bytes(p->form);
+    floats tile[2 * STREAMS];
+    load_tile(tile, skip(p->sums, 0, row), shape_for(1));
+    for (int i = 0; i < x->n; i++) {
+        size_t col = x->cols[i];
+        const char *factors = p->w.at + (col >> __builtin_ctz(group)) * (factor_bytes(p) + group * column);
+        UNROLLED for (int panel = 0; panel < STREAMS; panel++, factors += p->w.stride) {
+            floats scales[2], biases[2];
+            words codes[2];
+            widen_panel(p->layout.floats, factors, scales);
+            load_biases(p, factors, scales, 0, biases);
+            load_packed(p->form, factors + factor_bytes(p) + (col & (group - 4)) * column, codes);
+            unpack(p, codes);
+            UNROLLED for (int j = 0; j < 2; j++) {
+                floats code = __builtin_convertvector((ints)(codes[j] >> (int)(col % 4 * 8) & 255), floats);
+                tile[2 * panel + j] =
+                    fused(fused(scales[j], code, biases[j]), splat(x->values[i] * p->unit), tile[2 * panel + j]);
+            }
+        }
+    }
+    store_tile(skip(p->sums, 0, row), tile, shape_for(1));
+}
+
+/* As many tiles of that height as fit, from `row` on. Returns the first row that is left. */
+INLINE int code_tiles(const struct code_product *p, int height, int row) {
+    for (struct shape s = shape_for(height); row + height <= p->rows; row += height)
+        for (int at = 0; at < STREAMS; at += s.panels) code_tile(p, s, at, row);
+    return row;
+}
+
+/* Nibbles are unpacked anew in every tile. Unpacking a panel once for all rows was no faster on Zen 3. */
+INLINE void code_product(struct form form, struct code_product p) {
+    p.form = form;
+    int row = code_tiles(&p, CODE_TILE, 0);
+    if (CODE_TILE > 4) row = code_tiles(&p, 4, row);
+    code_tiles(&p, 1, code_tiles(&p, 2, row));
+}
+
+/* A function for each form, since compilers take much longer over one that holds them all. */
+#define FORM(name, ...)                                                                                                \
+    static __attribute__((noinline)) void name(struct code_product *p) {                                               \
+        p->form = (struct form){__VA_ARGS__};                                                                          \
+        code_product((struct form){__VA_ARGS__}, *p);                                                                  \
+    }
+
+FORM(by_nibbles, 4, BLOCK)
+FORM(by_table_in_halves, 4, BLOCK / 2, .table = true)
+FORM(by_wide_table, 4, BLOCK, .table = true, .wide = true)
+FORM(by_bytes, 8, BLOCK, .wide = true)
+FORM(by_bytes_in_halves, 8, BLOCK / 2, .wide = true)
+
+/* A table that makes the coding's values into small whole numbers. The compiler works it out. */
+INLINE void set_table(struct code_product *p, enum coding coding, float zero, float unit) {
+    uint8_t values[16];
+    UNROLLED for (int i = 0; i < COUNT(values); i++) values[i] = (uint8_t)(coding_value(coding, i) / unit + zero);
+    UNROLLED for (int i = 0; i < LANES; i += 4) memcpy((uint32_t *)&p->table + i, values, sizeof values);
+    p->zero = zero, p->unit = unit;
+}
+
+static void multiply_codes(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums) {
+    assert(w.n == STREAMS);
+    struct code_product p = {.layout = layout, .w = w, x, rows, sums};
+    if (layout.coding == CODING_E2M1) set_table(&p, CODING_E2M1, 12, 0.5f);
+    else if (layout.coding == CODING_IQ4) set_table(&p, CODING_IQ4, 128, 1);
+    else set_table(&p, CODING_AFFINE, 0, 1);
+
+    bool whole = layout.group >= BLOCK;
+    if (layout.bits == 8) (whole ? by_bytes : by_bytes_in_halves)(&p);
+    else if (layout.coding == CODING_IQ4) by_wide_table(&p);
+    else (whole && layout.coding == CODING_AFFINE ? by_nibbles : by_table_in_halves)(&p);
+    for (int row = 0; row < rows; row++)
+        if (x.outliers[row].n) add_outliers(&p, row);
+}
