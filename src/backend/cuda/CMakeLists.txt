@@ -1,7 +1,6 @@
 # The CUDA back end is a module that backend.c loads at run time.
-add_library(ridge-cuda MODULE
-  attention.cu backend.cu deltanet_chunk.cu deltanet_step.cu gemm.cu plan.cu product.cu runner.cu sample.cu stream.cu
-  tiles.cu walk.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu ops/*.cu)
+add_library(ridge-cuda MODULE ${cuda_sources})
 set_target_properties(ridge-cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 
 # No contraction, as in C: each fused multiply-add is written out, so a row rounds alike in every instance of a kernel.

@@ -16,6 +16,10 @@ struct Cuda : backend {
     Gpu gpu;
     std::unique_ptr<Runner> runner;
 
+    Store &store() const { return runner->store; }
+    const footprint &size() const { return runner->plan.size; }
+    char *snapshot(int index) const { return runner->plan.snapshot(index); }
+
     ~Cuda() {
         runner.reset();
         if (gpu.stream) cudaStreamDestroy(gpu.stream);
@@ -81,25 +85,49 @@ static const backend_calls calls = {
             guarded(b, &ignored, [&](Cuda &c) { rate = measure_bandwidth(c.gpu); });
             return rate;
         },
-    .footprint = [](backend *, const program *p, const limits *bounds) { return Runner::measure(*p, *bounds); },
+    .footprint = [](backend *, const program *p, const limits *bounds) { return Plan(*p, *bounds).size; },
     .compile =
         [](backend *b, const program *p, const limits *bounds, error *err) {
-            return guarded(b, err, [&](Cuda &c) { c.runner = std::make_unique<Runner>(c.gpu, *p, *bounds); });
+            return guarded(b, err, [&](Cuda &c) {
+                c.runner = std::make_unique<Runner>(c.gpu, *p, *bounds);
+                c.runs_ahead = !c.runner->plan.ngram; /* the host needs each token to read the table */
+            });
         },
-    .reserve = [](backend *b, int n, error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->reserve(n); }); },
+    .reserve = [](backend *b, int n, error *err) { return guarded(b, err, [&](Cuda &c) { c.store().reserve(n); }); },
     .submit = [](backend *b, const batch *work,
                  error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->submit(*work, c.op_seconds); }); },
     .wait = [](backend *b, error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->wait(); }); },
-    .seq_save = [](backend *b, int slot, void *state,
-                   error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->seq_save(slot, state); }); },
-    .seq_load =
-        [](backend *b, int slot, const void *state, const int *tokens, int n, error *err) {
-            return guarded(b, err, [&](Cuda &c) { c.runner->seq_load(slot, state, tokens, n); });
+    .page_save =
+        [](backend *b, int page, void *kv, error *err) {
+            return guarded(b, err, [&](Cuda &c) { c.store().read_aside(kv, c.store().page(page), c.size().page); });
         },
-    .page_save = [](backend *b, int page, void *kv,
-                    error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->page_save(page, kv); }); },
-    .page_load = [](backend *b, int page, const void *kv,
-                    error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->page_load(page, kv); }); },
+    .page_load =
+        [](backend *b, int page, const void *kv, error *err) {
+            return guarded(b, err,
+                           [&](Cuda &c) { c.gpu.send(c.store().page(page), kv, c.size().page), c.gpu.finish(); });
+        },
+    .page_copy =
+        [](backend *b, int from, int to, error *err) {
+            return guarded(b, err, [&](Cuda &c) {
+                c.gpu.copy(c.store().page(to), c.store().page(from), c.size().page), c.gpu.finish();
+            });
+        },
+    .keep = [](backend *b, int slot, int pos, int snapshot,
+               error *err) { return guarded(b, err, [&](Cuda &c) { c.store().keep(slot, pos, snapshot); }); },
+    .restore =
+        [](backend *b, int slot, int snapshot, const int *tokens, int n, error *err) {
+            return guarded(b, err, [&](Cuda &c) { c.runner->restore(slot, snapshot, tokens, n); });
+        },
+    .snapshot_save =
+        [](backend *b, int snapshot, void *state, error *err) {
+            return guarded(b, err,
+                           [&](Cuda &c) { c.store().read_aside(state, c.snapshot(snapshot), c.size().snapshot); });
+        },
+    .snapshot_load =
+        [](backend *b, int snapshot, const void *state, error *err) {
+            return guarded(
+                b, err, [&](Cuda &c) { c.gpu.send(c.snapshot(snapshot), state, c.size().snapshot), c.gpu.finish(); });
+        },
 };
 
 static void open_card(Cuda &c, const backend_options &options) {
@@ -119,7 +147,8 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.calls = &calls;
     c.kv_type = "bf16";
     c.chunk_rows = CHUNK_ROWS;
-    c.runs_ahead = true;
+    c.runs_ahead = c.saves_aside = true;
+    strcpy(c.state_format, "cuda 1");
     snprintf(c.name, sizeof c.name, "cuda:%d", c.index);
     snprintf(c.description, sizeof c.description, "%.100s, sm%d kernels%s", card.name, compiled.ptxVersion,
              baseline ? " within sm80 limits" : "");

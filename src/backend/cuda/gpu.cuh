@@ -30,7 +30,7 @@ struct Rows {
     int stride;
 
     __host__ __device__ T *operator[](int row) const { return first + (size_t)row * stride; }
-    Rows from_column(int column) const { return {first + column, stride}; }
+    Rows from_column(int column) const { return {first ? first + column : nullptr, stride}; }
     Rows from_row(int row) const { return {first ? (*this)[row] : nullptr, stride}; }
 };
 
@@ -85,6 +85,9 @@ struct Gpu {
     void receive(void *to, const void *from, size_t bytes) const {
         check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copying from the GPU");
         finish();
+    }
+    void copy(void *to, const void *from, size_t bytes) const {
+        check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream), "copying on the GPU");
     }
     void clear(void *memory, size_t bytes) const {
         check(cudaMemsetAsync(memory, 0, bytes, stream), "clearing GPU memory");

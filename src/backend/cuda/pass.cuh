@@ -10,7 +10,6 @@
 #include "backend/cuda/gpu.cuh"
 
 constexpr int FEW_ROWS = 32;
-static_assert(BACKEND_MAX_DRAFT < FEW_ROWS, "a span of drafts must fit one pass");
 
 /* The bf16 inputs of a product. A prompt's are plain rows. Those of a few rows lie in blocks of BLOCK columns, each
  * padded as shared memory wants it, so that one copy brings a block of all the rows. */
@@ -20,7 +19,7 @@ struct Operand {
     bf16 *first;
     int row_stride, block_stride;
 
-    static Operand plain(Rows<bf16> rows) { return {rows.first, rows.stride, BLOCK}; }
+    static __host__ __device__ Operand plain(Rows<bf16> rows) { return {rows.first, rows.stride, BLOCK}; }
     static Operand blocked(Arena &arena, int width) {
         return {arena.take<bf16>(DIV_UP(width, BLOCK) * FEW_ROWS * PADDED), PADDED, FEW_ROWS * PADDED};
     }
@@ -31,29 +30,41 @@ struct Operand {
     Operand from_row(int row) const { return {first ? at(row, 0) : nullptr, row_stride, block_stride}; }
 };
 
+/* The rows of a slot's deltanet log that its matrices must take in before a span. */
+struct Fold {
+    int first, n;
+};
+
 struct Span {
     int slot, pos;
     int first_row, n_rows; /* in the pass */
-    int n_accepted;        /* rows in the slot's deltanet log that turned out to be right */
+    Fold fold;
+    int n_logged; /* where a span of drafts is too long for one pass, its earlier rows: their fold is not for good */
+
+    __host__ __device__ int position(int row) const { return pos + row - first_row; }
 };
 
 /* One token to sample. */
 struct Draw {
     sampling settings; /* its biases are in device memory */
     int row, slot, position;
-    bool last;            /* of its span: the slot goes on from it */
     const uint32_t *mask; /* or null */
     int *result;          /* in pinned host memory */
+    int *next;            /* null, or where on the device the slot goes on from */
 };
+
+/* In place of a token that the host has not seen. */
+constexpr int LAST_SAMPLED = -1, DRAFTED = -2;
 
 struct Pass {
     int n_spans, n_rows, n_draws;
+    bool deeper; /* it is a step of the drafter, and the last one left its rows in the stream */
     Span spans[FEW_ROWS];
     uint8_t span_of[FEW_ROWS]; /* by row. Rows of a prompt beyond these belong to span 0 too */
-    int tokens[FEW_ROWS];      /* by generated row; -1 for the one that its slot sampled last */
+    int tokens[FEW_ROWS];      /* by generated row */
     Draw draws[FEW_ROWS];
 
-    __device__ const Span &span_at(int row) const { return spans[row < FEW_ROWS ? span_of[row] : 0]; }
+    __host__ __device__ const Span &span_at(int row) const { return spans[row < FEW_ROWS ? span_of[row] : 0]; }
 };
 
 /* What the device keeps for each slot. */
@@ -61,6 +72,4 @@ struct Slots {
     Rows<int> tokens;   /* by position */
     Rows<char *> pages; /* the address of each KV page */
     int *last_sampled;
-    char *states;
-    size_t state_bytes;
 };

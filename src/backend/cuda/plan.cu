@@ -1,174 +1,200 @@
+/* The part of a plan that goes op by op: weights, KV and state. */
 #include "backend/cuda/plan.cuh"
 
-static void require_supported(const op &o) {
+#include <map>
+
+static void require(bool holds, const std::string &what) {
+    if (!holds) throw Failure(what + "; use --device cpu");
+}
+
+static void require_supported(const program &p, const op &o) {
     const attention_op &a = o.attention;
-    if (o.kind == OP_ATTENTION && a.head_dim != 64 && a.head_dim != 128 && a.head_dim != 256)
-        throw Failure("attention heads must be 64, 128 or 256 wide, not " + std::to_string(a.head_dim) +
-                      "; use --device cpu");
-    if (o.kind == OP_ATTENTION && a.heads / a.kv_heads > MAX_QUERY_GROUP)
-        throw Failure("at most 16 query heads may share a KV head; use --device cpu");
-    if (o.kind == OP_DELTANET && (o.deltanet.key_dim != HEAD || o.deltanet.value_dim != HEAD))
-        throw Failure("DeltaNet's heads must be 128 wide; use --device cpu");
+    const int width = p.ops[0].embed.table->cols;
+    if (o.kind == OP_ATTENTION) {
+        require(a.head_dim == 64 || a.head_dim == 128 || a.head_dim == 256,
+                "attention heads must be 64, 128 or 256 wide, not " + std::to_string(a.head_dim));
+        require(a.heads / a.kv_heads <= MAX_QUERY_GROUP, "at most 16 query heads may share a KV head");
+        require(!a.indexer.heads || (a.indexer.heads <= MAX_INDEX_HEADS && a.indexer.dim == INDEX_DIM),
+                "the indexer must have at most 4 heads, 128 wide");
+    } else if (o.kind == OP_DELTANET) {
+        require(o.deltanet.key_dim == HEAD && o.deltanet.value_dim == HEAD, "DeltaNet's heads must be 128 wide");
+    } else if (o.kind == OP_EXPERTS) {
+        require(o.experts.n_experts <= MOST_EXPERTS, "there must be at most 512 experts");
+        require(width % 16 == 0 && o.experts.routed->up->rows % 8 == 0 && o.experts.shared.up->rows % 8 == 0,
+                "experts need a hidden size that is a multiple of 16, and widths that are multiples of 8");
+    } else if (o.kind == OP_MIX || o.kind == OP_RECALL) {
+        require(p.lanes > 1 && width % TILE_INPUTS == 0,
+                "a gated residual needs several streams, and a hidden size that is a multiple of 64");
+    }
 }
 
-Plan::Plan(const program &source, const limits &bounds) : source(source), bounds(bounds), slots{} {
-    Arena weights, scratch;
-    lay_out_weights(weights, nullptr);
-    lay_out_scratch(scratch);
-    size.weights = weights.used;
-    size.scratch = scratch.used;
-}
+/* Places weights in an arena. With an uploader it also sends them; without one it only measures. */
+struct Loader {
+    Arena arena;
+    const Gpu *gpu;
+    Uploader *uploader;
+    std::map<const matrix *, Tiles> placed; /* a tied head and the drafter use the trunk's matrices */
 
-/* With a GPU, it also uploads the vectors. The arena pads each with zeros to whole tiles. */
-void Plan::lay_out_weights(Arena &arena, const Gpu *gpu) {
-    const auto move = [&](const float *&vector, size_t n) {
+    /* The arena pads each vector with zeros to whole tiles. */
+    void move(const float *&vector, size_t n) {
         float *copy = vector ? arena.take<float>(n) : nullptr;
         if (copy) gpu->send(copy, vector, n * sizeof(float));
         vector = copy;
-    };
-    const auto place = [&](const matrix *m, int outputs) {
-        Tiles tiles = {nullptr, m->layout, outputs, m->cols};
-        tiles.data = arena.take<char>(tiles.bytes());
-        return tiles;
-    };
-    const int tied_head = program_tied_head(&source);
-    nodes.clear();
-    size.page = size.state = 0;
-    for (int i = 0; i < source.n_ops; i++) {
-        Node node = {source.ops[i]};
-        if (node.kind != OP_SAMPLE && source.values[i].kind == VALUE_STREAM) {
-            node.out_norm = program_norm_of(&source, i);
-            move(node.out_norm, source.values[i].width);
-        }
-        switch (node.kind) {
-        case OP_EMBED: node.weights = place(node.embed.table, node.embed.table->rows); break;
-        case OP_LINEAR:
-            node.weights = i == tied_head ? nodes[0].weights : place(node.linear.parts[0], linear_rows(&node.linear));
-            move(node.linear.bias, node.weights.outputs);
-            break;
-        case OP_ATTENTION:
-            move(node.attention.q_norm, node.attention.head_dim);
-            move(node.attention.k_norm, node.attention.head_dim);
-            move(node.attention.frequencies, node.attention.rope_pairs);
-            node.offset = size.page;
-            size.page += attention_page_bytes(node.attention);
-            break;
-        case OP_DELTANET:
-            move(node.deltanet.conv, deltanet_channels(&node.deltanet) * CONV_TAPS);
-            move(node.deltanet.decay, node.deltanet.value_heads);
-            move(node.deltanet.dt_bias, node.deltanet.value_heads);
-            move(node.deltanet.norm, node.deltanet.value_dim);
-            node.offset = size.state;
-            size.state += ROUND_UP(state_of(node).bytes(), 256);
-            break;
-        case OP_SELECT: /* among generated rows select does nothing, so its input is prepared for its reader */
-            select = i;
-            assert(!nodes[node.select.in].out_norm);
-            nodes[node.select.in].out_norm = node.out_norm;
-            break;
-        case OP_SAMPLE: break;
-        }
-        nodes.push_back(node);
     }
-}
 
-namespace {
-/* The most that any one op needs. */
-struct Needs {
-    size_t expanded = 0;
-    int inputs = 0, gate_up = 0, queries = 0, partials = 0, partial_sums = 0, channels = 0, value_heads = 0;
+    Tiles place(const Parts &parts) {
+        const matrix *first = parts.list[0];
+        const bool alone = parts.list.size() + parts.ups.size() == 1;
+        if (alone && placed.count(first)) return placed[first];
+        Tiles tiles = {nullptr, first->layout, 0, first->cols};
+        for (const matrix *m : parts.list) tiles.outputs += parts.ups.empty() ? m->rows : 2 * m->rows;
+        tiles.data = arena.take<char>(tiles.bytes());
+        if (uploader) uploader->upload(tiles, parts);
+        return alone ? placed[first] = tiles : tiles;
+    }
 
-    void add(const Node &node, bool in_prompt) {
-        const auto raise = [](auto &most, size_t n) { most = std::max<size_t>(most, n); };
-        if (node.kind == OP_LINEAR && in_prompt) {
-            raise(expanded, (size_t)node.weights.rows() * node.weights.columns() * TILE_OUTPUTS * TILE_INPUTS);
-            raise(inputs, node.weights.inputs);
-            raise(gate_up, node.linear.swiglu ? node.weights.outputs : 0);
-        } else if (node.kind == OP_ATTENTION) {
-            const attention_op &a = node.attention;
-            raise(queries, a.heads * a.head_dim);
-            raise(partials, a.heads * attention_splits(a));
-            raise(partial_sums, a.heads * attention_splits(a) * a.head_dim);
-        } else if (node.kind == OP_DELTANET) {
-            raise(channels, deltanet_channels(&node.deltanet));
-            raise(value_heads, node.deltanet.value_heads);
-        }
+    Tiles place(const linear_op &op) {
+        return place(op.swiglu ? Parts{{op.parts[0]}, {op.parts[1]}} : Parts{{op.parts, op.parts + op.n_parts}});
+    }
+
+    Stack place(const std::vector<expert> &experts, int first_expert, int first_rank, int end_rank) {
+        Parts gate_up, down;
+        for (const expert &e : experts)
+            gate_up.list.push_back(e.gate), gate_up.ups.push_back(e.up), down.list.push_back(e.down);
+        Stack stack = {place(gate_up), place(down), first_expert, first_rank, end_rank};
+        stack.gate_up.outputs /= experts.size(), stack.down.outputs /= experts.size();
+        return stack;
+    }
+
+    std::vector<Stack> place(const experts_op &op) {
+        std::vector<expert> experts(op.routed, op.routed + op.n_experts);
+        if (op.shared.up->rows != op.routed->up->rows || !layout_equal(op.shared.up->layout, op.routed->up->layout) ||
+            !layout_equal(op.shared.down->layout, op.routed->down->layout))
+            return {place({op.shared}, op.n_experts, op.n_active, op.n_active + 1), place(experts, 0, 0, op.n_active)};
+        experts.push_back(op.shared);
+        return {place(experts, 0, 0, op.n_active + 1)};
+    }
+
+    void load(attention_op &op) {
+        move(op.q_norm, op.head_dim), move(op.k_norm, op.head_dim), move(op.frequencies, op.rope_pairs);
+        move(op.indexer.q_norm, op.indexer.dim), move(op.indexer.k_norm, op.indexer.dim);
+    }
+
+    void load(deltanet_op &op) {
+        move(op.conv, deltanet_channels(&op) * CONV_TAPS), move(op.norm, op.value_dim);
+        move(op.decay, op.value_heads), move(op.dt_bias, op.value_heads);
+    }
+
+    void load(recall_op &op, int width) {
+        move(op.key_norm, width), move(op.query_norm, width), move(op.conv_norm, width),
+            move(op.conv, width * CONV_TAPS);
+    }
+
+    void load(join_op &op, int width) {
+        move(op.trunk_norm, width), move(op.own_norm, width), move(op.hidden_norm, width);
+        move(op.embedding_norm, op.fc->rows);
     }
 };
-} // namespace
 
-static int width_as(value_kind kind, const buffer &b) {
-    return b.kind == kind ? b.width : 0;
-}
-
-void Plan::lay_out_values(Arena &arena) {
-    few = {};
-    many = {};
-    for (const buffer *b = source.buffers; b < source.buffers + source.n_buffers; b++) {
-        const int rows = b->selected ? 0 : bounds.rows;
-        few.projections.push_back(arena.take_rows<float>(FEW_ROWS, width_as(VALUE_PROJECTION, *b)));
-        few.features.push_back(Operand::blocked(arena, width_as(VALUE_FEATURE, *b)));
-        many.projections.push_back(arena.take_rows<bf16>(rows, width_as(VALUE_PROJECTION, *b)));
-        many.features.push_back(Operand::plain(arena.take_rows<bf16>(rows, width_as(VALUE_FEATURE, *b))));
+/* Among generated rows select does nothing, so its input is prepared for select's reader. */
+static const float *norm_of_reader(const program &p, int stream) {
+    for (const op *o = p.ops + stream + 1; o < p.ops + p.n_ops; o++) {
+        if (o->kind == OP_MIX && o->mix.in == stream) return o->mix.norm;
+        if (o->kind == OP_SELECT && o->select.in == stream) return norm_of_reader(p, o->out);
     }
+    return program_norm_of(&p, stream);
 }
 
-void Plan::lay_out_scratch(Arena &arena) {
-    Needs needs;
-    for (int i = 0; i < source.n_ops; i++) needs.add(nodes[i], i < select);
-    const int width = source.values[0].width, rows = bounds.rows;
-    const sample_op &draw = *program_sampler(&source);
-
-    lay_out_values(arena);
-    pass = arena.take<Pass>(1);
-    slots.tokens = arena.take_rows<int>(bounds.slots, bounds.context);
-    slots.pages = arena.take_rows<char *>(bounds.slots, DIV_UP(bounds.context, PAGE_TOKENS));
-    slots.last_sampled = arena.take<int>(bounds.slots);
-    queries = arena.take_rows<bf16>(std::max(rows, FEW_ROWS), needs.queries);
-
-    few_stream = {arena.take_rows<float>(FEW_ROWS, width), Operand::blocked(arena, width),
-                  arena.take_rows<float>(FEW_ROWS, ROUND_UP(width, 64) / 16)};
-    partials = {arena.take<float2>(FEW_ROWS * needs.partials), arena.take<float>(FEW_ROWS * needs.partial_sums)};
-    sampler = {draw.n_tokens,
-               pass,
-               slots,
-               few.projections[source.values[draw.logits].buffer],
-               arena.take_rows<float>(FEW_ROWS, ROUND_UP(draw.n_tokens, SLICE_TOKENS)),
-               arena.take_rows<SliceBest>(FEW_ROWS, DIV_UP(draw.n_tokens, SLICE_TOKENS))};
-    masks = arena.take_rows<uint32_t>(FEW_ROWS, DIV_UP(draw.n_tokens, 32));
-    biases = arena.take_rows<logit_bias>(FEW_ROWS, SAMPLING_MAX_BIASES);
-
-    stream = arena.take_rows<float>(rows, width);
-    normalized = arena.take_rows<bf16>(rows, width);
-    gemm = {arena.take<bf16>(needs.expanded), arena.take_rows<bf16>(rows, needs.gate_up),
-            Operand::blocked(arena, needs.inputs), arena.take<char>(GemmScratch::WORKSPACE_BYTES)};
-    chunks = {arena.take_rows<bf16>(ROUND_UP(rows, CHUNK), needs.channels),
-              arena.take<ChunkPlan>((size_t)DIV_UP(rows, CHUNK) * needs.value_heads)};
+static Node load_node(Loader &loader, const program &p, int index, int log_rows) {
+    const int width = p.values[0].width;
+    Node node = {p.ops[index]};
+    if (node.kind != OP_SAMPLE && p.values[index].kind == VALUE_STREAM) {
+        node.out_norm = norm_of_reader(p, index);
+        loader.move(node.out_norm, width);
+    }
+    switch (node.kind) {
+    case OP_EMBED: node.weights = loader.place({{node.embed.table}}); break;
+    case OP_LINEAR:
+        node.weights = loader.place(node.linear);
+        loader.move(node.linear.bias, node.weights.outputs);
+        break;
+    case OP_EXPERTS:
+        node.weights = loader.place(Parts{{node.experts.router, node.experts.shared_gate}});
+        node.stacks = loader.place(node.experts);
+        break;
+    case OP_ATTENTION: loader.load(node.attention); break;
+    case OP_DELTANET:
+        loader.load(node.deltanet);
+        node.state = deltanet_state(node.deltanet, log_rows);
+        break;
+    case OP_MIX:
+        node.weights = loader.place(node.mix.inject ? Parts{{node.mix.down, node.mix.inject}} : Parts{{node.mix.down}});
+        node.up = loader.place(Parts{{node.mix.up}});
+        break;
+    case OP_RECALL:
+        loader.load(node.recall, width);
+        node.state = recall_state(width, log_rows);
+        break;
+    case OP_JOIN:
+        node.weights = loader.place(Parts{{node.join.fc}});
+        loader.load(node.join, width);
+        node.state = join_state(width, log_rows);
+        break;
+    case OP_NGRAM:
+    case OP_SELECT:
+    case OP_SAMPLE: break;
+    }
+    return node;
 }
 
-void Plan::upload_matrices(const Gpu &gpu) const {
-    size_t largest = 0;
-    for (const Node &node : nodes) largest = std::max(largest, node.weights.bytes());
-    Uploader uploader(gpu, largest);
-    uploader.upload(nodes[0].weights, &nodes[0].embed.table, false);
-    for (const Node &node : nodes)
-        if (node.kind == OP_LINEAR && node.weights.data != nodes[0].weights.data)
-            uploader.upload(node.weights, node.linear.parts, node.linear.swiglu);
-    gpu.finish();
+void Plan::lay_out_nodes(Loader &loader, char *states) {
+    const size_t state_stride = size.state;
+    size.page = size.state = size.snapshot = catch_up_end = 0;
+    nodes.resize(source.n_ops);
+    ngram = nullptr;
+    for (int i = 0; i < source.n_ops; i++) {
+        Node &node = nodes[i] = load_node(loader, source, i, bounds.draft + 1);
+        if (node.kind == OP_SELECT && i < source.n_trunk) select = i;
+        if (node.kind == OP_NGRAM) ngram = &node;
+        if (node.kind == OP_ATTENTION) {
+            node.page_offset = size.page;
+            size.page += attention_page_bytes(node.attention);
+            if (i > source.n_trunk) catch_up_end = i + 1;
+        }
+        node.state.first = states ? states + size.state : nullptr;
+        node.state.stride = state_stride;
+        node.state.snapshot_offset = size.snapshot;
+        size.state += ROUND_UP(node.state.bytes(), 256);
+        size.snapshot += node.state.snapshot_bytes();
+    }
+    size.weights = loader.arena.used;
+}
+
+Plan::Plan(const program &source, const limits &bounds, const Gpu *gpu) : source(source), bounds(bounds) {
+    Loader measure = {};
+    Arena scratch;
+    lay_out_nodes(measure, nullptr);
+    lay_out_scratch(scratch);
+    size.scratch = scratch.used;
+    if (gpu) load(*gpu);
 }
 
 void Plan::load(const Gpu &gpu) {
-    for (const Node &node : nodes) require_supported(node);
+    for (const Node &node : nodes) require_supported(source, node);
     const auto zeroed = [&](DeviceMemory &memory, size_t bytes, const char *what) {
         memory = DeviceMemory(bytes, what);
         gpu.clear(memory.get(), bytes);
-        return Arena{memory.get()};
+        return memory.get();
     };
-    Arena weights = zeroed(weight_memory, size.weights, "weights");
-    Arena scratch = zeroed(scratch_memory, size.scratch, "scratch");
-    slots.states = zeroed(state_memory, size.state * bounds.slots, "recurrent state").base;
-    slots.state_bytes = size.state;
-    lay_out_weights(weights, &gpu);
+    Uploader uploader(gpu, size.weights);
+    Loader loader = {{zeroed(weight_memory, size.weights, "weights")}, &gpu, &uploader};
+    Arena scratch = {zeroed(scratch_memory, size.scratch, "scratch")};
+    snapshots = zeroed(snapshot_memory, size.snapshot * bounds.snapshots, "snapshots");
+    lay_out_nodes(loader, zeroed(state_memory, size.state * bounds.slots, "recurrent state"));
     lay_out_scratch(scratch);
-    upload_matrices(gpu);
+    for (int lane = 0; source.lanes > 1 && lane < source.lanes; lane++) {
+        const float one = 1;
+        gpu.send(only_lane[lane].by_row.first + lane, &one, sizeof one);
+    }
+    gpu.finish();
 }

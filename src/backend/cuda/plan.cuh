@@ -1,19 +1,22 @@
-/* A program laid out in device memory: weights, scratch and slots. */
+/* A program laid out in device memory: weights, scratch, slots and snapshots. */
 #pragma once
 
-#include <vector>
-
-#include "backend/cuda/attention.cuh"
-#include "backend/cuda/deltanet.cuh"
-#include "backend/cuda/gemm.cuh"
-#include "backend/cuda/sample.cuh"
-#include "backend/cuda/stream.cuh"
+#include "backend/cuda/ops/attention.cuh"
+#include "backend/cuda/ops/deltanet.cuh"
+#include "backend/cuda/ops/experts.cuh"
+#include "backend/cuda/ops/join.cuh"
+#include "backend/cuda/ops/mix.cuh"
+#include "backend/cuda/ops/recall.cuh"
+#include "backend/cuda/ops/sample.cuh"
 
 /* An op, with its vectors in device memory. */
 struct Node : op {
-    Tiles weights;         /* of embed and linear */
-    const float *out_norm; /* if it writes the stream: the norm of the next reader, or null */
-    size_t offset;         /* attention: of its part of a page. deltanet: of its part of a slot's state */
+    Tiles weights;             /* the first matrix that it reads: the router of experts, and the down of a mix */
+    Tiles up;                  /* of a mix */
+    std::vector<Stack> stacks; /* of experts */
+    const float *out_norm;     /* if it writes the stream: the norm of the next reader, or null */
+    size_t page_offset;        /* of attention */
+    State state;               /* of deltanet, recall and join; otherwise its width is 0 */
 };
 
 /* The projections and features of one kind of pass, by buffer. There is only ever one stream alive. */
@@ -21,6 +24,7 @@ template <class T>
 struct Values {
     std::vector<Rows<T>> projections;
     std::vector<Operand> features;
+    Operand joined[MAX_LANES];
 };
 
 struct Plan {
@@ -28,17 +32,25 @@ struct Plan {
     const limits bounds;
     footprint size = {};
     std::vector<Node> nodes;
-    int select; /* the index of that op */
+    int select;        /* the index of the trunk's */
+    int catch_up_end;  /* the drafter's ops before this one run after every pass; 0 without a drafter */
+    const Node *ngram; /* or null */
 
     Pass *pass;
     Slots slots;
-    Rows<bf16> queries;
+    char *snapshots;
+    Rows<bf16> queries, expert_hidden, mix_hidden;
+    Rows<bf16> ngram_rows; /* as the host sends them */
+    Rows<float> sums;      /* of a router, or of a mix's down */
+    Rows<float> factors;   /* of a mix or recall */
+    Gains gains, only_lane[MAX_LANES];
+    IndexScratch index;
 
     /* For generated rows, and for whatever follows select. */
     FewStream few_stream;
     Values<float> few;
     Partials partials;
-    Sampler sampler;
+    Sampler sampler;         /* without its logits */
     Rows<uint32_t> masks;    /* by draw */
     Rows<logit_bias> biases; /* by draw */
 
@@ -48,22 +60,28 @@ struct Plan {
     Values<bf16> many;
     GemmScratch gemm;
     ChunkScratch chunks;
+    ExpertScratch experts;
 
-    /* Only measures. */
-    Plan(const program &source, const limits &bounds);
+    /* With a GPU it allocates, and uploads the weights. Without one it only measures. */
+    Plan(const program &source, const limits &bounds, const Gpu *gpu = nullptr);
 
-    /* Allocates, and uploads the weights. */
-    void load(const Gpu &gpu);
+    char *snapshot(int index) const { return snapshots + index * size.snapshot; }
+    Embedding embedding() const { return {nodes[0].weights, source.lanes}; }
 
-    DeltanetState state_of(const Node &node) const {
-        return {node.deltanet, bounds.draft + 1, slots.states + node.offset, slots.state_bytes};
+    template <class T>
+    Rows<T> projection(const Values<T> &values, view v) const {
+        return values.projections[source.values[v.value].buffer].from_column(v.offset);
+    }
+    template <class T>
+    Operand feature(const Values<T> &values, int value) const {
+        return values.features[source.values[value].buffer];
     }
 
   private:
-    DeviceMemory weight_memory, scratch_memory, state_memory;
+    DeviceMemory weight_memory, scratch_memory, state_memory, snapshot_memory;
 
-    void lay_out_weights(Arena &arena, const Gpu *gpu);
+    void load(const Gpu &gpu);
+    void lay_out_nodes(struct Loader &loader, char *states);
     void lay_out_values(Arena &arena);
     void lay_out_scratch(Arena &arena);
-    void upload_matrices(const Gpu &gpu) const;
 };

@@ -4,19 +4,18 @@ static bool is_generated(const span &s) {
     return s.n_rows == 1 + s.n_draft;
 }
 
-footprint Runner::measure(const program &source, const limits &bounds) {
-    footprint size = Plan(source, bounds).size;
-    if (size.state) size.state += sizeof(SlotState);
-    return size;
+/* What Pass::tokens holds for a generated row. */
+static int token_of(const span &s, int row) {
+    return s.drafted && row ? DRAFTED : s.tokens ? s.tokens[row] : LAST_SAMPLED;
 }
 
 Runner::Runner(const Gpu &gpu, const program &source, const limits &bounds)
-    : gpu(gpu), plan(source, bounds), tables((size_t)bounds.slots * plan.slots.pages.stride), slots(bounds.slots) {
-    plan.load(gpu);
-    walker = std::make_unique<Walker>(gpu, plan);
+    : gpu(gpu), plan(source, bounds, &gpu), store(gpu, plan), walker(gpu, plan) {
+    if (plan.ngram) ngrams.emplace(gpu, plan);
+    drafting.reserve(bounds.slots);
     for (Pending &pending : queue) {
-        pending.sampled = PinnedMemory(sizeof(int) * bounds.out_rows, "sampled tokens");
-        pending.destinations.reserve(bounds.out_rows);
+        pending.destinations.reserve(2 * bounds.out_rows); /* there are fewer drafts than outputs */
+        pending.drawn = PinnedMemory(sizeof(int) * pending.destinations.capacity(), "sampled tokens");
     }
     gpu.finish();
 }
@@ -25,62 +24,44 @@ Runner::~Runner() {
     cudaStreamSynchronize(gpu.stream);
 }
 
-void Runner::reserve(int n_pages) {
-    assert(n_pages <= plan.bounds.pages);
-    const int missing = n_pages - (int)pages.size();
-    if (missing <= 0) return;
-    slabs.emplace_back(missing * plan.size.page, "KV pages");
-    gpu.clear(slabs.back().get(), missing * plan.size.page); /* a page is saved whole, however little it holds */
-    for (int i = 0; i < missing; i++) pages.push_back(slabs.back().get() + i * plan.size.page);
+void Runner::Pending::deliver() const {
+    const int *token = (const int *)drawn.get();
+    for (int *destination : destinations) *destination = *token++;
 }
 
-/* Sends the end of the slot's page table, from the first entry that differs. */
-void Runner::send_pages(const span &s) {
-    char **table = &tables[(size_t)s.slot * plan.slots.pages.stride];
-    const int n = DIV_UP(s.pos + s.n_rows, PAGE_TOKENS);
-    int same = 0;
-    while (same < n && table[same] == pages.at(s.pages[same])) same++;
-    for (int i = same; i < n; i++) table[i] = pages.at(s.pages[i]);
-    if (same < n) gpu.send(plan.slots.pages[s.slot] + same, table + same, (n - same) * sizeof *table);
+Draw &Runner::add_draw(Builder &b, const span &s, int row, int position, int *destination) {
+    const int index = b.pass.n_draws++;
+    Draw &draw = b.pass.draws[index] = {*s.sampling, row, s.slot, position};
+    if (draw.settings.top_k >= b.n_tokens) draw.settings.top_k = 0;
+    const bool sent = index && b.pass.draws[index - 1].slot == s.slot;
+    draw.settings.biases = sent ? b.pass.draws[index - 1].settings.biases : plan.biases[index];
+    if (!sent && s.sampling->n_biases)
+        gpu.send(plan.biases[index], s.sampling->biases, s.sampling->n_biases * sizeof(logit_bias));
+    draw.result = (int *)current().drawn.get() + current().destinations.size();
+    current().destinations.push_back(destination);
+    return draw;
 }
 
-void Runner::add_span(Pass &pass, const span &s, bool generated) {
-    int &settled = slots[s.slot].settled;
-    const int n_accepted = s.pos && plan.size.state ? s.pos - settled : 0;
-    assert(n_accepted >= 0 && n_accepted <= 1 + plan.bounds.draft);
-    settled = generated ? s.pos : s.pos + s.n_rows;
-    send_pages(s);
-    for (int i = 0; generated && i < s.n_rows; i++) {
-        pass.span_of[pass.n_rows + i] = pass.n_spans;
-        pass.tokens[pass.n_rows + i] = s.tokens ? s.tokens[i] : -1;
+/* The span's output `out`, from a row of the pass. */
+void Runner::add_output(Builder &b, const span &s, int row, int out) {
+    const int index = b.pass.n_draws;
+    Draw &draw = add_draw(b, s, row, s.pos + s.n_rows - s.n_out + out, s.sampled + out);
+    if (out == s.n_out - 1) draw.next = plan.slots.last_sampled + s.slot;
+    if (s.masks) b.masks[index] = s.masks + (size_t)out * DIV_UP(b.n_tokens, 32), draw.mask = plan.masks[index];
+    if (s.logits) b.logits[index] = s.logits + (size_t)out * b.n_tokens;
+}
+
+/* The span's rows [first, first + n). */
+void Runner::add_generated(Builder &b, const span &s, int first, int n) {
+    Pass &pass = b.pass;
+    const Fold fold = first ? Fold{0, first} : store.begin(s, true);
+    pass.spans[pass.n_spans] = {s.slot, s.pos + first, pass.n_rows, n, fold, first};
+    for (int i = first; i < first + n; i++, pass.n_rows++) {
+        pass.span_of[pass.n_rows] = pass.n_spans;
+        pass.tokens[pass.n_rows] = token_of(s, i);
+        if (i >= s.n_rows - s.n_out) add_output(b, s, pass.n_rows, i - (s.n_rows - s.n_out));
     }
-    pass.spans[pass.n_spans++] = {s.slot, s.pos, pass.n_rows, s.n_rows, n_accepted};
-    pass.n_rows += s.n_rows;
-}
-
-/* For `n` of the span's outputs, whose rows in the pass start at `first_row`. */
-void Runner::add_draws(Builder &b, const span &s, int first_out, int n, int first_row) {
-    if (!n) return;
-    Pending &pending = queue[submitted % BACKEND_QUEUE];
-    const int n_tokens = plan.sampler.n_tokens, mask_words = DIV_UP(n_tokens, 32);
-    sampling settings = *s.sampling;
-    settings.biases = plan.biases[b.pass.n_draws];
-    if (settings.top_k >= n_tokens) settings.top_k = 0;
-    if (settings.n_biases)
-        gpu.send(plan.biases[b.pass.n_draws], s.sampling->biases, settings.n_biases * sizeof(logit_bias));
-    for (int out = first_out; out < first_out + n; out++) {
-        const int index = b.pass.n_draws++;
-        b.masks[index] = s.masks ? s.masks + (size_t)out * mask_words : nullptr;
-        b.pass.draws[index] = {settings,
-                               first_row + out - first_out,
-                               s.slot,
-                               s.pos + s.n_rows - s.n_out + out,
-                               out == s.n_out - 1,
-                               s.masks ? plan.masks[index] : nullptr,
-                               (int *)pending.sampled.get() + pending.destinations.size()};
-        b.logits[index] = s.logits ? s.logits + (size_t)out * n_tokens : nullptr;
-        pending.destinations.push_back(s.sampled + out);
-    }
+    pass.n_spans++;
 }
 
 void Runner::fill_masks() {
@@ -90,81 +71,124 @@ void Runner::fill_masks() {
 
 /* The device is busy with the pass meanwhile, so its masks cost no time. */
 void Runner::run_draws(const Builder &b) {
-    if (!b.pass.n_draws) return;
-    fill_masks();
-    for (int i = 0; i < b.pass.n_draws; i++)
-        if (b.masks[i]) gpu.send(plan.masks[i], b.masks[i], DIV_UP(plan.sampler.n_tokens, 32) * sizeof(uint32_t));
-    walker->run_sample(b.pass);
+    for (int i = 0; i < b.pass.n_draws; i++) {
+        if (!b.masks[i]) continue;
+        fill_masks();
+        gpu.send(plan.masks[i], b.masks[i], DIV_UP(b.n_tokens, 32) * sizeof(uint32_t));
+    }
+    if (b.pass.n_draws) walker.run_sample(b.pass, b.sample, b.n_tokens);
     for (int i = 0; i < b.pass.n_draws; i++)
         if (b.logits[i])
-            gpu.receive(b.logits[i], plan.sampler.logits[b.pass.draws[i].row], plan.sampler.n_tokens * sizeof(float));
+            gpu.receive(b.logits[i], walker.logits(b.sample)[b.pass.draws[i].row], b.n_tokens * sizeof(float));
+}
+
+/* The deepest spans come first, so each keeps its row from step to step. */
+void Runner::run_draft_steps(const span *const *spans, int n, int n_tokens) {
+    for (int depth = 0; depth < spans[0]->n_draft; depth++) {
+        Builder b = {plan.source.n_ops - 1, n_tokens};
+        b.pass.deeper = depth > 0;
+        for (int row = 0; row < n && depth < spans[row]->n_draft; b.pass.n_spans = b.pass.n_rows = ++row) {
+            const span &s = *spans[row];
+            b.pass.spans[row] = {s.slot, s.pos + depth, row, 1};
+            b.pass.span_of[row] = row;
+            b.pass.tokens[row] = token_of(s, depth);
+            add_draw(b, s, row, s.pos + depth, s.drafted + depth).next = plan.slots.tokens[s.slot] + s.pos + depth + 1;
+            if (s.draft_logits) b.logits[row] = s.draft_logits + (size_t)depth * n_tokens;
+        }
+        walker.run_draft(b.pass, n_tokens);
+        run_draws(b);
+    }
+}
+
+/* The drafts stay on the device, unless masks or the n-gram table make the host wait for them. */
+void Runner::run_drafter(const batch &work) {
+    bool host_needs_them = ngrams.has_value();
+    drafting.clear();
+    for (const span *s = work.spans; s < work.spans + work.n_spans; s++) {
+        if (!s->drafted) continue;
+        store.send_pages(*s);
+        drafting.push_back(s);
+        host_needs_them |= s->masks != nullptr;
+    }
+    std::sort(drafting.begin(), drafting.end(), [](const span *a, const span *b) { return a->n_draft > b->n_draft; });
+    const int n = drafting.size(), all = plan.sampler.n_tokens,
+              n_tokens = work.draft_tokens ? std::min(work.draft_tokens, all) : all;
+    for (int first = 0; first < n; first += FEW_ROWS)
+        run_draft_steps(&drafting[first], std::min(FEW_ROWS, n - first), n_tokens);
+    if (!n || !host_needs_them) return;
+    gpu.finish();
+    current().deliver();
+}
+
+void Runner::note_tokens(const span &s) {
+    int last_sampled;
+    if (!s.tokens) gpu.receive(&last_sampled, plan.slots.last_sampled + s.slot, sizeof last_sampled);
+    ngrams->note(s.slot, s.pos, s.tokens ? s.tokens : &last_sampled, s.drafted ? 1 : s.n_rows);
+    if (s.drafted) ngrams->note(s.slot, s.pos + 1, s.drafted, s.n_draft);
+}
+
+/* Leaves the builder empty. */
+void Runner::run_pass(Builder &b) {
+    if (!b.pass.n_rows) return;
+    if (ngrams) ngrams->send(b.pass);
+    walker.run_generated(b.pass);
+    run_draws(b);
+    b = trunk_builder();
 }
 
 void Runner::run_generated(const batch &work) {
-    for (const span *s = work.spans, *end = s + work.n_spans; s < end;) {
-        Builder b;
-        for (; s < end && (!is_generated(*s) || b.pass.n_rows + s->n_rows <= FEW_ROWS); s++) {
-            if (!is_generated(*s)) continue;
-            add_span(b.pass, *s, true);
-            add_draws(b, *s, 0, s->n_out, b.pass.n_rows - s->n_out);
+    Builder b = trunk_builder();
+    for (const span *s = work.spans; s < work.spans + work.n_spans; s++) {
+        for (int first = 0; is_generated(*s) && first < s->n_rows; first += FEW_ROWS) {
+            const int n = std::min(FEW_ROWS, s->n_rows - first);
+            if (b.pass.n_rows + n > FEW_ROWS) run_pass(b);
+            add_generated(b, *s, first, n);
         }
-        if (b.pass.n_rows) walker->run_generated(b.pass);
-        run_draws(b);
     }
+    run_pass(b);
 }
 
 void Runner::run_prompt(const span &s) {
-    Pass prompt = {};
-    add_span(prompt, s, false);
+    const Prompt prompt = {{s.slot, s.pos, 0, s.n_rows, store.begin(s, false)}, s.marks, s.n_marks};
+    Pass pass = {1, s.n_rows};
+    pass.spans[0] = prompt.span;
     gpu.send(plan.slots.tokens[s.slot] + s.pos, s.tokens, s.n_rows * sizeof *s.tokens);
-    walker->run_prompt(prompt);
-    for (int out = 0; out < s.n_out; out += FEW_ROWS) {
-        Builder b;
-        b.pass.n_rows = std::min(FEW_ROWS, s.n_out - out);
-        add_draws(b, s, out, b.pass.n_rows, 0);
-        walker->run_outputs(b.pass, s.n_rows - s.n_out + out);
+    if (ngrams) ngrams->send(pass);
+    walker.run_prompt(pass, prompt);
+    for (int first = 0; first < s.n_out; first += FEW_ROWS) {
+        Builder b = trunk_builder();
+        b.pass.n_rows = std::min(FEW_ROWS, s.n_out - first);
+        for (int row = 0; row < b.pass.n_rows; row++) add_output(b, s, row, first + row);
+        walker.run_outputs(b.pass, s.n_rows - s.n_out + first);
         run_draws(b);
     }
+    walker.catch_up(pass, prompt);
 }
 
 void Runner::submit(const batch &work, double *op_seconds) {
     batch_check(&work, &plan.source, &plan.bounds);
     assert(submitted - waited < BACKEND_QUEUE);
-    walker->op_seconds = op_seconds;
+    walker.op_seconds = op_seconds;
     unfilled = &work;
+    run_drafter(work);
+    for (int i = 0; ngrams && i < work.n_spans; i++) note_tokens(work.spans[i]);
     run_generated(work);
     for (const span *s = work.spans; s < work.spans + work.n_spans; s++)
         if (!is_generated(*s)) run_prompt(*s);
     fill_masks();
-    check(cudaEventRecord(queue[submitted++ % BACKEND_QUEUE].done.get(), gpu.stream), "submitting a step");
+    check(cudaEventRecord(current().done.get(), gpu.stream), "submitting a step");
+    submitted++;
 }
 
 void Runner::wait() {
     assert(waited != submitted);
     Pending &pending = queue[waited++ % BACKEND_QUEUE];
     check(cudaEventSynchronize(pending.done.get()), "running a step");
-    const int *token = (const int *)pending.sampled.get();
-    for (int *destination : pending.destinations) *destination = *token++;
+    pending.deliver();
     pending.destinations.clear();
 }
 
-void Runner::seq_save(int slot, void *state) const {
-    if (!plan.size.state) return;
-    gpu.receive(state, plan.slots.states + slot * plan.size.state, plan.size.state);
-    memcpy((char *)state + plan.size.state, &slots[slot], sizeof(SlotState));
-}
-
-void Runner::seq_load(int slot, const void *state, const int *tokens, int n) {
-    gpu.send(plan.slots.tokens[slot], tokens, n * sizeof *tokens);
-    if (!plan.size.state) return;
-    gpu.send(plan.slots.states + slot * plan.size.state, state, plan.size.state);
-    memcpy(&slots[slot], (const char *)state + plan.size.state, sizeof(SlotState));
-}
-
-void Runner::page_save(int page, void *kv) const {
-    gpu.receive(kv, pages.at(page), plan.size.page);
-}
-
-void Runner::page_load(int page, const void *kv) {
-    gpu.send(pages.at(page), kv, plan.size.page);
+void Runner::restore(int slot, int snapshot, const int *tokens, int n) {
+    store.restore(slot, snapshot, tokens, n);
+    if (ngrams) ngrams->note(slot, 0, tokens, n);
 }

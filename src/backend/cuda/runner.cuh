@@ -1,60 +1,63 @@
-/* A compiled program: turns batches into passes, and keeps the host's side of pages, slots and results. */
+/* A compiled program: turns batches into passes, and hands back their results. */
 #pragma once
 
+#include <optional>
+
+#include "backend/cuda/ngrams.cuh"
+#include "backend/cuda/store.cuh"
 #include "backend/cuda/walk.cuh"
 
 class Runner {
+    const Gpu &gpu;
+
   public:
+    const Plan plan;
+    Store store;
+
     Runner(const Gpu &gpu, const program &source, const limits &bounds);
     Runner(const Runner &) = delete;
     ~Runner();
 
-    /* What is saved with a slot's device state. */
-    struct SlotState {
-        int settled; /* the position that deltanet's matrices stand at; later rows are in its log */
-    };
-    static footprint measure(const program &source, const limits &bounds);
-
-    void reserve(int n_pages);
     void submit(const batch &work, double *op_seconds);
     void wait();
-
-    void seq_save(int slot, void *state) const;
-    void seq_load(int slot, const void *state, const int *tokens, int n);
-    void page_save(int page, void *kv) const;
-    void page_load(int page, const void *kv);
+    void restore(int slot, int snapshot, const int *tokens, int n);
 
   private:
     /* A batch that has been submitted. */
     struct Pending {
         Event done = create_event(cudaEventDisableTiming);
-        PinnedMemory sampled;            /* [out_rows] ints, which the device writes */
+        PinnedMemory drawn;              /* ints, which the device writes */
         std::vector<int *> destinations; /* of each */
+
+        void deliver() const;
     };
 
     /* A pass in the making, with each draw's mask and where its logits go, if it has them. */
     struct Builder {
+        int sample, n_tokens; /* the op that draws, and from how many */
         Pass pass = {};
-        const uint32_t *masks[FEW_ROWS];
-        float *logits[FEW_ROWS];
+        const uint32_t *masks[FEW_ROWS] = {};
+        float *logits[FEW_ROWS] = {};
     };
 
-    const Gpu &gpu;
-    Plan plan;
-    std::unique_ptr<Walker> walker;
-    std::vector<DeviceMemory> slabs;
-    std::vector<char *> pages;  /* the address of each */
-    std::vector<char *> tables; /* what plan.slots.pages holds */
-    std::vector<SlotState> slots;
+    Walker walker;
+    std::optional<Ngrams> ngrams;
+    std::vector<const span *> drafting;
     Pending queue[BACKEND_QUEUE];
     unsigned submitted = 0, waited = 0;
     const batch *unfilled = nullptr; /* the one being submitted, until its masks have been asked for */
 
-    void send_pages(const span &s);
-    void add_span(Pass &pass, const span &s, bool generated);
-    void add_draws(Builder &b, const span &s, int first_out, int n, int first_row);
+    Pending &current() { return queue[submitted % BACKEND_QUEUE]; }
+    Builder trunk_builder() const { return {plan.source.n_trunk - 1, plan.sampler.n_tokens}; }
+    Draw &add_draw(Builder &b, const span &s, int row, int position, int *destination);
+    void add_output(Builder &b, const span &s, int row, int out);
+    void add_generated(Builder &b, const span &s, int first, int n);
     void fill_masks();
     void run_draws(const Builder &b);
-    void run_prompt(const span &s);
+    void run_draft_steps(const span *const *spans, int n, int n_tokens);
+    void run_drafter(const batch &work);
+    void note_tokens(const span &s);
+    void run_pass(Builder &b);
     void run_generated(const batch &work);
+    void run_prompt(const span &s);
 };

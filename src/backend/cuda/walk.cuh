@@ -1,38 +1,49 @@
-/* Launches a plan's kernels for one pass. */
+/* Runs a plan's ops for one pass. */
 #pragma once
 
-#include "backend/cuda/plan.cuh"
+#include "backend/cuda/launch.cuh"
 
 class Walker {
   public:
     Walker(const Gpu &gpu, const Plan &plan);
 
-    void run_generated(const Pass &pass); /* up to the logits */
+    void run_generated(const Pass &pass); /* up to the logits, and then the drafter as far as its KV */
 
-    /* Up to select. The pass's tokens must be in its slot. */
-    void run_prompt(const Pass &pass);
+    /* One step of the drafter, up to the first `n_tokens` of its logits. */
+    void run_draft(const Pass &pass, int n_tokens);
 
-    /* From select to the logits, for the pass's few rows, which are those from `first_row` on of the last prompt. */
+    /* For the pass of a prompt, whose tokens are in its slot: the trunk up to select, and later the drafter's KV. */
+    void run_prompt(const Pass &pass, const Prompt &prompt);
+    void catch_up(const Pass &pass, const Prompt &prompt);
+
+    /* Between those two: from select to the logits, for the pass's few rows, which are the prompt's from `first_row`.
+     */
     void run_outputs(const Pass &pass, int first_row);
 
-    void run_sample(const Pass &pass);
+    /* `index` is that of a sample op. */
+    void run_sample(const Pass &pass, int index, int n_tokens);
+    Rows<float> logits(int index) const { return plan.projection(plan.few, {plan.nodes[index].sample.logits, 0}); }
 
     /* While set, ops run one at a time and add their seconds to it. */
     double *op_seconds = nullptr;
 
   private:
     static constexpr int BUCKETS = 6; /* graphs, for up to 1, 2, 4 and so on to FEW_ROWS rows */
+    using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
     const Gpu &gpu;
     const Plan &plan;
     Blas blas;
-    Owned<cudaGraphExec_t, cudaGraphExecDestroy> graphs[BUCKETS];
+    Graph steps[BUCKETS], drafts[BUCKETS];
     const Event started = create_event(), ended = create_event();
 
     template <class F>
     void timed(int index, F launch);
-    void capture(int bucket);
-    void walk_few(int first, int most_rows);
-    void launch_few(int index, int most_rows) const;
-    void launch_many(int index, const Pass &pass) const;
+    template <class F>
+    Graph capture(F walk);
+    void replay(const Graph &graph) const;
+    void walk_few(int first, int end, Purpose purpose, int most_rows);
+    void walk_step(int most_rows);
+    void walk_draft(int most_rows);
+    void walk_many(int first, int end, const Prompt &prompt);
 };

@@ -3,8 +3,8 @@
 
 #include <cublas_v2.h>
 
+#include "backend/cuda/ops/tiles.cuh"
 #include "backend/cuda/pass.cuh"
-#include "backend/cuda/tiles.cuh"
 
 struct Gemm {
     Tiles weights;
@@ -12,8 +12,9 @@ struct Gemm {
     int n_rows;
     const float *bias; /* or null */
 
-    /* One of these three takes the results. */
+    /* One of these four takes the results. */
     Rows<bf16> projection;
+    Rows<float> wide_projection;
     Operand swiglu;
     Rows<float> stream; /* they are added to it */
 };

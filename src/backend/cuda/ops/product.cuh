@@ -2,7 +2,7 @@
  * many others there are. */
 #pragma once
 
-#include "backend/cuda/stream.cuh"
+#include "backend/cuda/ops/stream.cuh"
 
 struct Product {
     Tiles weights;
@@ -18,10 +18,12 @@ struct Product {
     Rows<bf16> narrow_projection;
     Operand swiglu;
     FewStream stream; /* they are added to its values; with no `norm` the rest of it is left alone */
+    Gains gains;      /* if the stream has several lanes */
 
     const float *bias; /* or null */
     const float *norm; /* of the stream's next reader, or null */
     Tiles next;        /* the weights that the next product reads, to be fetched into L2 meanwhile; or none */
+    bool small; /* it takes no more shared memory than it can fill, so that the next kernel can start beside it */
 };
 
 void multiply_few(const Gpu &gpu, const Product &product);

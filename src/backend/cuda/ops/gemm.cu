@@ -1,6 +1,6 @@
-#include "backend/cuda/gemm.cuh"
+#include "backend/cuda/ops/gemm.cuh"
 
-#include "backend/cuda/product.cuh"
+#include "backend/cuda/ops/product.cuh"
 
 /* Up to here, reading the weights once for each FEW_ROWS costs less than expanding them. */
 constexpr int SHORT_PROMPT = 3 * FEW_ROWS;
@@ -23,20 +23,12 @@ __global__ void add_bias(Rows<bf16> values, int width, const float *bias) {
     if (i < width) values[row][i] = (float)values[row][i] + bias[i];
 }
 
-/* A thread takes eight values. */
-__global__ void copy_operand(Operand from, int width, Operand to) {
-    const int row = blockIdx.y, column = 8 * (blockIdx.x * blockDim.x + threadIdx.x);
-    await_inputs();
-    release_next();
-    if (column < width) *(uint4 *)to.at(row, column) = *(const uint4 *)from.at(row, column);
-}
-
 static void multiply_short(const Gpu &gpu, const Gemm &g, Operand few_rows) {
     const int inputs = g.weights.columns() * TILE_INPUTS;
     for (int row = 0; row < g.n_rows; row += FEW_ROWS) {
         Product p = {g.weights, few_rows, nullptr, std::min(FEW_ROWS, g.n_rows - row)};
-        gpu.chain(copy_operand, {dim3(DIV_UP(inputs / 8, 128), p.most_rows), 128}, g.in.from_row(row), inputs,
-                  few_rows);
+        copy_rows(gpu, g.in.from_row(row), p.most_rows, inputs, few_rows);
+        p.projection = g.wide_projection.from_row(row);
         p.narrow_projection = g.projection.from_row(row);
         p.swiglu = g.swiglu.from_row(row);
         p.stream.values = g.stream.from_row(row);
@@ -67,6 +59,8 @@ void Blas::multiply(const Gpu &gpu, const Gemm &g) const {
     };
     if (g.stream.first) {
         product(g.stream, CUDA_R_32F, 1);
+    } else if (g.wide_projection.first) {
+        product(g.wide_projection, CUDA_R_32F, 0);
     } else if (g.swiglu.first) {
         product(scratch.gate_up, CUDA_R_16BF, 0);
         gpu.launch(swiglu_rows, {dim3(DIV_UP(outputs / 8, 128), g.n_rows), 128}, scratch.gate_up, outputs / 2,

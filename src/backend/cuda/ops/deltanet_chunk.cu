@@ -7,7 +7,7 @@
  *     S       = exp(G[last]) S + sum over j of D[last][j] k[j] delta[j]'
  *
  * All chunks make their plans at once; only the products with S run in sequence. */
-#include "backend/cuda/deltanet.cuh"
+#include "backend/cuda/ops/deltanet.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * 32;
 constexpr int STRIP = 16;         /* rows that a warp convolves */
@@ -15,16 +15,17 @@ constexpr int SLICE = 16 * WARPS; /* values of a head that a block of the scan t
 static_assert(CHUNK == STRIP * WARPS, "a block covers a chunk");
 
 /* A warp takes STRIP rows of one head of q, k or v. Rows past the prompt's end become zero. */
-__global__ void convolve(const __grid_constant__ Deltanet<bf16> d, Rows<bf16> mixed) {
-    const Span span = d.pass->spans[0];
+__global__ void convolve(const __grid_constant__ DeltanetPiece d, Rows<bf16> mixed) {
+    const Span span = d.span;
     const int head = blockIdx.x, first = blockIdx.y * CHUNK + warp_id() * STRIP;
     float y[STRIP][4];
 #pragma unroll
     for (int j = 0; j < 4; j++) {
         const int channel = head * HEAD + 4 * lane_id() + j;
         const auto input = [&](int row) { return row < span.n_rows ? (float)__ldg(d.qkv[row] + channel) : 0; };
-        Convolution conv(d.op.conv, channel, span.pos + first,
-                         [&](int n) { return first ? input(first - n) : d.input(span.slot, span.pos - n)[channel]; });
+        Convolution conv(d.op.conv, channel, span.pos + first, [&](int n) {
+            return first ? input(first - n) : d.state.row(span.slot, span.pos - n)[channel];
+        });
 #pragma unroll
         for (int r = 0; r < STRIP; r++) y[r][j] = conv.next(input(first + r));
     }
@@ -41,7 +42,7 @@ __global__ void convolve(const __grid_constant__ Deltanet<bf16> d, Rows<bf16> mi
 struct QueriesAndKeys {
     SharedTile<CHUNK, HEAD> q, k;
 
-    __device__ void fill_start(const Deltanet<bf16> &d, Rows<bf16> mixed, int chunk, int head) {
+    __device__ void fill_start(const DeltanetPiece &d, Rows<bf16> mixed, int chunk, int head) {
         const bf16 *queries = mixed[chunk * CHUNK] + d.key_head(head) * HEAD;
         q.fill_start<THREADS>(queries, mixed.stride);
         k.fill_start<THREADS>(queries + d.op.key_heads * HEAD, mixed.stride);
@@ -70,7 +71,7 @@ DEVICE void invert_column(const PlanShared &shared, int j, ChunkPlan &plan) {
 }
 
 /* A block takes one head of one chunk. */
-__global__ __launch_bounds__(THREADS) void plan_chunks(const __grid_constant__ Deltanet<bf16> d, ChunkScratch scratch) {
+__global__ __launch_bounds__(THREADS) void plan_chunks(const __grid_constant__ DeltanetPiece d, ChunkScratch scratch) {
     __shared__ PlanShared shared;
     const int head = blockIdx.x, chunk = blockIdx.y, lane = lane_id();
     ChunkPlan &plan = scratch.plans[chunk * d.op.value_heads + head];
@@ -80,8 +81,8 @@ __global__ __launch_bounds__(THREADS) void plan_chunks(const __grid_constant__ D
         float steps[2];
         for (int i = 0; i < 2; i++) {
             const int row = chunk * CHUNK + 2 * lane + i;
-            steps[i] = row < d.pass->n_rows ? Decay(d.op, head).logarithm(d.a[row][head]) : 0;
-            shared.beta[2 * lane + i] = row < d.pass->n_rows ? sigmoid(d.b[row][head]) : 0;
+            steps[i] = row < d.span.n_rows ? Decay(d.op, head).logarithm(d.a[row][head]) : 0;
+            shared.beta[2 * lane + i] = row < d.span.n_rows ? sigmoid(d.b[row][head]) : 0;
         }
         float sum = steps[0] + steps[1];
         for (int n = 1; n < 32; n *= 2) sum += __shfl_up_sync(ALL_LANES, sum, n) * (lane >= n);
@@ -123,7 +124,7 @@ struct ScanShared : QueriesAndKeys {
     SharedTile<CHUNK, CHUNK> solve, attend;
     float log_decay[CHUNK];
 
-    __device__ void fill_start(const Deltanet<bf16> &d, const ChunkScratch &scratch, int chunk, int head, int slice) {
+    __device__ void fill_start(const DeltanetPiece &d, const ChunkScratch &scratch, int chunk, int head, int slice) {
         const ChunkPlan &plan = scratch.plans[chunk * d.op.value_heads + head];
         QueriesAndKeys::fill_start(d, scratch.mixed, chunk, head);
         v.fill_start<THREADS>(scratch.mixed[chunk * CHUNK] + (2 * d.op.key_heads + head) * HEAD + slice * SLICE,
@@ -195,13 +196,13 @@ DEVICE void scan_chunk(const ScanShared &in, float (&state)[HEAD / 8][4], float 
 }
 
 /* A block takes SLICE values of one head through all the chunks. With two buffers it loads a chunk ahead. */
-__global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ Deltanet<bf16> d, ChunkScratch scratch,
+__global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ DeltanetPiece d, ChunkScratch scratch,
                                                        int buffers) {
     ScanShared *shared = &dynamic_shared<ScanShared>();
-    const Span span = d.pass->spans[0];
+    const Span span = d.span;
     const int head = blockIdx.y, slice = blockIdx.x, chunks = DIV_UP(span.n_rows, CHUNK);
     const int first_value = slice * SLICE + 16 * warp_id(), g = lane_id() / 4, t = lane_id() % 4;
-    float2 *matrix = (float2 *)(d.matrix(span.slot, head) + (first_value + g) * HEAD) + t;
+    float2 *matrix = (float2 *)(head_matrix(d.state, span.slot, head) + (first_value + g) * HEAD) + t;
     const auto stored = [&](int n) -> float2 & { return matrix[n % 2 * 8 * HEAD / 2 + n / 2 * 4]; };
     float state[HEAD / 8][4];
 #pragma unroll
@@ -230,7 +231,8 @@ __global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ D
 }
 
 /* A warp takes one head of a few rows, in place. */
-__global__ void gate_outputs(const __grid_constant__ Deltanet<bf16> d, int n_rows) {
+__global__ void gate_outputs(const __grid_constant__ DeltanetPiece d) {
+    const int n_rows = d.span.n_rows;
     const int column = blockIdx.x * HEAD + 4 * lane_id(), first = blockIdx.y * STRIP + warp_id();
     const float4 weight = ((const float4 *)d.op.norm)[lane_id()];
     uint2 pairs[STRIP / WARPS];
@@ -248,25 +250,25 @@ __global__ void gate_outputs(const __grid_constant__ Deltanet<bf16> d, int n_row
         const float4 o = {unpack(pairs[r].x).x, unpack(pairs[r].x).y, unpack(pairs[r].y).x, unpack(pairs[r].y).y};
         const float4 y = o * rsqrtf(lanes_sum(dot(o, o)) / HEAD + d.epsilon);
         *(uint2 *)d.out.at(first + r * WARPS,
-                           column) = {pack(y.x * weight.x * silu(z[r][0]), y.y * weight.y * silu(z[r][1])),
-                                      pack(y.z * weight.z * silu(z[r][2]), y.w * weight.w * silu(z[r][3]))};
+                           column) = {pack(y.x * weight.x * d.gate(z[r][0]), y.y * weight.y * d.gate(z[r][1])),
+                                      pack(y.z * weight.z * d.gate(z[r][2]), y.w * weight.w * d.gate(z[r][3]))};
     }
 }
 
 /* Leaves the last rows' inputs for the next span's convolution. */
-__global__ void keep_inputs(const __grid_constant__ Deltanet<bf16> d) {
-    const Span span = d.pass->spans[0];
+__global__ void keep_inputs(const __grid_constant__ DeltanetPiece d) {
+    const Span span = d.span;
     const int channel = blockIdx.x * HEAD + threadIdx.x, row = span.n_rows - 1 - blockIdx.y;
-    if (row >= 0) d.input(span.slot, span.pos + row)[channel] = d.qkv[row][channel];
+    if (row >= 0) d.state.row(span.slot, span.pos + row)[channel] = d.qkv[row][channel];
 }
 
-void deltanet_prompt(const Gpu &gpu, const Deltanet<bf16> &d, int n_rows, const ChunkScratch &scratch) {
-    const int chunks = DIV_UP(n_rows, CHUNK), all_heads = deltanet_channels(&d.op) / HEAD;
+void deltanet_prompt(const Gpu &gpu, const DeltanetPiece &d, const ChunkScratch &scratch) {
+    const int n_rows = d.span.n_rows, chunks = DIV_UP(n_rows, CHUNK), all_heads = deltanet_channels(&d.op) / HEAD;
     const int buffers = gpu.shared_limit >= 2 * sizeof(ScanShared) ? 2 : 1;
     gpu.launch(convolve, {dim3(all_heads, chunks), THREADS}, d, scratch.mixed);
     gpu.launch(keep_inputs, {dim3(all_heads, CONV_TAPS - 1), HEAD}, d);
     gpu.launch(plan_chunks, {dim3(d.op.value_heads, chunks), THREADS}, d, scratch);
     gpu.launch(scan_chunks, {dim3(HEAD / SLICE, d.op.value_heads), THREADS, buffers * sizeof(ScanShared)}, d, scratch,
                buffers);
-    gpu.launch(gate_outputs, {dim3(d.op.value_heads, DIV_UP(n_rows, STRIP)), THREADS}, d, n_rows);
+    gpu.launch(gate_outputs, {dim3(d.op.value_heads, DIV_UP(n_rows, STRIP)), THREADS}, d);
 }

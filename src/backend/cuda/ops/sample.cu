@@ -1,20 +1,10 @@
-#include "backend/cuda/sample.cuh"
+#include "backend/cuda/ops/sample.cuh"
 
 #include <cfloat>
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/ops/device.cuh"
 
 constexpr int SCORE_THREADS = 256, PICK_THREADS = 512;
-
-/* Floats as unsigned numbers in the same order. */
-DEVICE unsigned order_of(float score) {
-    const unsigned bits = __float_as_uint(score + 0.0f); /* -0 becomes 0 */
-    return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-DEVICE float score_of(unsigned order) {
-    return __uint_as_float(order >> 31 ? order & 0x7fffffff : ~order);
-}
 
 DEVICE Ranked rank(float score, int token) {
     return (Ranked)order_of(score) << 32 | ~(unsigned)token;
@@ -195,7 +185,7 @@ __global__ __launch_bounds__(PICK_THREADS) void pick_tokens(const __grid_constan
     }
     if (threadIdx.x) return;
     *draw.result = token;
-    if (draw.last) p.slots.last_sampled[draw.slot] = token;
+    if (draw.next) *draw.next = token;
 }
 
 void sample(const Gpu &gpu, const Sampler &sampler, int n_draws) {

@@ -49,6 +49,10 @@ DEVICE void copy_start(void *to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+DEVICE void copy_float_start(float *to, const float *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 DEVICE void copy_or_zero_start(void *to, const void *from, bool real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real * 16)
                  : "memory");
@@ -79,6 +83,33 @@ template <int LANES = 32, class T>
 DEVICE T lanes_max(T x) {
     for (int d = 1; d < LANES; d *= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, d));
     return x;
+}
+
+/* The sum over the lanes before this one. */
+DEVICE int lanes_before(int x) {
+    int sum = x;
+    for (int d = 1; d < 32; d *= 2) sum += __shfl_up_sync(ALL_LANES, sum, d) * (lane_id() >= d);
+    return sum - x;
+}
+
+/* Over the whole block, for every thread. */
+DEVICE float block_total(float x) {
+    __shared__ float parts[32];
+    x = lanes_sum(x);
+    __syncthreads();
+    if (lane_id() == 0) parts[warp_id()] = x;
+    __syncthreads();
+    return lanes_sum(lane_id() < blockDim.x / 32 ? parts[lane_id()] : 0);
+}
+
+/* Floats as unsigned numbers in the same order. */
+DEVICE unsigned order_of(float score) {
+    const unsigned bits = __float_as_uint(score + 0.0f); /* -0 becomes 0 */
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float score_of(unsigned order) {
+    return __uint_as_float(order >> 31 ? order & 0x7fffffff : ~order);
 }
 
 DEVICE float power_of_2(float x) {
@@ -163,6 +194,17 @@ struct alignas(16) SharedTile {
             const bool real = first + i < real_rows;
             copy_or_zero_start(&at[first + i][column], real ? mine + i * stride : from, real);
         }
+    }
+
+    /* The same from rows that lie anywhere. `from(row)` is asked only for real ones. */
+    template <int THREADS, class F>
+    __device__ void gather_start(F from, int real_rows) {
+        constexpr int PER_ROW = COLUMNS / 8;
+        const int first = threadIdx.x / PER_ROW, column = threadIdx.x % PER_ROW * 8;
+#pragma unroll
+        for (int i = 0; i < ROWS; i += THREADS / PER_ROW)
+            copy_or_zero_start(&at[first + i][column], from(min(first + i, real_rows - 1)) + column,
+                               first + i < real_rows);
     }
 
     /* The 16 x 16 block M at (row, column), as an operand: M on the left or right of a product, or M' there. */

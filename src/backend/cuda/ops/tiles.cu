@@ -1,7 +1,7 @@
 /* Into the layout of tiles.cuh, and out of it again. */
-#include "backend/cuda/tiles.cuh"
+#include "backend/cuda/ops/tiles.cuh"
 
-#include <vector>
+#include <cuda_fp16.h>
 
 extern "C" {
 #include "base/parallel.h"
@@ -36,7 +36,7 @@ __global__ void repack(Tiles to, plain_rows from, bool alternate) {
         const size_t start = (size_t)(alternate ? output / 2 + odd * (to.outputs / 2) : output) * to.inputs;
 #pragma unroll
         for (int n = 0; n < 16; n++) {
-            const int input = column * TILE_INPUTS + n / 8 * 32 + t * 8 + n % 8, place = F::place(odd, n / 4, n % 4);
+            const int input = column * TILE_INPUTS + n / 8 * 32 + t * 8 + n % 8, j = n % 4 / 2 * 2 + odd;
             if (output >= to.outputs || input >= to.inputs) continue;
             const size_t at = start + input;
             unsigned bits;
@@ -45,9 +45,9 @@ __global__ void repack(Tiles to, plain_rows from, bool alternate) {
             } else {
                 bits = ((const uint8_t *)from.data)[at * F::BITS / 8] >> at * F::BITS % 8 & ((1 << F::BITS) - 1);
                 scales[n / 8][odd] = float_at(from.scales, at / F::GROUP, f16);
-                biases[n / 8][odd] = float_at(from.biases, at / F::GROUP, f16);
+                if (F::BIASED) biases[n / 8][odd] = float_at(from.biases, at / F::GROUP, f16);
             }
-            words[place / 32] |= bits << place % 32;
+            words[F::word_of(n / 4, j)] |= F::scatter(bits, j, n % 2);
         }
     }
     char *tile = F::tile(to, blockIdx.x, column);
@@ -55,9 +55,9 @@ __global__ void repack(Tiles to, plain_rows from, bool alternate) {
     for (int i = 0; i < F::PIECES; i++)
         ((uint4 *)tile)[32 * i + lane_id()] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
 #pragma unroll
-    for (int i = 0; i < F::GROUPS; i++)
-        if (t == 0)
-            ((uint2 *)(tile + F::FACTORS_AT))[8 * i + g] =
+    for (int i = 0; F::GROUP && i < F::Share::HALVES; i++)
+        if (8 * t % MAX(F::GROUP, 1) == 0)
+            ((typename F::Factors *)(tile + F::FACTORS_AT))[F::factors_index(i, lane_id())] =
                 F::pack_factors({scales[i][0], scales[i][1]}, {biases[i][0], biases[i][1]});
 }
 
@@ -85,8 +85,8 @@ void expand(const Gpu &gpu, const Tiles &m, bf16 *out) {
     });
 }
 
-Uploader::Uploader(const Gpu &gpu, size_t largest_matrix_bytes)
-    : gpu(gpu), room(std::min(largest_matrix_bytes, STAGING_BYTES)), host(room, "staging weights"),
+Uploader::Uploader(const Gpu &gpu, size_t all_bytes)
+    : gpu(gpu), room(std::min(all_bytes, STAGING_BYTES)), host(room, "staging weights"),
       device(room, "staging weights") {}
 
 /* Where rows from `row` on lie, in a staging area that holds `n_rows`. */
@@ -109,9 +109,15 @@ struct Reads {
     char *area;
     int n_rows;
 
-    void add(const matrix *m, int first, int n, int row) {
-        const int most = m->source == MATRIX_RANDOM ? n : DIV_UP(1 << 19, m->cols);
-        for (int i = 0; i < n; i += most) list.push_back({m, first + i, std::min(most, n - i), row + i});
+    /* Rows [first, first + n) of the parts' rows. */
+    void add(const std::vector<const matrix *> &parts, int first, int n, int row) {
+        for (int i = 0, start = 0; start < first + n; start += parts[i++]->rows) {
+            const matrix *m = parts[i];
+            const int end = std::min(first + n, start + m->rows);
+            const int most = m->source == MATRIX_RANDOM ? n : DIV_UP(1 << 19, m->cols);
+            for (int at = std::max(first, start); at < end; at += most)
+                list.push_back({m, at - start, std::min(most, end - at), row + at - first});
+        }
     }
     static void run(void *context, int i) {
         const Reads &all = *(Reads *)context;
@@ -122,17 +128,15 @@ struct Reads {
 } // namespace
 
 /* Brings outputs [first, first + n) into the device's staging area. Alternating parts lie one after the other there. */
-void Uploader::stage(const matrix *const *parts, bool alternate, int first, int n) {
+void Uploader::stage(const Parts &parts, int first, int n) {
     Reads reads = {{}, host.get(), n};
-    for (int i = 0; alternate && i < 2; i++) reads.add(parts[i], first / 2, n / 2, i * n / 2);
-    for (int i = 0, start = 0; !alternate && start < first + n; start += parts[i++]->rows) {
-        const int begin = std::max(first, start), end = std::min(first + n, start + parts[i]->rows);
-        reads.add(parts[i], begin - start, end - begin, begin - first);
-    }
+    const int lists = parts.ups.empty() ? 1 : 2;
+    reads.add(parts.list, first / lists, n / lists, 0);
+    if (lists == 2) reads.add(parts.ups, first / 2, n / 2, n / 2);
     const auto stored = [](const Read &r) { return r.m->source != MATRIX_RANDOM; };
     if (std::any_of(reads.list.begin(), reads.list.end(), stored)) {
         parallel_for(gpu.threads, reads.list.size(), Reads::run, &reads);
-        gpu.send(device.get(), host.get(), layout_bytes(parts[0]->layout, (size_t)n * parts[0]->cols));
+        gpu.send(device.get(), host.get(), layout_bytes(parts.list[0]->layout, (size_t)n * parts.list[0]->cols));
         gpu.finish();
     }
     for (const Read &r : reads.list) {
@@ -143,17 +147,17 @@ void Uploader::stage(const matrix *const *parts, bool alternate, int first, int 
     }
 }
 
-void Uploader::upload(const Tiles &to, const matrix *const *parts, bool alternate) {
+void Uploader::upload(const Tiles &to, const Parts &parts) {
     const int most = room / to.row_bytes() * TILE_OUTPUTS;
     if (!most) throw Failure("a matrix of " + std::to_string(to.inputs) + " columns is too wide");
     for (int first = 0; first < to.outputs; first += most) {
         Tiles piece = to;
         piece.data += (size_t)first / TILE_OUTPUTS * to.row_bytes();
         piece.outputs = std::min(most, to.outputs - first);
-        stage(parts, alternate, first, piece.outputs);
+        stage(parts, first, piece.outputs);
         with_format(to, [&](auto format) {
             gpu.launch(repack<decltype(format)>, warp_for_each_tile(piece), piece,
-                       staged(device.get(), parts[0], piece.outputs, 0), alternate);
+                       staged(device.get(), parts.list[0], piece.outputs, 0), !parts.ups.empty());
         });
     }
 }

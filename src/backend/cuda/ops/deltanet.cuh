@@ -4,8 +4,8 @@
  * before its own inputs arrive. That makes rollback free, and takes the state's traffic off the critical path. */
 #pragma once
 
-#include "backend/cuda/device.cuh"
-#include "backend/cuda/pass.cuh"
+#include "backend/cuda/ops/device.cuh"
+#include "backend/cuda/ops/state.cuh"
 
 constexpr int HEAD = 128, CHUNK = 64;
 
@@ -14,42 +14,37 @@ struct alignas(16) Update {
     float key[HEAD], delta[HEAD], decay;
 };
 
-/* One layer's part of a slot's state. */
-struct DeltanetState {
-    deltanet_op op; /* its vectors are in device memory */
-    int log_rows;   /* the most generated rows in a span */
-    char *first;    /* slot 0's */
-    size_t stride;
+/* The ring holds the convolution's inputs. */
+inline State deltanet_state(const deltanet_op &op, int log_rows) {
+    return {op.value_heads * HEAD * HEAD, deltanet_channels(&op), CONV_TAPS - 1, log_rows,
+            op.value_heads * (int)sizeof(Update)};
+}
 
-    /* [HEAD values, HEAD keys] */
-    __device__ float *matrix(int slot, int head) const { return (float *)(first + slot * stride) + head * HEAD * HEAD; }
+/* [HEAD values, HEAD keys] */
+DEVICE float *head_matrix(const State &state, int slot, int head) {
+    return state.matrices(slot) + head * HEAD * HEAD;
+}
 
-    /* [log_rows] */
-    __device__ Update *log(int slot, int head) const {
-        return (Update *)matrix(slot, op.value_heads) + head * log_rows;
-    }
-
-    /* The convolution's input at a position. The ring is long enough that a span never overwrites what it reads. */
-    __device__ float *input(int slot, int position) const {
-        return (float *)log(slot, op.value_heads) + position % ring_rows() * deltanet_channels(&op);
-    }
-
-    __host__ __device__ int ring_rows() const { return log_rows + CONV_TAPS - 1; }
-    size_t bytes() const {
-        return op.value_heads * (sizeof(float) * HEAD * HEAD + sizeof(Update) * log_rows) +
-               sizeof(float) * ring_rows() * deltanet_channels(&op);
-    }
-};
+DEVICE Update *head_log(const State &state, int slot, int head) {
+    return (Update *)state.log(slot) + head * state.log_rows;
+}
 
 /* T is float for generated rows, and bf16 for a prompt's. */
 template <class T>
-struct Deltanet : DeltanetState {
+struct Deltanet {
+    deltanet_op op; /* its vectors are in device memory */
+    State state;
     float epsilon;
-    const Pass *pass;
     Rows<T> qkv, z, a, b;
     Operand out;
 
-    __device__ int key_head(int head) const { return head / (op.value_heads / op.key_heads); }
+    __device__ int key_head(int head) const { return deltanet_key_head(&op, head); }
+    __device__ float gate(float x) const { return (op.sigmoid_gate ? 1 : x) * sigmoid(x); }
+};
+
+/* A prompt's rows up to its end or a mark. */
+struct DeltanetPiece : Deltanet<bf16> {
+    Span span;
 };
 
 /* How fast a head forgets. */
@@ -88,10 +83,10 @@ struct ChunkScratch {
     ChunkPlan *plans; /* [chunks, value_heads] */
 };
 
-void deltanet_generated(const Gpu &gpu, const Deltanet<float> &d, int most_rows);
+void deltanet_generated(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows);
 
-/* Only folds in the accepted rows of the pass's first span. */
-void deltanet_settle(const Gpu &gpu, const DeltanetState &state, const Pass *pass);
+/* Only folds in the span's accepted rows. */
+void deltanet_settle(const Gpu &gpu, const State &state, const Span &span);
 
 /* The state must be settled. */
-void deltanet_prompt(const Gpu &gpu, const Deltanet<bf16> &d, int n_rows, const ChunkScratch &scratch);
+void deltanet_prompt(const Gpu &gpu, const DeltanetPiece &d, const ChunkScratch &scratch);

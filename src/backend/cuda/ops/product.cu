@@ -5,9 +5,9 @@
  *
  * The workers load nothing from global memory in their loop: behind the weights, such a load takes over a microsecond.
  */
-#include "backend/cuda/product.cuh"
+#include "backend/cuda/ops/product.cuh"
 
-#include "backend/cuda/barrier.cuh"
+#include "backend/cuda/ops/barrier.cuh"
 
 constexpr int WORKERS = Operand::BLOCK / TILE_INPUTS; /* a stage of the ring has a tile column for each */
 constexpr int WEIGHT_LOADER = WORKERS, INPUT_LOADER = WORKERS + 1, NORMER = WORKERS + 2, WARPS = WORKERS + 3;
@@ -161,12 +161,13 @@ struct Result {
 
     __device__ Result(const Product &p, bool real, int row, int output) : real(real), row(row), output(output) {
         if (real && p.bias) addend = p.bias[output];
-        if (real && p.stream.values.first) addend = p.stream.values[row][output];
+        if (real && p.stream.values.first && !p.gains.by_row.first) addend = p.stream.values[row][output];
         if (real && p.norm) weight = p.norm[output];
     }
 
     __device__ void store(const Product &p, float sum, float factor) const {
         const float value = fmaf(sum, factor, addend);
+        if (p.gains.by_row.first) return add_to_lanes(p.stream, p.gains, p.norm, real, row, output, value);
         if (p.norm) return p.stream.store(real, row, output, value, weight);
         const float up = __shfl_down_sync(ALL_LANES, value, 1);
         if (!real) return;
@@ -261,15 +262,20 @@ __global__ __maxnreg__(OCTETS == 1 ? 80 : 168) void product_kernel(const __grid_
     FactorsReady::arrive();
 }
 
+/* Bands come in every width for the formats of most models' weights. Each costs compile time, so the rest have one. */
+template <class F>
+constexpr bool COMMON = F::BITS == 4 && (F::CODES == Codes::AFFINE || F::GROUP == (F::BIASED ? 32 : 16));
+
 /* Takes the narrowest band that needs no more passes than the widest for which the ring has two stages. */
 template <class F, int BAND>
 static void launch_product(const Gpu &gpu, const Product &p) {
     const auto divide = [&](const Tiles &m) { return Division{m.rows() / gpu.processors, m.rows() % gpu.processors}; };
     const int rows = DIV_UP(p.weights.rows(), gpu.processors), stage_bytes = Stage<F, BAND>::bytes(p.most_rows);
-    const size_t room = std::clamp<size_t>(sizeof(Shared<F, BAND>) + 4 * stage_bytes,
-                                           std::min<size_t>(SHARED_BYTES, gpu.shared_limit), gpu.shared_limit);
+    size_t room = std::clamp<size_t>(sizeof(Shared<F, BAND>) + 4 * stage_bytes,
+                                     std::min<size_t>(SHARED_BYTES, gpu.shared_limit), gpu.shared_limit);
+    if (p.small) room = std::min(room, sizeof(Shared<F, BAND>) + DIV_UP(p.weights.columns(), WORKERS) * stage_bytes);
     const int stages = std::min<int>(MAX_STAGES, (room - sizeof(Shared<F, BAND>)) / stage_bytes);
-    if constexpr (BAND > 1)
+    if constexpr (BAND > 1 && COMMON<F>)
         if (stages < 2 || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND)) return launch_product<F, BAND - 1>(gpu, p);
     gpu.chain(p.most_rows <= 8    ? product_kernel<F, BAND, 1>
               : p.most_rows <= 16 ? product_kernel<F, BAND, 2>
@@ -280,6 +286,6 @@ static void launch_product(const Gpu &gpu, const Product &p) {
 void multiply_few(const Gpu &gpu, const Product &p) {
     with_format(p.weights, [&](auto format) {
         using F = decltype(format);
-        launch_product<F, F::BITS == 4 && !F::F16 ? 4 : 2>(gpu, p);
+        launch_product<F, COMMON<F> ? 4 : F::BITS == 16 ? 1 : 2>(gpu, p);
     });
 }

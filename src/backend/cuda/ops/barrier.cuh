@@ -1,7 +1,7 @@
 /* How the warps of a block that have different jobs wait for one another, and for copies. */
 #pragma once
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/ops/device.cuh"
 
 /* A meeting of some of a block's warps, of which those that only arrive go straight on. */
 template <int ID, int WARPS>

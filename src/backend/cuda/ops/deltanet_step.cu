@@ -1,5 +1,5 @@
 /* DeltaNet for generated rows, fused from the convolution to the gated norm. A block takes one head of one span. */
-#include "backend/cuda/deltanet.cuh"
+#include "backend/cuda/ops/deltanet.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 
@@ -10,16 +10,22 @@ struct StateShare {
     static __device__ int values() { return threadIdx.x / 8; } /* both in fours */
     static __device__ int keys(int j) { return threadIdx.x % 8 + 8 * j; }
 
-    /* Loads the state as of the span's start, and leaves it so in memory too. */
-    __device__ StateShare(const DeltanetState &state, const Span &span, int head) {
-        float4 *matrix = (float4 *)state.matrix(span.slot, head) + values() * HEAD;
+    /* Loads the state as of the span's start. Logged rows are folded in, `room` at a time through `staged`. */
+    __device__ StateShare(const State &state, const Span &span, int head, Update *staged, int room) {
+        float4 *matrix = (float4 *)head_matrix(state, span.slot, head) + values() * HEAD;
+        const Update *log = head_log(state, span.slot, head) + span.fold.first;
 #pragma unroll
         for (int n = 0; n < 16; n++) s[n / 4][n % 4] = span.pos ? matrix[n / 4 * 32 + keys(n % 4)] : float4{};
-        for (int row = 0; row < span.n_accepted; row++) {
-            const Update &u = state.log(span.slot, head)[row];
-            update(u.key, u.decay, ((const float4 *)u.delta)[values()]);
+        for (int left = span.fold.n; left > 0; left -= room, log += room) {
+            for (int i = threadIdx.x; i < min(left, room) * sizeof(Update) / 16; i += THREADS)
+                copy_start((uint4 *)staged + i, (const uint4 *)log + i);
+            copies_wait_all();
+            __syncthreads();
+            for (const Update *u = staged; u < staged + min(left, room); u++)
+                update(u->key, u->decay, ((const float4 *)u->delta)[values()]);
+            __syncthreads();
         }
-        if (span.pos && !span.n_accepted) return;
+        if (span.pos && (!span.fold.n || span.n_logged)) return;
 #pragma unroll
         for (int n = 0; n < 16; n++) matrix[n / 4 * 32 + keys(n % 4)] = s[n / 4][n % 4];
     }
@@ -60,7 +66,7 @@ struct Channel {
 
     __device__ Channel(const Deltanet<float> &d, const Span &span, int index, bool keeps)
         : index(index), keeps(keeps),
-          conv(d.op.conv, index, span.pos, [&](int n) { return d.input(span.slot, span.pos - n)[index]; }) {}
+          conv(d.op.conv, index, span.pos, [&](int n) { return d.state.row(span.slot, span.pos - n)[index]; }) {}
 
     __device__ float next(float input, float *kept) {
         if (keeps) kept[index] = input;
@@ -68,32 +74,41 @@ struct Channel {
     }
 };
 
-/* The first half of the block convolves q and k. The second convolves v and prepares the gates. */
+/* The first half of the block convolves q and k. The second convolves v and prepares the gates. Each thread fetches its
+ * inputs of all the rows at once. */
 DEVICE void read_inputs(const Deltanet<float> &d, const Span &span, int head, RowShared *rows) {
     const int i = threadIdx.x % HEAD, key_head = d.key_head(head), keys = d.op.key_heads * HEAD;
-    float *kept = d.input(span.slot, span.pos);
+    float *kept = d.state.row(span.slot, span.pos);
     if (threadIdx.x < HEAD) {
-        const bool first = head == 0 || d.key_head(head - 1) != key_head;
+        const bool first = d.op.heads_cycle ? head == key_head : head == 0 || d.key_head(head - 1) != key_head;
         Channel q(d, span, key_head * HEAD + i, first), k(d, span, keys + key_head * HEAD + i, first);
         await_inputs();
-        for (int r = 0; r < span.n_rows; kept = d.input(span.slot, span.pos + ++r)) {
-            const float q_in = d.qkv[span.first_row + r][q.index], k_in = d.qkv[span.first_row + r][k.index];
-            rows[r].q[i] = q.next(q_in, kept);
-            rows[r].k[i] = k.next(k_in, kept);
+        for (int r = 0; r < span.n_rows; r++) {
+            copy_float_start(rows[r].q + i, d.qkv[span.first_row + r] + q.index);
+            copy_float_start(rows[r].k + i, d.qkv[span.first_row + r] + k.index);
+        }
+        copies_wait_all();
+        for (int r = 0; r < span.n_rows; kept = d.state.row(span.slot, span.pos + ++r)) {
+            rows[r].q[i] = q.next(rows[r].q[i], kept);
+            rows[r].k[i] = k.next(rows[r].k[i], kept);
         }
     } else {
         Channel v(d, span, 2 * keys + head * HEAD + i, true);
         const float weight = d.op.norm[i];
         const Decay decay(d.op, head);
         await_inputs();
-        for (int r = 0; r < span.n_rows; kept = d.input(span.slot, span.pos + ++r)) {
-            const int row = span.first_row + r;
-            const float v_in = d.qkv[row][v.index], z = d.z[row][head * HEAD + i], a = d.a[row][head],
-                        b = d.b[row][head];
-            rows[r].v[i] = v.next(v_in, kept);
-            rows[r].gate[i] = weight * silu(z);
-            if (i == 0) rows[r].decay = expf(decay.logarithm(a));
-            if (i == 32) rows[r].beta = sigmoid(b);
+        for (int r = 0; r < span.n_rows; r++) {
+            copy_float_start(rows[r].v + i, d.qkv[span.first_row + r] + v.index);
+            copy_float_start(rows[r].gate + i, d.z[span.first_row + r] + head * HEAD + i);
+        }
+        if (const int r = lane_id(); r < span.n_rows) {
+            if (i / 32 == 0) rows[r].decay = expf(decay.logarithm(d.a[span.first_row + r][head]));
+            if (i / 32 == 1) rows[r].beta = sigmoid(d.b[span.first_row + r][head]);
+        }
+        copies_wait_all();
+        for (int r = 0; r < span.n_rows; kept = d.state.row(span.slot, span.pos + ++r)) {
+            rows[r].v[i] = v.next(rows[r].v[i], kept);
+            rows[r].gate[i] = weight * d.gate(rows[r].gate[i]);
         }
     }
 }
@@ -124,15 +139,16 @@ DEVICE void write_output(const RowShared &row, float epsilon, bf16 *out) {
     ((uint2 *)out)[lane_id()] = {pack(y.x * gate.x, y.y * gate.y), pack(y.z * gate.z, y.w * gate.w)};
 }
 
-__global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__ Deltanet<float> d) {
+__global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__ Deltanet<float> d, const Pass *pass,
+                                                         int room) {
     RowShared *rows = &dynamic_shared<RowShared>();
     release_next(); /* here and not after the wait: 2% faster from the 4B up, 3% slower on the 0.8B */
-    for (int item = blockIdx.x; item < d.pass->n_spans * d.op.value_heads; item += gridDim.x) {
-        const Span span = d.pass->spans[item / d.op.value_heads];
+    for (int item = blockIdx.x; item < pass->n_spans * d.op.value_heads; item += gridDim.x) {
+        const Span span = pass->spans[item / d.op.value_heads];
         const int head = item % d.op.value_heads;
-        Update *log = d.log(span.slot, head);
-        StateShare state(d, span, head);
+        Update *log = head_log(d.state, span.slot, head) + span.n_logged;
         if (item != blockIdx.x) __syncthreads();
+        StateShare state(d.state, span, head, (Update *)rows, room);
         read_inputs(d, span, head, rows);
         __syncthreads();
         for (int r = warp_id(); r < span.n_rows; r += WARPS) normalize_keys(rows[r], log[r]);
@@ -144,15 +160,17 @@ __global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__
     }
 }
 
-__global__ __launch_bounds__(THREADS) void settle_heads(DeltanetState state, const Pass *pass) {
-    StateShare(state, pass->spans[0], blockIdx.x);
+__global__ __launch_bounds__(THREADS) void settle_heads(State state, Span span) {
+    __shared__ Update staged[16];
+    StateShare(state, span, blockIdx.x, staged, COUNT(staged));
 }
 
-void deltanet_generated(const Gpu &gpu, const Deltanet<float> &d, int most_rows) {
-    gpu.chain(step_heads,
-              {std::min(most_rows * d.op.value_heads, 2 * gpu.processors), THREADS, d.log_rows * sizeof(RowShared)}, d);
+void deltanet_generated(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows) {
+    const size_t shared = std::min(d.state.log_rows, std::max(most_rows, 4)) * sizeof(RowShared);
+    gpu.chain(step_heads, {std::min(most_rows * d.op.value_heads, 2 * gpu.processors), THREADS, shared}, d, pass,
+              (int)(shared / sizeof(Update)));
 }
 
-void deltanet_settle(const Gpu &gpu, const DeltanetState &state, const Pass *pass) {
-    gpu.launch(settle_heads, {state.op.value_heads, THREADS}, state, pass);
+void deltanet_settle(const Gpu &gpu, const State &state, const Span &span) {
+    gpu.launch(settle_heads, {state.matrix_floats / (HEAD * HEAD), THREADS}, state, span);
 }

@@ -1,0 +1,73 @@
+/* Hands one op of a plan its operands, and launches its kernels. Embed, select and sample are walk.cu's. */
+#pragma once
+
+#include "backend/cuda/plan.cuh"
+
+/* The drafter runs after the trunk only to fill its KV, or on its own to draft. */
+enum class Purpose { TRUNK, CATCH_UP, DRAFT };
+
+void launch_few(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows);
+
+/* The drafter's last product, for only the first `n_tokens` of its outputs. */
+void launch_draft_head(const Gpu &gpu, const Plan &plan, int most_rows, int n_tokens);
+
+struct Prompt {
+    Span span;
+    const state_mark *marks;
+    int n_marks;
+};
+
+void launch_many(const Gpu &gpu, const Blas &blas, const Plan &plan, int index, const Prompt &prompt);
+
+/* The operands that the two kinds of pass find alike. */
+
+template <class T>
+Attention<T> attention_of(const Plan &plan, const Values<T> &values, const Node &node) {
+    const attention_op &op = node.attention;
+    return {{op, plan.source.epsilon, plan.pass, plan.slots.pages, node.page_offset, plan.queries, plan.index},
+            plan.projection(values, op.q),
+            plan.projection(values, op.k),
+            plan.projection(values, op.v),
+            op.indexer.heads ? plan.projection(values, op.indexer.qk) : Rows<T>{},
+            plan.feature(values, node.out)};
+}
+
+template <class T>
+Deltanet<T> deltanet_of(const Plan &plan, const Values<T> &values, const Node &node, int first_row = 0) {
+    const deltanet_op &op = node.deltanet;
+    const auto rows = [&](view v) { return plan.projection(values, v).from_row(first_row); };
+    return {op,         node.state, plan.source.epsilon, rows(op.qkv),
+            rows(op.z), rows(op.a), rows(op.b),          plan.feature(values, node.out).from_row(first_row)};
+}
+
+template <class T>
+Mix mix_of(const Plan &plan, const Values<T> &values, const Node &node) {
+    return {node.weights, node.up,         plan.nodes[node.mix.in].out_norm, plan.source.epsilon,
+            plan.gains,   plan.mix_hidden, plan.feature(values, node.out)};
+}
+
+template <class T>
+Recall<T> recall_of(const Plan &plan, const Values<T> &values, const Node &node, const FewStream &stream) {
+    return {node.recall,
+            node.state,
+            plan.gains.lanes,
+            plan.gains.width,
+            plan.source.epsilon,
+            plan.pass,
+            plan.projection(values, node.recall.key),
+            plan.projection(values, node.recall.value),
+            stream,
+            node.out_norm,
+            plan.factors};
+}
+
+template <class T>
+Join join_of(const Plan &plan, const Values<T> &values, const Node &node, Rows<float> stream) {
+    Join join = {node.join, node.state, plan.embedding(), plan.source.epsilon, plan.pass, plan.slots.tokens, stream};
+    std::copy_n(values.joined, MAX_LANES, join.out);
+    return join;
+}
+
+inline Experts experts_of(const Plan &plan, const Node &node, Operand in) {
+    return {node.experts.n_experts, node.experts.n_active + 1, plan.sums, in, plan.expert_hidden, plan.gains};
+}

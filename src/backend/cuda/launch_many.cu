@@ -1,0 +1,106 @@
+#include "backend/cuda/launch.cuh"
+
+namespace {
+struct Launcher {
+    const Gpu &gpu;
+    const Blas &blas;
+    const Plan &plan;
+    const Node &node;
+    const Prompt &prompt;
+    const int n_rows = prompt.span.n_rows;
+
+    /* Calls advance(begin, end) for the rows between marks, and keeps the op's state at each. */
+    template <class F>
+    void in_pieces(F advance) const {
+        int begin = 0;
+        for (const state_mark *mark = prompt.marks; mark < prompt.marks + prompt.n_marks; mark++) {
+            advance(begin, mark->pos - prompt.span.pos);
+            state_keep(gpu, node.state, prompt.span.slot, mark->pos, plan.snapshot(mark->snapshot));
+            begin = mark->pos - prompt.span.pos;
+        }
+        if (begin < n_rows) advance(begin, n_rows);
+    }
+
+    Operand input(int value, bool normed) const {
+        if (!normed) return plan.feature(plan.many, value);
+        normalize(gpu, plan.stream, n_rows, 1, node.weights.inputs, plan.nodes[value].out_norm, plan.source.epsilon,
+                  plan.normalized);
+        return Operand::plain(plan.normalized);
+    }
+
+    void add_product(Operand in, const Gains &gains) const {
+        Gemm g = {node.weights, in, n_rows};
+        if (gains.lanes == 1) g.stream = plan.stream;
+        else g.projection = plan.experts.results;
+        blas.multiply(gpu, g);
+        if (gains.lanes > 1) add_results(gpu, plan.stream, n_rows, gains, g.projection, 1, nullptr);
+    }
+
+    void linear() const {
+        const linear_op &op = node.linear;
+        Gemm g = {node.weights, input(op.in, op.norm), n_rows, op.bias};
+        if (op.residual != NO_VALUE) return add_product(g.in, plan.gains);
+        if (op.swiglu) g.swiglu = plan.feature(plan.many, node.out);
+        else g.projection = plan.projection(plan.many, {node.out, 0});
+        blas.multiply(gpu, g);
+    }
+
+    void experts() const {
+        Gemm router = {node.weights, input(node.experts.in, node.experts.norm), n_rows};
+        router.wide_projection = plan.sums;
+        blas.multiply(gpu, router);
+        experts_prompt(gpu, experts_of(plan, node, router.in), node.stacks, n_rows, plan.stream, plan.experts);
+    }
+
+    void attention(bool catching_up) const {
+        attention_append(gpu, attention_of(plan, plan.many, node), n_rows);
+        if (!catching_up) attend_prompt(gpu, attention_of(plan, plan.many, node), prompt.span.pos, n_rows);
+    }
+
+    void deltanet() const {
+        if (prompt.span.fold.n) deltanet_settle(gpu, node.state, prompt.span);
+        in_pieces([&](int begin, int end) {
+            const Span piece = {prompt.span.slot, prompt.span.pos + begin, 0, end - begin};
+            deltanet_prompt(gpu, {deltanet_of(plan, plan.many, node, begin), piece}, plan.chunks);
+        });
+    }
+
+    void recall() const {
+        const Recall<bf16> r = recall_of(plan, plan.many, node, {plan.stream});
+        recall_prompt(gpu, r, n_rows);
+        in_pieces([&](int, int end) { recall_leave(gpu, r, end); });
+    }
+
+    void join() const {
+        const Join j = join_of(plan, plan.many, node, plan.stream);
+        join_prompt(gpu, j, n_rows);
+        in_pieces([&](int, int end) { join_leave(gpu, j, end); });
+        gpu.clear(plan.stream.first, sizeof(float) * n_rows * plan.stream.stride);
+        for (int lane = 0; lane < plan.source.lanes; lane++) add_product(j.out[lane], plan.only_lane[lane]);
+    }
+};
+} // namespace
+
+void launch_many(const Gpu &gpu, const Blas &blas, const Plan &plan, int index, const Prompt &prompt) {
+    const Node &node = plan.nodes[index];
+    const Launcher launcher = {gpu, blas, plan, node, prompt};
+    switch (node.kind) {
+    case OP_LINEAR: launcher.linear(); break;
+    case OP_EXPERTS: launcher.experts(); break;
+    case OP_ATTENTION: launcher.attention(index > plan.source.n_trunk); break;
+    case OP_DELTANET: launcher.deltanet(); break;
+    case OP_MIX:
+        mix_prompt(gpu, blas, mix_of(plan, plan.many, node), plan.stream, launcher.n_rows,
+                   {plan.normalized, plan.gemm.gate_up, plan.sums});
+        break;
+    case OP_NGRAM:
+        copy_rows(gpu, Operand::plain(plan.ngram_rows), launcher.n_rows, plan.ngram_rows.stride,
+                  plan.feature(plan.many, index));
+        break;
+    case OP_RECALL: launcher.recall(); break;
+    case OP_JOIN: launcher.join(); break;
+    case OP_EMBED:
+    case OP_SELECT:
+    case OP_SAMPLE: break;
+    }
+}

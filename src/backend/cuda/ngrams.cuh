@@ -1,0 +1,23 @@
+/* The host's part of the ngram op: it follows each slot's tokens, and sends the table's rows ahead of each pass. */
+#pragma once
+
+#include "backend/cuda/plan.cuh"
+
+class Ngrams {
+  public:
+    Ngrams(const Gpu &gpu, const Plan &plan);
+
+    void note(int slot, int pos, const int *tokens, int n);
+    void send(const Pass &pass); /* its tokens must have been noted */
+
+  private:
+    const Gpu &gpu;
+    const Plan &plan;
+    const int threads;
+    std::unique_ptr<int[]> sequences; /* [slots, context] */
+    std::vector<float> values;        /* a row for each thread */
+    std::vector<uint16_t> rows;       /* as plan.ngram_rows */
+
+    int *tokens_of(int slot) const { return sequences.get() + (size_t)slot * plan.bounds.context; }
+    void read(const Pass &pass, int first, int step);
+};

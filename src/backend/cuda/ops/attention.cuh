@@ -1,0 +1,73 @@
+/* Attention over paged bf16 KV. One layer's part of a page is [kv_heads][K, then V][PAGE_TOKENS][head_dim]. With an
+ * indexer, its keys follow: each position's, then each complete block's. */
+#pragma once
+
+#include "backend/cuda/pass.cuh"
+
+constexpr int MAX_QUERY_GROUP = 16; /* query heads to a KV head: they share one tensor-core operand */
+
+constexpr int INDEX_DIM = 128, MAX_INDEX_HEADS = 4, PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK;
+constexpr int INDEX_ROWS = 512; /* of a prompt, that choose their blocks at a time */
+
+/* Generated rows divide their context among this many blocks for each KV head: split s takes pages s, s + splits and
+ * so on. That depends on positions alone, so a row's bits are the same in any batch. */
+__host__ __device__ inline int attention_splits(const attention_op &op) {
+    return MAX(8, MIN(64, 256 / op.kv_heads));
+}
+
+inline size_t attention_page_bytes(const attention_op &op) {
+    const int index = op.indexer.heads ? (PAGE_TOKENS + PAGE_BLOCKS) * INDEX_DIM : 0;
+    return sizeof(bf16) * (op.kv_heads * 2 * PAGE_TOKENS * op.head_dim + index);
+}
+
+/* How many keys the row at a position attends to. */
+__device__ inline int keys_seen(const attention_op &op, int position) {
+    const int n = position + 1;
+    return op.indexer.heads ? min(n / INDEX_BLOCK, op.indexer.budget) * INDEX_BLOCK + n % INDEX_BLOCK : n;
+}
+
+struct IndexScratch {
+    Rows<bf16> queries;        /* [MAX_INDEX_HEADS, INDEX_DIM] after norm and rope */
+    Rows<float> scores;        /* by block */
+    Rows<const bf16 *> chosen; /* each chosen block's first key, in order of position, then the incomplete block's */
+};
+
+struct PagedAttention {
+    attention_op op; /* its vectors are in device memory */
+    float epsilon;
+    const Pass *pass;
+    Rows<char *> pages; /* by slot */
+    size_t page_offset; /* of this layer */
+    Rows<bf16> queries; /* scratch: [heads, head_dim] after norm and rope */
+    IndexScratch index;
+
+    __device__ bf16 *keys(int slot, int page, int kv_head) const {
+        return (bf16 *)(pages[slot][page] + page_offset) + (size_t)kv_head * 2 * PAGE_TOKENS * op.head_dim;
+    }
+    __device__ bf16 *index_key(int slot, int position) const {
+        return keys(slot, position / PAGE_TOKENS, op.kv_heads) + position % PAGE_TOKENS * INDEX_DIM;
+    }
+    __device__ bf16 *block_key(int slot, int block) const {
+        return keys(slot, block / PAGE_BLOCKS, op.kv_heads) + (PAGE_TOKENS + block % PAGE_BLOCKS) * INDEX_DIM;
+    }
+};
+
+/* T is float for generated rows, and bf16 for a prompt's. */
+template <class T>
+struct Attention : PagedAttention {
+    Rows<T> q, k, v, index_qk;
+    Operand out;
+};
+
+/* What the splits hand to their merge, by [row, head, split]. */
+struct Partials {
+    float2 *weights; /* the highest score, and the sum of weights relative to it */
+    float *sums;     /* [head_dim] each */
+};
+
+/* The first half of the op: puts keys and values into their pages, and prepares the queries. */
+template <class T>
+void attention_append(const Gpu &gpu, const Attention<T> &a, int rows);
+
+void attend_generated(const Gpu &gpu, const Attention<float> &a, int most_rows, const Partials &partials);
+void attend_prompt(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows);

@@ -1,0 +1,28 @@
+/* The join op, up to its product: one operand for each lane. The slot's ring holds rms(h) * hidden_norm. The drafter
+ * takes over the trunk's stream, which must be zero for the products to add to. */
+#pragma once
+
+#include "backend/cuda/ops/state.cuh"
+#include "backend/cuda/ops/stream.cuh"
+
+inline State join_state(int stream_width, int log_rows) {
+    return {0, stream_width, 1, log_rows};
+}
+
+struct Join {
+    join_op op; /* its vectors are in device memory */
+    State state;
+    Embedding embedding;
+    float epsilon;
+    const Pass *pass;
+    Rows<int> tokens; /* by slot */
+    Rows<float> stream;
+    Operand out[MAX_LANES];
+};
+
+/* After the trunk's pass or, if `drafting`, at the start of a step of the drafter alone. It clears the stream. */
+void join_generated(const Gpu &gpu, const Join &join, int most_rows, bool drafting);
+
+/* A prompt's stream stays as it is, for join_leave() to bring the ring up to just before row `end`. */
+void join_prompt(const Gpu &gpu, const Join &join, int n_rows);
+void join_leave(const Gpu &gpu, const Join &join, int end);

@@ -1,0 +1,83 @@
+#include "backend/cuda/ops/recall.cuh"
+
+constexpr int THREADS = 256;
+
+/* A block takes one lane of one row. */
+template <class T>
+__global__ void find_gates(const __grid_constant__ Recall<T> r) {
+    const int row = blockIdx.x, lane = blockIdx.y;
+    await_inputs();
+    release_next();
+    float keys = 0, queries = 0, values = 0, agreement = 0;
+#pragma unroll 5
+    for (int i = threadIdx.x; i < r.width; i += THREADS) {
+        const int at = lane * r.width + i;
+        const float key = r.key[row][at], query = r.stream.values[row][at], value = r.value[row][i];
+        keys = fmaf(key, key, keys), queries = fmaf(query, query, queries), values = fmaf(value, value, values);
+        agreement = fmaf(key * r.op.key_norm[at], query * r.op.query_norm[at], agreement);
+    }
+    const auto inverse_rms = [&](float squares) { return rsqrtf(block_total(squares) / r.width + r.epsilon); };
+    const float a = block_total(agreement) * inverse_rms(keys) * inverse_rms(queries) * rsqrtf(r.width);
+    const float gate = sigmoid(a == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(a), 1e-6f)), a));
+    const float normed = gate * inverse_rms(values * gate * gate);
+    if (threadIdx.x == 0) ((float2 *)r.factors[row])[lane] = {gate, normed};
+}
+
+template <class T>
+DEVICE float y_of(const Recall<T> &r, int row, int column) {
+    return (float)r.value[row][column % r.width] * r.factors[row][column / r.width * 2 + 1] * r.op.conv_norm[column];
+}
+
+/* In these two, a block takes THREADS columns of one row. */
+template <class T>
+__global__ void add_recalled(const __grid_constant__ Recall<T> r) {
+    const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    await_inputs();
+    release_next();
+    if (row >= r.pass->n_rows || column >= r.lanes * r.width) return;
+    const Span span = r.pass->span_at(row);
+    const auto y = [&](int taps_back) {
+        const int earlier = row - taps_back * NGRAM_TOKENS, position = span.position(earlier);
+        return earlier >= span.first_row ? y_of(r, earlier, column)
+               : position >= 0           ? r.state.row(span.slot, position)[column]
+                                         : 0;
+    };
+    const float4 inputs = {y(3), y(2), y(1), y(0)};
+    const float u = (float)r.value[row][column % r.width] * r.factors[row][column / r.width * 2];
+    const float sum = r.stream.values[row][column] + u + silu(dot(((const float4 *)r.op.conv)[column], inputs));
+    if constexpr (std::is_same_v<T, float>) {
+        r.state.row(span.slot, span.position(row))[column] = inputs.w;
+        r.stream.store(true, row, column, sum, r.norm ? r.norm[column] : 0);
+    } else {
+        r.stream.values[row][column] = sum;
+    }
+}
+
+__global__ void leave_rows(const __grid_constant__ Recall<bf16> r, int end) {
+    const int row = end - 1 - blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    const Span span = r.pass->spans[0];
+    if (column < r.lanes * r.width) r.state.row(span.slot, span.pos + row)[column] = y_of(r, row, column);
+}
+
+template <class T>
+static Shape thread_for_each_value(const Recall<T> &r, int rows) {
+    return {dim3(rows, DIV_UP(r.lanes * r.width, THREADS)), THREADS};
+}
+
+template <class T>
+static void recall(const Gpu &gpu, const Recall<T> &r, int rows) {
+    gpu.chain(find_gates<T>, {dim3(rows, r.lanes), THREADS}, r);
+    gpu.chain(add_recalled<T>, thread_for_each_value(r, rows), r);
+}
+
+void recall_generated(const Gpu &gpu, const Recall<float> &r, int most_rows) {
+    recall(gpu, r, most_rows);
+}
+
+void recall_prompt(const Gpu &gpu, const Recall<bf16> &r, int n_rows) {
+    recall(gpu, r, n_rows);
+}
+
+void recall_leave(const Gpu &gpu, const Recall<bf16> &r, int end) {
+    gpu.launch(leave_rows, thread_for_each_value(r, std::min<int>(end, RECALL_HISTORY)), r, end);
+}

@@ -1,0 +1,29 @@
+/* The recall op. The slot's ring holds Y. A span's own Y is never stored whole: it is the value times a factor. */
+#pragma once
+
+#include "backend/cuda/ops/state.cuh"
+#include "backend/cuda/ops/stream.cuh"
+
+inline State recall_state(int stream_width, int log_rows) {
+    return {0, stream_width, RECALL_HISTORY, log_rows};
+}
+
+/* T is float for generated rows, and bf16 for a prompt's. */
+template <class T>
+struct Recall {
+    recall_op op; /* its vectors are in device memory */
+    State state;
+    int lanes, width;
+    float epsilon;
+    const Pass *pass;
+    Rows<T> key, value;
+    FewStream stream;    /* of a prompt, only its values */
+    const float *norm;   /* of the stream's next reader, or null */
+    Rows<float> factors; /* scratch: for each lane, what turns the value into U and into Y */
+};
+
+void recall_generated(const Gpu &gpu, const Recall<float> &r, int most_rows);
+void recall_prompt(const Gpu &gpu, const Recall<bf16> &r, int n_rows);
+
+/* After recall_prompt(): brings the ring up to just before row `end`. */
+void recall_leave(const Gpu &gpu, const Recall<bf16> &r, int end);

@@ -1,0 +1,144 @@
+#include "backend/cuda/ops/stream.cuh"
+
+constexpr int THREADS = 256;
+
+DEVICE void publish(const Pass &pass, Pass *on_device) {
+    if (blockIdx.x || blockIdx.y) return;
+    const int words = (offsetof(Pass, draws) + pass.n_draws * sizeof(Draw)) / sizeof(int);
+    for (int i = threadIdx.x; i < words; i += blockDim.x) ((int *)on_device)[i] = ((const int *)&pass)[i];
+}
+
+/* Finds a generated row's token, and puts it into the slot's sequence if told to. */
+DEVICE int resolve_token(const Pass &pass, const Slots &slots, int row, bool store) {
+    const Span &span = pass.span_at(row);
+    int &kept = slots.tokens[span.slot][span.position(row)];
+    if (pass.tokens[row] == DRAFTED) return kept;
+    const int token = pass.tokens[row] == LAST_SAMPLED ? slots.last_sampled[span.slot] : pass.tokens[row];
+    if (store) kept = token;
+    return token;
+}
+
+__global__ void publish_only(const __grid_constant__ Pass pass, Pass *on_device, Slots slots, int n_generated) {
+    publish(pass, on_device);
+    if (threadIdx.x < n_generated) resolve_token(pass, slots, threadIdx.x, true);
+}
+
+template <class F>
+DEVICE float embedded(const Embedding &e, int token, int column) {
+    return F::at(e.table, token, e.lanes > 1 ? column % e.table.inputs : column);
+}
+
+/* In these three, a block takes THREADS columns of one row. */
+template <class F>
+__global__ void embed_few(const __grid_constant__ Pass pass, Pass *on_device, Slots slots, Embedding e, FewStream out,
+                          const float *norm) {
+    const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    const int token = resolve_token(pass, slots, row, column == 0);
+    publish(pass, on_device);
+    if (column < out.values.stride)
+        out.store(true, row, column, embedded<F>(e, token, column), norm ? norm[column] : 0);
+}
+
+template <class F>
+__global__ void embed_many(const __grid_constant__ Pass pass, Pass *on_device, Slots slots, Embedding e,
+                           Rows<float> out) {
+    const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    const int token = slots.tokens[pass.spans[0].slot][pass.spans[0].pos + row];
+    publish(pass, on_device);
+    if (column < out.stride) out[row][column] = embedded<F>(e, token, column);
+}
+
+__global__ void select_few(const __grid_constant__ Pass pass, Pass *on_device, Rows<float> in, FewStream out,
+                           const float *norm) {
+    const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    publish(pass, on_device);
+    if (column < in.stride) out.store(true, row, column, in[row][column], norm[column]);
+}
+
+/* A warp takes one lane of a row. Its second reading comes from the cache. */
+__global__ void normalize_rows(Rows<float> in, int rows, int lanes, int width, const float *weight, float epsilon,
+                               Rows<bf16> out) {
+    const int row = blockIdx.x * (THREADS / 32) + warp_id();
+    if (row >= rows) return;
+    const float4 *x = (const float4 *)in[row];
+    weight += row % lanes * width;
+    float sum = 0;
+#pragma unroll 8
+    for (int i = lane_id(); i < in.stride / 4; i += 32) sum = dot(x[i], x[i], sum);
+    const float factor = rsqrtf(lanes_sum(sum) / width + epsilon);
+#pragma unroll 4
+    for (int i = lane_id(); i < in.stride / 4; i += 32) {
+        const float4 v = __ldca(x + i) * factor, w = __ldg((const float4 *)weight + i);
+        ((uint2 *)out[row])[i] = {pack(v.x * w.x, v.y * w.y), pack(v.z * w.z, v.w * w.w)};
+    }
+}
+
+/* A thread takes four columns of every lane. */
+__global__ void add_result_rows(Rows<float> stream, Gains gains, Rows<bf16> results, int n, const float *weights) {
+    const int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
+    if (column >= gains.width) return;
+    float4 sum = {};
+#pragma unroll 4
+    for (int at = row * n; at < (row + 1) * n; at++) {
+        const uint2 four = *(const uint2 *)(results[at] + column);
+        sum = multiply_add({unpack(four.x).x, unpack(four.x).y, unpack(four.y).x, unpack(four.y).y},
+                           weights ? weights[at] : 1, sum);
+    }
+    for (int lane = 0; lane < gains.lanes; lane++) {
+        float4 &x = *(float4 *)(stream[row] + lane * gains.width + column);
+        x = multiply_add(sum, gains.of(row, lane), x);
+    }
+}
+
+/* A thread takes eight values. */
+__global__ void copy_operand(Operand from, int width, Operand to) {
+    const int row = blockIdx.x, column = 8 * (blockIdx.y * THREADS + threadIdx.x);
+    await_inputs();
+    release_next();
+    if (column < width) *(uint4 *)to.at(row, column) = *(const uint4 *)from.at(row, column);
+}
+
+static Shape thread_for_each_value(int rows, int stride) {
+    return {dim3(rows, DIV_UP(stride, THREADS)), THREADS};
+}
+
+void embed_generated(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, const Embedding &embedding,
+                     const FewStream &out, const float *norm) {
+    with_format(embedding.table, [&](auto format) {
+        gpu.launch(embed_few<decltype(format)>, thread_for_each_value(pass.n_rows, out.values.stride), pass, on_device,
+                   slots, embedding, out, norm);
+    });
+}
+
+void embed_prompt(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, const Embedding &embedding,
+                  Rows<float> out) {
+    with_format(embedding.table, [&](auto format) {
+        gpu.launch(embed_many<decltype(format)>, thread_for_each_value(pass.n_rows, out.stride), pass, on_device, slots,
+                   embedding, out);
+    });
+}
+
+void select_rows(const Gpu &gpu, const Pass &pass, Pass *on_device, Rows<float> in, const FewStream &out,
+                 const float *norm) {
+    gpu.launch(select_few, thread_for_each_value(pass.n_rows, in.stride), pass, on_device, in, out, norm);
+}
+
+void publish_pass(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, int n_generated) {
+    gpu.launch(publish_only, {1, THREADS}, pass, on_device, slots, n_generated);
+}
+
+void normalize(const Gpu &gpu, Rows<float> in, int rows, int lanes, int width, const float *weight, float epsilon,
+               Rows<bf16> out) {
+    in.stride /= lanes, out.stride /= lanes;
+    gpu.launch(normalize_rows, {DIV_UP(rows * lanes, THREADS / 32), THREADS}, in, rows * lanes, lanes, width, weight,
+               epsilon, out);
+}
+
+void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results, int n,
+                 const float *weights) {
+    gpu.launch(add_result_rows, thread_for_each_value(rows, gains.width / 4), stream, gains, results, n, weights);
+}
+
+void copy_rows(const Gpu &gpu, Operand from, int rows, int width, Operand to) {
+    gpu.chain(copy_operand, thread_for_each_value(rows, DIV_UP(width, 8)), from, width, to);
+}

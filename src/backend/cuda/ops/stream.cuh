@@ -1,0 +1,70 @@
+/* The residual stream: where rows enter it, and how it is handed to the products that read it. */
+#pragma once
+
+#include "backend/cuda/ops/tiles.cuh"
+#include "backend/cuda/pass.cuh"
+
+/* The stream of a few rows. Whoever writes it also prepares the next product's operand, so a norm needs no kernel:
+ * the reader multiplies its results by 1 / rms, which it gets from `squares`. */
+struct FewStream {
+    Rows<float> values;
+    Operand weighted;    /* values times the norm's weight */
+    Rows<float> squares; /* the sum of squares of each 16 columns */
+
+    /* A whole warp calls it, each half with 16 aligned columns of one row. Halves that are not `real` store nothing. */
+    __device__ void store(bool real, int row, int column, float value, float weight) const {
+        const float sum = lanes_sum<16>(value * value);
+        if (!real) return;
+        values[row][column] = value;
+        *weighted.at(row, column) = value * weight;
+        if (column % 16 == 0) squares[row][column / 16] = sum;
+    }
+};
+
+/* How a block's result joins a stream of several lanes: each gets it times a gain. */
+struct Gains {
+    Rows<float> by_row; /* null with one lane */
+    int lanes, width;
+
+    __device__ float of(int row, int lane) const { return by_row.first ? by_row[row][lane] : 1; }
+};
+
+/* Called as FewStream::store is. `norm` is that of the stream's next reader, or null. */
+DEVICE void add_to_lanes(const FewStream &stream, const Gains &gains, const float *norm, bool real, int row, int column,
+                         float y) {
+    float sums[MAX_LANES] = {}, weights[MAX_LANES] = {};
+#pragma unroll
+    for (int lane = 0; lane < MAX_LANES; lane++) {
+        if (!real || lane >= gains.lanes) continue;
+        sums[lane] = fmaf(y, gains.of(row, lane), stream.values[row][lane * gains.width + column]);
+        if (norm) weights[lane] = norm[lane * gains.width + column];
+    }
+#pragma unroll
+    for (int lane = 0; lane < MAX_LANES; lane++)
+        if (lane < gains.lanes) stream.store(real, row, lane * gains.width + column, sums[lane], weights[lane]);
+}
+
+struct Embedding {
+    Tiles table;
+    int lanes;
+};
+
+/* These start a pass: each leaves a copy of it at `on_device`. `norm` is that of the stream's next reader, or null. */
+void embed_generated(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, const Embedding &embedding,
+                     const FewStream &out, const float *norm);
+void embed_prompt(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, const Embedding &embedding,
+                  Rows<float> out);
+void select_rows(const Gpu &gpu, const Pass &pass, Pass *on_device, Rows<float> in, const FewStream &out,
+                 const float *norm);
+void publish_pass(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, int n_generated);
+
+/* The rest is for a prompt's rows. out = lane_rms(in) * weight, where `width` is a lane's. */
+void normalize(const Gpu &gpu, Rows<float> in, int rows, int lanes, int width, const float *weight, float epsilon,
+               Rows<bf16> out);
+
+/* Each row of the stream gains the sum of its `n` rows of `results`, times their `weights` unless those are null. */
+void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results, int n,
+                 const float *weights);
+
+/* Rows that the host has sent become a product's operand. */
+void copy_rows(const Gpu &gpu, Operand from, int rows, int width, Operand to);

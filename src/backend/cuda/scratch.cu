@@ -1,0 +1,113 @@
+/* The part of a plan that all ops share: values, and room to work in. */
+#include "backend/cuda/plan.cuh"
+
+namespace {
+/* The most that any one op needs. */
+struct Needs {
+    size_t expanded = 0, inputs = 0, wide_outputs = 0, sums = 0;
+    size_t queries = 0, partials = 0, partial_sums = 0, budget = 0, channels = 0, value_heads = 0;
+    size_t experts = 0, choices = 0, expert_width = 0, rank = 0;
+
+    static void raise(size_t &most, size_t n) { most = std::max(most, n); }
+
+    void add_gemm(const Tiles &m) {
+        raise(expanded, (size_t)m.rows() * m.columns() * TILE_OUTPUTS * TILE_INPUTS);
+        raise(inputs, m.inputs);
+    }
+
+    void add(const Node &node, bool in_prompt) {
+        if (in_prompt && node.kind != OP_EMBED) add_gemm(node.weights), add_gemm(node.up);
+        if (node.kind == OP_LINEAR && node.linear.swiglu) {
+            raise(wide_outputs, node.weights.outputs);
+        } else if (node.kind == OP_EXPERTS) {
+            raise(sums, node.weights.outputs);
+            raise(experts, node.experts.n_experts + 1);
+            raise(choices, node.experts.n_active + 1);
+            for (const Stack &stack : node.stacks) raise(expert_width, stack.down.inputs);
+        } else if (node.kind == OP_ATTENTION) {
+            const attention_op &a = node.attention;
+            raise(queries, a.heads * a.head_dim);
+            raise(partials, a.heads * attention_splits(a));
+            raise(partial_sums, a.heads * attention_splits(a) * a.head_dim);
+            raise(budget, a.indexer.heads ? a.indexer.budget : 0);
+        } else if (node.kind == OP_DELTANET) {
+            raise(channels, deltanet_channels(&node.deltanet));
+            raise(value_heads, node.deltanet.value_heads);
+        } else if (node.kind == OP_MIX) {
+            raise(sums, node.weights.outputs);
+            raise(rank, node.up.inputs);
+            raise(wide_outputs, node.up.outputs);
+        }
+    }
+};
+} // namespace
+
+static int width_as(value_kind kind, const buffer &b) {
+    return b.kind == kind ? b.width : 0;
+}
+
+void Plan::lay_out_values(Arena &arena) {
+    few = {};
+    many = {};
+    for (const buffer *b = source.buffers; b < source.buffers + source.n_buffers; b++) {
+        const int rows = b->selected ? 0 : bounds.rows;
+        few.projections.push_back(arena.take_rows<float>(FEW_ROWS, width_as(VALUE_PROJECTION, *b)));
+        few.features.push_back(Operand::blocked(arena, width_as(VALUE_FEATURE, *b)));
+        many.projections.push_back(arena.take_rows<bf16>(rows, width_as(VALUE_PROJECTION, *b)));
+        many.features.push_back(Operand::plain(arena.take_rows<bf16>(rows, width_as(VALUE_FEATURE, *b))));
+    }
+    for (int lane = 0; catch_up_end && lane < source.lanes; lane++) {
+        const int width = nodes[source.n_trunk].weights.inputs;
+        few.joined[lane] = Operand::blocked(arena, width);
+        many.joined[lane] = Operand::plain(arena.take_rows<bf16>(bounds.rows, width));
+    }
+    const int width = source.values[0].width;
+    few_stream = {arena.take_rows<float>(FEW_ROWS, width), Operand::blocked(arena, width),
+                  arena.take_rows<float>(FEW_ROWS, ROUND_UP(width, 64) / 16)};
+    stream = arena.take_rows<float>(bounds.rows, width);
+    normalized = arena.take_rows<bf16>(bounds.rows, width);
+}
+
+void Plan::lay_out_scratch(Arena &arena) {
+    Needs needs;
+    for (int i = 0; i < source.n_ops; i++) needs.add(nodes[i], i < select || (i >= source.n_trunk && i < catch_up_end));
+    const int lanes = source.lanes, width = source.values[0].width / lanes;
+    const int rows = bounds.rows, any_rows = std::max(rows, FEW_ROWS), n_tokens = program_sampler(&source)->n_tokens;
+    const int index_rows = needs.budget ? std::clamp(rows, FEW_ROWS, INDEX_ROWS) : 0,
+              pages = DIV_UP(bounds.context, PAGE_TOKENS);
+
+    lay_out_values(arena);
+    pass = arena.take<Pass>(1);
+    slots = {arena.take_rows<int>(bounds.slots, bounds.context), arena.take_rows<char *>(bounds.slots, pages),
+             arena.take<int>(bounds.slots)};
+    queries = arena.take_rows<bf16>(any_rows, needs.queries);
+    expert_hidden = arena.take_rows<bf16>(any_rows * needs.choices, needs.expert_width);
+    mix_hidden = arena.take_rows<bf16>(any_rows, needs.rank);
+    ngram_rows = arena.take_rows<bf16>(any_rows, ngram ? source.values[ngram->out].width : 0);
+    sums = arena.take_rows<float>(any_rows, needs.sums);
+    factors = arena.take_rows<float>(any_rows, 2 * MAX_LANES);
+    gains = {lanes > 1 ? arena.take_rows<float>(any_rows, lanes) : Rows<float>{}, lanes, width};
+    for (Gains &only : only_lane) only = {{lanes > 1 ? arena.take<float>(lanes) : nullptr, 0}, lanes, width};
+    index = {arena.take_rows<bf16>(needs.budget ? any_rows : 0, MAX_INDEX_HEADS * INDEX_DIM),
+             arena.take_rows<float>(index_rows, pages * PAGE_BLOCKS),
+             arena.take_rows<const bf16 *>(index_rows, std::min<size_t>(needs.budget, pages * PAGE_BLOCKS) + 1)};
+
+    partials = {arena.take<float2>(FEW_ROWS * needs.partials), arena.take<float>(FEW_ROWS * needs.partial_sums)};
+    sampler = {n_tokens,
+               pass,
+               slots,
+               {},
+               arena.take_rows<float>(FEW_ROWS, ROUND_UP(n_tokens, SLICE_TOKENS)),
+               arena.take_rows<SliceBest>(FEW_ROWS, DIV_UP(n_tokens, SLICE_TOKENS))};
+    masks = arena.take_rows<uint32_t>(FEW_ROWS, DIV_UP(n_tokens, 32));
+    biases = arena.take_rows<logit_bias>(FEW_ROWS, SAMPLING_MAX_BIASES);
+
+    gemm = {arena.take<bf16>(needs.expanded), arena.take_rows<bf16>(rows, needs.wide_outputs),
+            Operand::blocked(arena, needs.inputs), arena.take<char>(GemmScratch::WORKSPACE_BYTES)};
+    chunks = {arena.take_rows<bf16>(ROUND_UP(rows, CHUNK), needs.channels),
+              arena.take<ChunkPlan>((size_t)DIV_UP(rows, CHUNK) * needs.value_heads)};
+    experts = {arena.take<int>(needs.experts), arena.take_rows<int>(needs.experts, rows),
+               arena.take<float>(rows * needs.choices),
+               arena.take_rows<bf16>(rows * std::max<int>(needs.choices, lanes > 1), width),
+               arena.take<Batch>(needs.experts ? ExpertScratch::most_batches(rows, needs.experts, needs.choices) : 0)};
+}

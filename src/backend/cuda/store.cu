@@ -1,0 +1,78 @@
+#include "backend/cuda/store.cuh"
+
+Store::Store(const Gpu &gpu, const Plan &plan)
+    : gpu(gpu), plan(plan), pages(plan.bounds.pages), tables((size_t)plan.bounds.slots * plan.slots.pages.stride),
+      places(plan.bounds.slots) {
+    cudaStream_t made;
+    check(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking), "creating a stream");
+    aside.reset(made);
+}
+
+void Store::reserve(int n_pages) {
+    assert(n_pages <= plan.bounds.pages);
+    const int missing = n_pages - n_reserved;
+    if (missing <= 0) return;
+    slabs.emplace_back(missing * plan.size.page, "KV pages");
+    gpu.clear(slabs.back().get(), missing * plan.size.page); /* a page is saved whole, however little it holds */
+    for (int i = 0; i < missing; i++) pages[n_reserved++] = slabs.back().get() + i * plan.size.page;
+}
+
+/* Sends the end of the slot's page table, from the first entry that differs. */
+void Store::send_pages(const span &s) {
+    char **table = &tables[(size_t)s.slot * plan.slots.pages.stride];
+    const int n = DIV_UP(s.pos + s.n_rows, PAGE_TOKENS);
+    int same = 0;
+    while (same < n && table[same] == pages.at(s.pages[same])) same++;
+    for (int i = same; i < n; i++) table[i] = pages.at(s.pages[i]);
+    if (same < n) gpu.send(plan.slots.pages[s.slot] + same, table + same, (n - same) * sizeof *table);
+}
+
+Fold Store::fold_up_to(int slot, int pos) {
+    Place &place = places[slot];
+    const Fold fold = pos && plan.size.state ? Fold{place.settled - place.logged_from, pos - place.settled} : Fold{};
+    assert(fold.n >= 0 && fold.first + fold.n <= 1 + plan.bounds.draft);
+    place.settled = pos;
+    return fold;
+}
+
+Fold Store::begin(const span &s, bool generated) {
+    send_pages(s);
+    const Fold fold = fold_up_to(s.slot, s.pos);
+    const int settled = generated ? s.pos : s.pos + s.n_rows;
+    places[s.slot] = {settled, settled};
+    return fold;
+}
+
+void Store::keep(int slot, int pos, int snapshot) {
+    const Span span = {slot, pos, 0, 0, fold_up_to(slot, pos)};
+    for (const Node &node : plan.nodes) {
+        if (node.kind == OP_DELTANET && span.fold.n) deltanet_settle(gpu, node.state, span);
+        if (node.state.width) state_keep(gpu, node.state, slot, pos, plan.snapshot(snapshot));
+    }
+    gpu.finish();
+}
+
+void Store::restore(int slot, int snapshot, const int *tokens, int n) {
+    gpu.send(plan.slots.tokens[slot], tokens, n * sizeof *tokens);
+    places[slot] = {n, n};
+    for (const Node &node : plan.nodes)
+        if (node.state.width) state_restore(gpu, node.state, slot, n, plan.snapshot(snapshot));
+}
+
+/* One half of the relay fills while the other is emptied. A copy straight to ordinary memory would hold up launches. */
+void Store::read_aside(void *to, const char *from, size_t bytes) {
+    const std::lock_guard<std::mutex> lock(aside_lock);
+    const auto half = [&](size_t at) { return relay.get() + at % (2 * RELAY_BYTES); };
+    const auto start = [&](size_t at) {
+        if (at < bytes)
+            check(cudaMemcpyAsync(half(at), from + at, std::min(RELAY_BYTES, bytes - at), cudaMemcpyDeviceToHost,
+                                  aside.get()),
+                  "copying from the GPU");
+    };
+    start(0);
+    for (size_t at = 0; at < bytes; at += RELAY_BYTES) {
+        check(cudaStreamSynchronize(aside.get()), "copying from the GPU");
+        start(at + RELAY_BYTES);
+        memcpy((char *)to + at, half(at), std::min(RELAY_BYTES, bytes - at));
+    }
+}

@@ -1,0 +1,46 @@
+/* What outlasts a step: KV pages, each slot's place in its sequence, and snapshots. */
+#pragma once
+
+#include <mutex>
+
+#include "backend/cuda/plan.cuh"
+
+class Store {
+  public:
+    Store(const Gpu &gpu, const Plan &plan);
+
+    void reserve(int n_pages);
+
+    void send_pages(const span &s);
+    Fold begin(const span &s, bool generated); /* sends its pages too */
+
+    void keep(int slot, int pos, int snapshot);
+    void restore(int slot, int snapshot, const int *tokens, int n);
+
+    char *page(int index) const { return pages[index]; }
+
+    /* For what no step writes. Any thread may call it, and steps go on meanwhile. */
+    void read_aside(void *to, const char *from, size_t bytes);
+
+  private:
+    static constexpr size_t RELAY_BYTES = 2 << 20;
+
+    const Gpu &gpu;
+    const Plan &plan;
+    std::vector<DeviceMemory> slabs;
+    std::vector<char *> pages; /* [bounds.pages]: the address of each */
+    int n_reserved = 0;
+    std::vector<char *> tables; /* what plan.slots.pages holds */
+
+    /* Deltanet's matrices stand at `settled`; the rows from `logged_from` on are in its log. */
+    struct Place {
+        int settled, logged_from;
+    };
+    std::vector<Place> places;
+
+    std::mutex aside_lock;
+    Owned<cudaStream_t, cudaStreamDestroy> aside;
+    PinnedMemory relay = PinnedMemory(2 * RELAY_BYTES, "saving state");
+
+    Fold fold_up_to(int slot, int pos);
+};
