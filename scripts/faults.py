@@ -106,7 +106,9 @@ def soak_with_faults(server: Server, n_faults: int, minutes: float, seed: int) -
         while signals.total() < n_faults:
             wave = rng.sample(scripts, AGENTS)
             talks = [agents.submit(talk, server, script) for script in wave]
-            signals.update(strike(server, rng, talks) for _ in range(min(rng.randint(1, 2), n_faults - signals.total())))
+            signals.update(
+                strike(server, rng, talks) for _ in range(min(rng.randint(1, 2), n_faults - signals.total()))
+            )
             for script, done in zip(wave, talks, strict=True):
                 for want, got in zip(expected[script], done.result(), strict=True):
                     n_requests += 1

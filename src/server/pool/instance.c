@@ -47,7 +47,7 @@ static void send_frames(struct instance *instance, struct buf *frames) {
 void instance_kill(struct instance *instance, const struct error *why) {
     if (!instance->pid) return;
     kill(instance->pid, SIGKILL);
-    if (!instance->fault.text[0]) instance->fault = *why;
+    if (why && !instance->fault.text[0]) instance->fault = *why;
     instance->state = INSTANCE_STOPPING;
     instance->claiming = false;
     ring(instance);
@@ -59,7 +59,7 @@ void instance_dismiss(struct instance *instance) {
         shutdown(bufferevent_getfd(instance->writer), SHUT_WR);
         instance->state = INSTANCE_STOPPING;
     } else {
-        instance_kill(instance, &(struct error){""});
+        instance_kill(instance, NULL);
         instance->fault = (struct error){""};
     }
 }
@@ -216,7 +216,7 @@ static void watch(struct instance *instance) {
     if (instance->silent_ticks <= STALL_TICKS) return;
     struct error why;
     error_set(&why, "the engine made no progress for %d s (--stall)", instance->station->stall_seconds);
-    instance_kill(instance, &why);
+    instance_kill(instance, instance->dismissed ? NULL : &why);
 }
 
 static void on_timer(evutil_socket_t unused, short what, void *context) {

@@ -64,7 +64,7 @@ void instance_free(struct instance *instance);                               /* 
 /* Answers a claim. Given a `refusal`, the worker tries another device if it may, and otherwise fails. */
 void instance_grant(struct instance *instance, size_t share, size_t budget, const struct error *refusal);
 
-void instance_kill(struct instance *instance, const struct error *why); /* so that it is started again */
+void instance_kill(struct instance *instance, const struct error *why); /* `why` is NULL only if it is dismissed */
 void instance_dismiss(struct instance *instance);                       /* a ready worker may tidy up first */
 
 void instance_submit(struct instance *instance, struct ticket *ticket);  /* it must be ready */
