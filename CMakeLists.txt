@@ -50,7 +50,7 @@ pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libu
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
   src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/draft/*.c src/llm/*.c src/bench/*.c
-  src/weights/hub/cache.c src/weights/hub/snapshot.c
+  src/weights/hub/builds.c src/weights/hub/cache.c src/weights/hub/snapshot.c
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)
 add_library(ridge_core STATIC ${core_sources})
 target_link_libraries(ridge_core PUBLIC PkgConfig::core_libraries Threads::Threads m ${CMAKE_DL_LIBS})

@@ -18,8 +18,9 @@ static void match_complete(void *context, const struct hub_model *model) {
     search->found |= model->complete && !strcmp(model->id, search->id);
 }
 
-static bool weights_on_disk(const char *name) {
-    if (file_exists(name)) return file_is_folder(name) || !str_ends(str_of(name), STR(".json"));
+static bool weights_on_disk(const char *name, const char *path) {
+    if (!file_is_folder(path)) return !str_ends(str_of(path), STR(".json"));
+    if (file_exists(name)) return true;
     struct search search = {.id = name};
     return hub_list(match_complete, &search, &(struct error){0}) && search.found;
 }
@@ -39,7 +40,7 @@ static bool stand_in(const char *path, struct model_options *options, struct err
 
 static struct model *load_shape(const char *name, struct model_options *options, struct error *err) {
     char *path = resolve_with_progress(name, (struct hub_options){.need = HUB_SETTINGS}, err);
-    bool ok = path && (options->random_weights || weights_on_disk(name) || stand_in(path, options, err));
+    bool ok = path && (options->random_weights || weights_on_disk(name, path) || stand_in(path, options, err));
     struct model *model = ok ? model_load(path, options, err) : NULL;
     free(path);
     return model;

@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "weights/hub/builds.h"
 #include "weights/hub/pull.h"
 #include "weights/hub/snapshot.h"
 #include "weights/ollama.h"
@@ -30,9 +31,17 @@ static enum pull_result try_pull(struct repo *repo, bool newest, const struct hu
 #endif
 }
 
+static enum snapshot_state state_of(const struct repo *repo, enum hub_need need) {
+    if (!repo->tag) return snapshot_state(repo, need);
+    return build_find_cached(repo, repo->tag, &(struct path){0}) ? SNAPSHOT_WHOLE : SNAPSHOT_PARTIAL;
+}
+
 static bool make_ready(struct repo *repo, const struct hub_options *options, struct error *err) {
-    enum snapshot_state state = snapshot_state(repo, options->need);
+    enum snapshot_state state = state_of(repo, options->need);
     if (state == SNAPSHOT_WHOLE && !options->refresh) return true;
+    if (repo->tag && !build_check_tag(repo->tag, err)) return fail_in(err, "%s", repo->id);
+    if (repo->tag && options->need == HUB_SETTINGS)
+        return fail(err, "%s:%s has its settings inside its weights; `ridge pull` it first", repo->id, repo->tag);
 
     /* A snapshot that already runs keeps its commit: new weights come only when they are asked for. */
     enum pull_result result = try_pull(repo, options->refresh || state == SNAPSHOT_PARTIAL, options, err);
@@ -48,13 +57,19 @@ static bool make_ready(struct repo *repo, const struct hub_options *options, str
 char *hub_resolve(const char *model, const struct hub_options *options, struct error *err) {
     if (file_exists(model)) return format("%s", model);
     if (str_starts(str_of(model), STR(OLLAMA_PREFIX))) return ollama_resolve(model + strlen(OLLAMA_PREFIX), err);
-    if (!cache_is_id(model)) {
+    const char *colon = strchr(model, ':');
+    struct path id = path_of("%.*s", (int)strcspn(model, ":"), model);
+    if (!cache_is_id(id.text) || (colon && !colon[1])) {
         error_set(err, "\"%s\" is neither an existing path nor a hub id such as Qwen/Qwen3.5-4B", model);
         return NULL;
     }
     struct repo repo;
-    repo_open(&repo, model);
-    return make_ready(&repo, options, err) ? format("%s", repo_snapshot(&repo).text) : NULL;
+    repo_open(&repo, id.text);
+    repo.tag = colon ? colon + 1 : NULL;
+    if (!make_ready(&repo, options, err)) return NULL;
+    struct path path = repo_snapshot(&repo);
+    if (repo.tag) build_find_cached(&repo, repo.tag, &path);
+    return format("%s", path.text);
 }
 
 static int64_t bytes_of_blobs(const struct repo *repo) {
@@ -79,24 +94,51 @@ static bool id_of_folder(const char *name, struct path *id) {
     return cache_is_id(id->text);
 }
 
+struct listing {
+    void (*visit)(void *context, const struct hub_model *model);
+    void *context;
+    const char *id; /* of the repository at hand */
+    json *builds;   /* its ids with tags that have been visited */
+};
+
+static void list_build(void *context, const struct cached_build *build) {
+    const struct listing *l = context;
+    struct path id = path_of("%s:%.*s", l->id, (int)build->tag.n, build->tag.p);
+    if (json_get(l->builds, id.text)) return;
+    json_object_object_add(l->builds, id.text, json_object_new_boolean(true));
+    l->visit(l->context, &(struct hub_model){id.text, build->path.text, build->bytes, build->whole, build->whole});
+}
+
+static void list_repo(struct listing l) {
+    struct repo repo;
+    repo_open(&repo, l.id);
+    struct path folder = repo_snapshot(&repo);
+    struct hub_model model = {.id = l.id,
+                              .folder = *repo.commit ? folder.text : NULL,
+                              .bytes = bytes_of_blobs(&repo),
+                              .has_config = snapshot_state(&repo, HUB_SETTINGS) != SNAPSHOT_PARTIAL,
+                              .complete = snapshot_state(&repo, HUB_WEIGHTS) != SNAPSHOT_PARTIAL};
+    l.builds = json_object_new_object();
+    builds_visit(&repo, list_build, &l);
+    if (model.complete || !json_object_object_length(l.builds)) l.visit(l.context, &model);
+    json_object_put(l.builds);
+}
+
+static void list_ollamas(void *context, const char *id, const char *path, int64_t bytes, bool whole) {
+    const struct listing *l = context;
+    l->visit(l->context, &(struct hub_model){id, path, bytes, whole, whole});
+}
+
 bool hub_list(void (*visit)(void *context, const struct hub_model *model), void *context, struct error *err) {
     struct path root = cache_root(), id;
-    struct dirent **entries;
+    struct dirent **entries = NULL;
     int n = scandir(root.text, &entries, NULL, alphasort);
-    if (n < 0) return errno == ENOENT || fail(err, "%s: %s", root.text, strerror(errno));
+    if (n < 0 && errno != ENOENT) return fail(err, "%s: %s", root.text, strerror(errno));
     for (int i = 0; i < n; i++) {
-        if (id_of_folder(entries[i]->d_name, &id)) {
-            struct repo repo;
-            repo_open(&repo, id.text);
-            struct path folder = repo_snapshot(&repo);
-            visit(context, &(struct hub_model){.id = id.text,
-                                               .folder = *repo.commit ? folder.text : NULL,
-                                               .bytes = bytes_of_blobs(&repo),
-                                               .has_config = snapshot_state(&repo, HUB_SETTINGS) != SNAPSHOT_PARTIAL,
-                                               .complete = snapshot_state(&repo, HUB_WEIGHTS) != SNAPSHOT_PARTIAL});
-        }
+        if (id_of_folder(entries[i]->d_name, &id)) list_repo((struct listing){visit, context, id.text});
         free(entries[i]);
     }
     free(entries);
+    ollama_list(list_ollamas, &(struct listing){visit, context});
     return true;
 }

@@ -1,4 +1,5 @@
-/* Finding a model: a local path, or a Hugging Face repository in the cache that Python's tools also use. */
+/* Finding a model: a local path, a Hugging Face repository in the cache that Python's tools also use, or one of
+ * Ollama's. */
 #pragma once
 
 #include "base/error.h"
@@ -25,16 +26,17 @@ struct hub_options {
 };
 
 /* Returns the local path of MODEL, which the caller frees. An existing path is itself. A hub id is its snapshot folder,
- * after downloading what is missing; a cached one needs no network. */
+ * after downloading what is missing; a cached one needs no network. ID:TAG is a GGUF file there. */
 char *hub_resolve(const char *model, const struct hub_options *options, struct error *err);
 
 struct hub_model {
     const char *id;
-    const char *folder; /* the snapshot of the main branch; NULL if there is none yet */
-    int64_t bytes;      /* on disk, over all revisions, unfinished files included */
+    const char
+        *folder; /* the snapshot of the main branch, or the path of a GGUF or Ollama model; NULL if there is none yet */
+    int64_t bytes; /* on disk, over all revisions, unfinished files included */
     bool has_config;
     bool complete; /* it also has its tokenizer and weights */
 };
 
-/* Visits every model in the cache, in order of name. The strings last for one visit. */
+/* Visits every model in the cache, in order of name, and then Ollama's. The strings last for one visit. */
 bool hub_list(void (*visit)(void *context, const struct hub_model *model), void *context, struct error *err);

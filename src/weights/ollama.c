@@ -1,6 +1,5 @@
 #include "weights/ollama.h"
 
-#include <glob.h>
 #include <stdlib.h>
 
 #include "base/file.h"
@@ -23,11 +22,13 @@ static struct path store_root(void) {
 
 /* Where "manifests/" starts in a manifest's path, or NULL. */
 static const char *root_end(const char *path) {
-    const char *at = path + strlen(path);
-    for (int slashes = 0; at > path && (at[-1] != '/' || slashes++ < MANIFEST_DEPTH);) at--;
     int slashes = 0;
-    for (const char *c = at; *c; c++) slashes += *c == '/';
-    return slashes == MANIFEST_DEPTH && str_starts(str_of(at), STR("manifests/")) ? at : NULL;
+    for (size_t at = strlen(path); at-- > 0;) {
+        slashes += path[at] == '/';
+        if (slashes == MANIFEST_DEPTH && (!at || path[at - 1] == '/'))
+            return str_starts(str_of(path + at), STR("manifests/")) ? path + at : NULL;
+    }
+    return NULL;
 }
 
 bool ollama_is_manifest(const char *path) {
@@ -98,32 +99,47 @@ char *ollama_resolve(const char *name, struct error *err) {
     }
     char *gguf;
     if (!find_layer(manifest.text, "mediaType", LAYER "model", &gguf, err)) return NULL;
-    return gguf ? gguf : format("%s", manifest.text);
+    if (!gguf || file_exists(gguf)) return gguf ? gguf : format("%s", manifest.text);
+    error_set(err, "%s is missing; fetch \"%s\" again with `ollama pull`", gguf, name);
+    free(gguf);
+    return NULL;
 }
 
-static int64_t bytes_of_layers(const char *manifest) {
+static int64_t bytes_of_layers(const char *manifest, bool *whole) {
     json *layers = load_layers(manifest, &(struct error){0});
     int64_t bytes = 0;
     for (int i = 0; i < json_count(layers); i++) {
         char *path = blob_path(manifest, json_at(layers, i));
         int64_t size = path_size(path);
         bytes += MAX(size, 0);
+        *whole &= size >= 0;
         free(path);
     }
     json_object_put(layers);
     return bytes;
 }
 
-void ollama_list(void (*visit)(void *context, const char *id, int64_t bytes), void *context) {
-    glob_t found;
-    if (glob(path_of("%s/manifests/*/*/*/*", store_root().text).text, 0, NULL, &found) != 0) return;
-    for (size_t i = 0; i < found.gl_pathc; i++) {
-        if (!ollama_is_manifest(found.gl_pathv[i])) continue;
-        const char *name = root_end(found.gl_pathv[i]) + strlen("manifests/"), *tag = strrchr(name, '/');
-        if (str_starts(str_of(name), STR(HOST NAMESPACE))) name += strlen(HOST NAMESPACE);
-        else if (str_starts(str_of(name), STR(HOST))) name += strlen(HOST);
-        visit(context, path_of(OLLAMA_PREFIX "%.*s:%s", (int)(tag - name), name, tag + 1).text,
-              bytes_of_layers(found.gl_pathv[i]));
-    }
-    globfree(&found);
+struct walk {
+    ollama_lister *visit;
+    void *context;
+};
+
+static void visit_manifest(void *context, const char *path) {
+    const struct walk *walk = context;
+    if (!ollama_is_manifest(path)) return;
+    const char *name = root_end(path) + strlen("manifests/"), *tag = strrchr(name, '/');
+    if (str_starts(str_of(name), STR(HOST NAMESPACE))) name += strlen(HOST NAMESPACE);
+    else if (str_starts(str_of(name), STR(HOST))) name += strlen(HOST);
+    char *id = format(OLLAMA_PREFIX "%.*s:%s", (int)(tag - name), name, tag + 1);
+    char *model = ollama_resolve(id + strlen(OLLAMA_PREFIX), &(struct error){0});
+    bool whole = model;
+    int64_t bytes = model ? bytes_of_layers(path, &whole) : 0;
+    walk->visit(walk->context, id, model, bytes, whole);
+    free(model);
+    free(id);
+}
+
+void ollama_list(ollama_lister *visit, void *context) {
+    path_walk(path_of("%s/manifests", store_root().text).text, MANIFEST_DEPTH, visit_manifest,
+              &(struct walk){visit, context});
 }

@@ -13,8 +13,9 @@
 /* From "NAME", "NAME:TAG" or "NAMESPACE/NAME:TAG" to the path of its GGUF file or manifest, which the caller frees. */
 char *ollama_resolve(const char *name, struct error *err);
 
-/* Visits every model, in order of name, as "ollama:NAME:TAG" with the size of its layers. */
-void ollama_list(void (*visit)(void *context, const char *id, int64_t bytes), void *context);
+/* Visits every model, in order of name: "ollama:NAME:TAG", what that resolves to or NULL, and its layers on disk. */
+typedef void ollama_lister(void *context, const char *id, const char *path, int64_t bytes, bool whole);
+void ollama_list(ollama_lister *visit, void *context);
 
 bool ollama_is_manifest(const char *path); /* by where it lies */
 

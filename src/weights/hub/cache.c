@@ -1,6 +1,7 @@
 #include "weights/hub/cache.h"
 
 #include <ctype.h>
+#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -72,6 +73,19 @@ bool path_make_parents(const char *path, struct error *err) {
     return true;
 }
 
+void path_walk(const char *folder, int depth, void (*visit)(void *context, const char *path), void *context) {
+    struct dirent **entries = NULL;
+    int n = depth ? scandir(folder, &entries, NULL, alphasort) : 0;
+    for (int i = 0; i < n; i++) {
+        struct path path = path_of("%s/%s", folder, entries[i]->d_name);
+        bool hidden = entries[i]->d_name[0] == '.';
+        if (!hidden && file_is_folder(path.text)) path_walk(path.text, depth - 1, visit, context);
+        else if (!hidden) visit(context, path.text);
+        free(entries[i]);
+    }
+    free(entries);
+}
+
 const char *cache_variable(const char *name) {
     const char *value = getenv(name);
     return value && *value ? value : NULL;
@@ -100,6 +114,7 @@ void repo_open(struct repo *repo, const char *id) {
     const char *slash = strchr(id, '/');
     struct path root = cache_root(), name = path_of("models--%.*s--%s", (int)(slash - id), id, slash + 1);
     repo->id = id;
+    repo->tag = NULL;
     repo->folder = path_of("%s/%s", root.text, name.text);
     repo->locks = path_of("%s/.locks/%s", root.text, name.text);
 

@@ -30,6 +30,9 @@ struct path path_of(const char *pattern, ...) PRINTF_LIKE(1, 2);
 int64_t path_size(const char *path); /* follows links; -1 if there is nothing */
 bool path_make_parents(const char *path, struct error *err);
 
+/* Visits what is not a folder, in order of name, down to `depth` levels. Hidden names are left out. */
+void path_walk(const char *folder, int depth, void (*visit)(void *context, const char *path), void *context);
+
 /* An environment variable, or NULL if it is unset or empty. */
 const char *cache_variable(const char *name);
 
@@ -42,6 +45,7 @@ struct path cache_token_file(void);
 /* One model's part of the cache, at one commit. */
 struct repo {
     const char *id;
+    const char *tag;              /* of a GGUF build; NULL for the safetensors */
     char commit[SHA1_DIGITS + 1]; /* empty if none is known */
     struct path folder, locks;
 };

@@ -51,7 +51,7 @@ json *listing_get(struct http *http, const struct repo *repo, struct error *err)
 /* Digests are checked only here, because a gated repository masks those of its large files until access is given. */
 bool listing_find(const json *listing, const char *name, struct listed_file *out, struct error *err) {
     const json *entry = json_get(listing, name), *large = json_get(entry, "lfs");
-    if (!entry) return fail(err, "the repository has no %s; Ridge runs models in the safetensors format", name);
+    if (!entry) return fail(err, "the repository has no %s; " LISTING_REMEDY, name);
     const json *digest = json_get(large ? large : entry, "oid"), *size = json_get(entry, "size");
     if (!cache_is_digest(json_str(digest), large ? SHA256_DIGITS : SHA1_DIGITS))
         return fail(err, "%s: refusing the hub's malformed digest %s", name, json_text(digest));

@@ -4,6 +4,8 @@
 #include "weights/hub/cache.h"
 #include "weights/hub/http.h"
 
+#define LISTING_REMEDY "Ridge runs safetensors, or a GGUF build named as in OWNER/NAME:Q4_K_M"
+
 struct listed_file {
     const char *name;
     const char *digest; /* SHA-256 of the content for a large (LFS) file, else the SHA-1 that Git gives the blob */

@@ -1,8 +1,12 @@
 #include "weights/hub/pull.h"
 
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <sys/statvfs.h>
 
+#include "weights/checkpoint.h"
+#include "weights/gguf/gguf.h"
+#include "weights/hub/builds.h"
 #include "weights/hub/download.h"
 #include "weights/hub/snapshot.h"
 
@@ -52,7 +56,7 @@ static bool check_room(const struct pull *pull, json *shards, struct error *err)
 
 static bool pull_shards(const struct pull *pull, json *shards, struct error *err) {
     if (!json_object_object_length(shards))
-        return fail(err, "the repository has no " SNAPSHOT_SHARDS "; Ridge runs models in the safetensors format");
+        return fail(err, "the repository has no " SNAPSHOT_SHARDS "; " LISTING_REMEDY);
     if (!check_room(pull, shards, err)) return false;
     struct json_object_iter shard;
     json_object_object_foreachC(shards, shard) {
@@ -70,6 +74,32 @@ static json *plain_shards(json *listing) {
     return shards;
 }
 
+/* An MTP head's own file, which no index lists. */
+static bool pull_sidecar(const struct pull *pull, struct error *err) {
+    json *config = json_load(repo_file(pull->repo, "config.json").text, &(struct error){0});
+    const char *names[CHECKPOINT_SIDECARS];
+    checkpoint_sidecars(config, names);
+    int i = 0;
+    while (i < COUNT(names) && !json_get(pull->listing, names[i])) i++;
+    bool ok = i == COUNT(names) || pull_file(pull, names[i], err);
+    json_object_put(config);
+    return ok;
+}
+
+static bool pull_build(const struct pull *pull, struct error *err) {
+    const char *first = build_choose(pull->listing, pull->repo->tag, err);
+    if (!first || !path_make_parents(repo_blob(pull->repo, "").text, err)) return false;
+    json *parts = json_object_new_object();
+    for (int part = 1; part <= MAX(gguf_count_parts(first, &(int){0}), 1); part++) {
+        char *name = gguf_part_path(first, part);
+        json_object_object_add(parts, name, NULL);
+        free(name);
+    }
+    bool ok = pull_shards(pull, parts, err);
+    json_object_put(parts);
+    return ok;
+}
+
 static bool pull_weights(const struct pull *pull, struct error *err) {
     bool indexed = json_get(pull->listing, SNAPSHOT_INDEX);
     if (indexed && !pull_file(pull, SNAPSHOT_INDEX, err)) return false;
@@ -82,10 +112,11 @@ static bool pull_weights(const struct pull *pull, struct error *err) {
 /* Small files first, so that a model which cannot run is refused before its gigabytes. */
 static bool pull_files(const struct pull *pull, struct error *err) {
     const struct hub_options *options = pull->options;
+    if (pull->repo->tag) return pull_build(pull, err);
     if (!pull_small_files(pull, HUB_SETTINGS, err)) return false;
     if (options->need == HUB_SETTINGS) return true;
     return (!options->accept || options->accept(repo_snapshot(pull->repo).text, err)) &&
-           pull_small_files(pull, HUB_WEIGHTS, err) && pull_weights(pull, err);
+           pull_small_files(pull, HUB_WEIGHTS, err) && pull_sidecar(pull, err) && pull_weights(pull, err);
 }
 
 enum pull_result pull_snapshot(struct repo *repo, bool newest, const struct hub_options *options, struct error *err) {
