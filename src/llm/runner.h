@@ -4,7 +4,7 @@
 #include "engine/engine.h"
 #include "model/model.h"
 
-enum { MAX_THREADS = 1024, MAX_CONTEXT = 1 << 24 }; /* bounds on what a user may ask for */
+enum { MAX_THREADS = 1024 }; /* a bound on what a user may ask for */
 
 /* Zero is the default of every field. */
 struct runner_options {

@@ -18,8 +18,7 @@ const float *build_vector(struct builder *b, enum vector_kind kind, const char *
     return vector;
 }
 
-/* Never NULL, even after a failure. */
-static struct matrix *fetch_matrix(struct builder *b, const char *module, int rows, int cols) {
+struct matrix *build_matrix(struct builder *b, const char *module, int rows, int cols) {
     struct matrix *m = program_allocate(b->program, 1, sizeof *m);
     char *whole = format("%s%s", b->scope, module);
     b->failed = b->failed || !source_matrix(&b->source, whole, rows, cols, m, b->err);
@@ -37,12 +36,26 @@ static int add_linear(struct builder *b, const char *role, struct linear_op op) 
 }
 
 int build_embedding(struct builder *b) {
-    const struct matrix *table = fetch_matrix(b, "embed_tokens", b->config->vocabulary, b->config->hidden);
+    const struct matrix *table = build_matrix(b, "embed_tokens", b->config->vocabulary, b->config->hidden);
     return build_op(b, (struct op){OP_EMBED, "embed", .embed = {table}});
+}
+
+void build_enter(struct builder *b, const char *scope) {
+    snprintf(b->scope, sizeof b->scope, "%s", scope);
 }
 
 void build_enter_layer(struct builder *b, int layer) {
     snprintf(b->scope, sizeof b->scope, "layers.%d.", layer);
+}
+
+size_t build_descend(struct builder *b, const char *module) {
+    size_t length = strlen(b->scope);
+    snprintf(b->scope + length, sizeof b->scope - length, "%s", module);
+    return length;
+}
+
+struct input build_norm(struct builder *b, int x, enum vector_kind kind, const char *name) {
+    return (struct input){x, build_vector(b, kind, name, b->config->hidden)};
 }
 
 /* Makes one op of `op`'s parts, which are the matrices of the first projections in `list`. */
@@ -58,16 +71,16 @@ static void add_joined(struct builder *b, const char *role, struct linear_op op,
     for (int i = 0, offset = 0; i < op.n_parts; offset += list[i++].rows) *list[i].out = (struct view){value, offset};
 }
 
-void build_projections(struct builder *b, const char *role, int x, const float *norm, const struct projection *list,
-                       int n) {
+void build_projections(struct builder *b, const char *role, struct input in, const struct projection *list, int n) {
     assert(n <= LINEAR_MAX_PARTS);
-    struct linear_op op = {.in = x, .norm = norm, .residual = NO_VALUE};
+    if (b->failed) return;
+    struct linear_op op = {in.value, in.norm, .residual = NO_VALUE};
     for (int i = 0; i < n; i++) {
-        const struct matrix *m = fetch_matrix(b, list[i].module, list[i].rows, b->config->hidden);
+        const struct matrix *m = build_matrix(b, list[i].module, list[i].rows, b->program->values[in.value].width);
         if (b->failed) return;
         if (op.n_parts && !layout_equal(m->layout, op.parts[0]->layout)) {
             add_joined(b, role, op, list + i - op.n_parts);
-            op = (struct linear_op){.in = x, .norm = norm, .residual = NO_VALUE};
+            op = (struct linear_op){in.value, in.norm, .residual = NO_VALUE};
         }
         op.parts[op.n_parts++] = m;
     }
@@ -89,28 +102,31 @@ struct attention_op build_attention_shape(struct builder *b) {
 
 int build_residual(struct builder *b, const char *role, int x, const char *module, int feature) {
     if (b->failed) return NO_VALUE;
-    const struct matrix *m = fetch_matrix(b, module, b->config->hidden, b->program->values[feature].width);
+    const struct matrix *m = build_matrix(b, module, b->config->hidden, b->program->values[feature].width);
     return add_linear(b, role, (struct linear_op){.in = feature, .parts = {m}, .n_parts = 1, .residual = x});
 }
 
-int build_mlp(struct builder *b, int x, enum vector_kind norm_kind) {
-    const struct config *c = b->config;
-    const float *norm = build_vector(b, norm_kind, "post_attention_layernorm.weight", c->hidden);
-    struct matrix *gate = fetch_matrix(b, "mlp.gate_proj", c->mlp_width, c->hidden);
-    struct matrix *up = fetch_matrix(b, "mlp.up_proj", c->mlp_width, c->hidden);
-    gate->layout = up->layout = layout_widest(gate->layout, up->layout);
-    struct linear_op both = {x, norm, {gate, up}, 2, .residual = NO_VALUE, .swiglu = true};
-    return build_residual(b, "mlp.down", x, "mlp.down_proj", add_linear(b, "mlp.gate_up", both));
+int build_select(struct builder *b, int x) {
+    return build_op(b, (struct op){OP_SELECT, "select", .select = {x}});
 }
 
-void build_head(struct builder *b, int x, enum vector_kind norm_kind) {
-    const struct config *c = b->config;
+static const struct matrix *head_matrix(struct builder *b) {
+    const struct program *p = b->program;
+    if (p->n_trunk) return p->ops[program_sampler(p)->logits].linear.parts[0];
+    return b->config->tied ? p->ops[0].embed.table
+                           : build_matrix(b, "lm_head", b->config->vocabulary, b->config->hidden);
+}
+
+void build_head(struct builder *b, struct input in) {
     if (b->failed) return;
-    b->scope[0] = 0;
-    const float *norm = build_vector(b, norm_kind, "norm.weight", c->hidden);
-    const struct matrix *head =
-        c->tied ? b->program->ops[0].embed.table : fetch_matrix(b, "lm_head", c->vocabulary, c->hidden);
-    int selected = build_op(b, (struct op){OP_SELECT, "select", .select = {x}});
-    int logits = add_linear(b, "head", (struct linear_op){selected, norm, {head}, 1, .residual = NO_VALUE});
+    int logits =
+        add_linear(b, "head", (struct linear_op){in.value, in.norm, {head_matrix(b)}, 1, .residual = NO_VALUE});
     build_op(b, (struct op){OP_SAMPLE, "sample", .sample = {logits, b->n_tokens}});
+}
+
+int build_join(struct builder *b, struct join_op op) {
+    const struct op *select = b->program->ops;
+    while (select->kind != OP_SELECT) select++;
+    op.hidden = select->select.in;
+    return build_op(b, (struct op){OP_JOIN, "join", .join = op});
 }

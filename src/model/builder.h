@@ -14,9 +14,15 @@ struct builder {
     struct error *err;
     int n_tokens; /* that may be sampled */
     bool failed;
-    char scope[24];           /* put before names: "layers.7." or "" */
+    char scope[48];           /* put before names: "layers.7." or "" */
     const float *frequencies; /* the config's, in the program's memory */
     int64_t parameters;       /* fetched so far */
+};
+
+/* What a block multiplies: the stream through a norm, or a feature with none. */
+struct input {
+    int value;
+    const float *norm;
 };
 
 /* One of several products with the same input. */
@@ -28,16 +34,22 @@ struct projection {
 };
 
 const float *build_vector(struct builder *b, enum vector_kind kind, const char *name, int n);
+struct matrix *build_matrix(struct builder *b, const char *module, int rows, int cols); /* never NULL */
 int build_op(struct builder *b, struct op op);
 
 /* The first op. Returns x. */
 int build_embedding(struct builder *b);
 
+/* The first two set the scope. The third adds to it, and returns the length to cut it back to. */
+void build_enter(struct builder *b, const char *scope);
 void build_enter_layer(struct builder *b, int layer);
+size_t build_descend(struct builder *b, const char *module);
 
-/* Multiplies rms(x) * norm by each matrix. Neighbours that share a layout become one op. */
-void build_projections(struct builder *b, const char *role, int x, const float *norm, const struct projection *list,
-                       int n);
+/* rms(x) times a vector of the stream's width. */
+struct input build_norm(struct builder *b, int x, enum vector_kind kind, const char *name);
+
+/* Multiplies the input by each matrix. Neighbours that share a layout become one op. */
+void build_projections(struct builder *b, const char *role, struct input in, const struct projection *list, int n);
 
 /* The config's heads and RoPE. The caller adds the views, and any norms or gate. */
 struct attention_op build_attention_shape(struct builder *b);
@@ -45,12 +57,25 @@ struct attention_op build_attention_shape(struct builder *b);
 /* Returns x + MODULE feature. */
 int build_residual(struct builder *b, const char *role, int x, const char *module, int feature);
 
-/* Returns x + down_proj(silu(gate_proj h) * up_proj h), where h = rms(x) * post_attention_layernorm. */
-int build_mlp(struct builder *b, int x, enum vector_kind norm_kind);
+/* Returns x + the config's kind of MLP, dense or a mixture of experts, of the input. */
+int build_feed_forward(struct builder *b, int x, struct input in);
 
-/* The last ops: select, the final norm with the head, and sample. */
-void build_head(struct builder *b, int x, enum vector_kind norm_kind);
+int build_ngram(struct builder *b); /* returns the feature */
+int build_select(struct builder *b, int x);
 
-/* The architectures, a file each. */
+/* The last two ops of the trunk or the drafter: the product with the head, and sample. */
+void build_head(struct builder *b, struct input in);
+
+/* The drafter's first op, whose `hidden` this finds. Returns the drafter's x. */
+int build_join(struct builder *b, struct join_op op);
+
+/* Qwen3.5's two mixers, which Flash-Next has too. They return x + mixer(in). */
+int build_gated_deltanet(struct builder *b, int x, struct input in);
+int build_gated_attention(struct builder *b, int x, struct input in);
+
+/* The architectures, a file each. A drafter is built after its trunk. */
 void build_qwen3_5(struct builder *b);
+void build_qwen3_5_drafter(struct builder *b);
+void build_qwen4_exp(struct builder *b);
+void build_qwen4_exp_drafter(struct builder *b);
 void build_transformer(struct builder *b);

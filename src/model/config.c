@@ -1,29 +1,30 @@
 #include "model/config.h"
 
 #include "backend/program.h"
+#include "model/model.h"
 #include "model/rope.h"
 #include "weights/package.h"
 
 #define OTHER_MODEL "use a model without it"
 
-/* Each is at least twice what the largest published dense model needs. Positions up to 2^24 are exact in f32. */
+/* Each is at least twice what the largest published model needs. */
 enum {
     MAX_VOCABULARY = 1 << 20,
     MAX_HIDDEN = 1 << 15,
     MAX_MLP_WIDTH = 1 << 17,
-    MAX_CONTEXT = 1 << 24,
     MAX_HEADS = 256,
     MAX_DELTANET_HEADS = 128,
     MAX_DELTANET_DIM = 256,
+    MAX_INDEX_HEADS = 8,
+    MAX_NGRAM_HEAD_ROWS = 60 << 20,
 };
 
 static const struct {
     const char *name;
     int context, head_dim; /* defaults; a head_dim of 0 is hidden / heads */
-} architectures[] = {[ARCH_QWEN3_5] = {"qwen3_5", 32768, 256},
-                     [ARCH_LLAMA] = {"llama", 2048, 0},
-                     [ARCH_QWEN2] = {"qwen2", 32768, 0},
-                     [ARCH_QWEN3] = {"qwen3", 32768, 128}};
+} architectures[] = {[ARCH_QWEN3_5] = {"qwen3_5", 32768, 256},     [ARCH_QWEN3_5_MOE] = {"qwen3_5_moe", 32768, 256},
+                     [ARCH_QWEN4_EXP] = {"qwen4_exp", 32768, 256}, [ARCH_LLAMA] = {"llama", 2048, 0},
+                     [ARCH_QWEN2] = {"qwen2", 32768, 0},           [ARCH_QWEN3] = {"qwen3", 32768, 128}};
 
 static bool read_architecture(struct config *c, struct error *err) {
     struct str type = json_str(json_get(c->root, "model_type")), name = type;
@@ -32,12 +33,13 @@ static bool read_architecture(struct config *c, struct error *err) {
         if (!str_equal(name, str_of(architectures[i].name))) continue;
         c->architecture = (enum architecture)i;
         c->name = architectures[i].name;
+        c->hybrid = i <= ARCH_QWEN4_EXP;
         return true;
     }
-    if (json_get(c->text, "num_experts") || json_get(c->text, "num_local_experts"))
-        return fail(err, "\"model_type\" \"%.60s\" is a mixture of experts, which is not supported; use a dense model",
-                    type.p);
-    return fail(err, "\"model_type\" \"%.60s\" is not supported; use a qwen3_5, qwen3, qwen2 or llama model", type.p);
+    return fail(err,
+                "\"model_type\" \"%.60s\" is not supported; "
+                "use a qwen3_5, qwen3_5_moe, qwen4_exp, qwen3, qwen2 or llama model",
+                type.p);
 }
 
 /* With a fallback of 0 the key must be there. */
@@ -47,17 +49,38 @@ static bool read_size(const struct config *c, const char *key, int fallback, int
            ((*out >= 1 && *out <= most) || fail(err, "\"%s\" is missing; set it to a number from 1 to %d", key, most));
 }
 
+/* A size that the ops fix. */
+static bool expect_size(const struct config *c, const char *key, int expected, struct error *err) {
+    int size;
+    return read_size(c, key, expected, INT32_MAX, &size, err) &&
+           (size == expected || fail(err, "\"%s\": %d is not supported, only %d", key, size, expected));
+}
+
 static bool read_trunk(struct config *c, struct error *err) {
     c->epsilon = 1e-6f;
+    c->lanes = 1;
+    c->ngram_layer = -1;
     int context = architectures[c->architecture].context;
     return read_size(c, "vocab_size", 0, MAX_VOCABULARY, &c->vocabulary, err) &&
            read_size(c, "hidden_size", 0, MAX_HIDDEN, &c->hidden, err) &&
-           read_size(c, "intermediate_size", 0, MAX_MLP_WIDTH, &c->mlp_width, err) &&
            read_size(c, "num_hidden_layers", 0, CONFIG_MAX_LAYERS, &c->layers, err) &&
            read_size(c, "max_position_embeddings", context, MAX_CONTEXT, &c->context, err) &&
            json_read_float(c->text, "rms_norm_eps", 1e-20f, 1, &c->epsilon, err) &&
            json_read_bool(c->text, "tie_word_embeddings", &c->tied, err) &&
            json_read_bool(c->root, "tie_word_embeddings", &c->tied, err);
+}
+
+static bool read_feed_forward(struct config *c, struct error *err) {
+    bool flash = c->architecture == ARCH_QWEN4_EXP;
+    if (c->architecture != ARCH_QWEN3_5_MOE && !flash)
+        return read_size(c, "intermediate_size", 0, MAX_MLP_WIDTH, &c->mlp_width, err);
+    if (json_count(json_get(c->text, "mlp_only_layers")))
+        return fail(err, "\"mlp_only_layers\" is not supported; " OTHER_MODEL);
+    return read_size(c, "num_experts", flash ? 512 : 256, MAX_EXPERTS, &c->experts, err) &&
+           read_size(c, "num_experts_per_tok", flash ? 10 : 8, MIN(c->experts, MAX_ACTIVE_EXPERTS), &c->active_experts,
+                     err) &&
+           read_size(c, "moe_intermediate_size", 512, MAX_MLP_WIDTH, &c->expert_width, err) &&
+           read_size(c, "shared_expert_intermediate_size", 512, MAX_MLP_WIDTH, &c->mlp_width, err);
 }
 
 static bool read_attention(struct config *c, struct error *err) {
@@ -70,17 +93,62 @@ static bool read_attention(struct config *c, struct error *err) {
 }
 
 static bool read_deltanet(struct config *c, struct error *err) {
-    int taps;
     if (!read_size(c, "linear_num_key_heads", 16, MAX_DELTANET_HEADS, &c->key_heads, err) ||
         !read_size(c, "linear_num_value_heads", 32, MAX_DELTANET_HEADS, &c->value_heads, err) ||
         !read_size(c, "linear_key_head_dim", 128, MAX_DELTANET_DIM, &c->key_dim, err) ||
         !read_size(c, "linear_value_head_dim", 128, MAX_DELTANET_DIM, &c->value_dim, err) ||
-        !read_size(c, "linear_conv_kernel_dim", CONV_TAPS, MAX_CONTEXT, &taps, err))
+        !expect_size(c, "linear_conv_kernel_dim", CONV_TAPS, err))
         return false;
-    if (taps != CONV_TAPS)
-        return fail(err, "\"linear_conv_kernel_dim\": %d is not supported, only %d", taps, CONV_TAPS);
     return c->value_heads % c->key_heads == 0 ||
            fail(err, "\"linear_num_key_heads\" must divide \"linear_num_value_heads\"");
+}
+
+static bool read_indexer(struct config *c, struct error *err) {
+    if (!json_get(c->text, "indexer_n_heads")) return true;
+    if (!read_size(c, "indexer_n_heads", 0, MAX_INDEX_HEADS, &c->index_heads, err) ||
+        !read_size(c, "indexer_head_dim", 0, CONFIG_MAX_HEAD_DIM, &c->index_dim, err) ||
+        !read_size(c, "indexer_budget", 0, MAX_CONTEXT, &c->index_budget, err) ||
+        !expect_size(c, "indexer_kv_heads", 1, err) || !expect_size(c, "indexer_compress_ratio", INDEX_BLOCK, err))
+        return false;
+    if (c->index_budget % INDEX_BLOCK) return fail(err, "\"indexer_budget\" must be a multiple of %d", INDEX_BLOCK);
+    return c->index_dim >= 2 * c->rope_pairs ||
+           fail(err, "\"indexer_head_dim\" must hold the %d elements that RoPE turns", 2 * c->rope_pairs);
+}
+
+/* The config may give it as a list, whose first element counts. */
+static bool read_id(const struct config *c, const char *key, int low, int high, int *out, struct error *err) {
+    const json *value = json_get(c->text, key), *first = json_count(value) ? json_at(value, 0) : value;
+    *out = json_object_get_int(first);
+    return (json_object_is_type(first, json_type_int) && *out >= low && *out <= high) ||
+           fail(err, "\"%s\" must be, or start with, a number from %d to %d", key, low, high);
+}
+
+static bool read_ngrams(struct config *c, struct error *err) {
+    const json *layers = json_get(c->text, "ple_layer_ids");
+    if (!layers || (json_object_is_type(layers, json_type_array) && !json_count(layers))) return true;
+    if (json_count(layers) > 1) return fail(err, "\"ple_layer_ids\": only one layer with n-grams is supported");
+    if (!read_id(c, "ple_layer_ids", 1, c->layers, &c->ngram_layer, err) ||
+        !read_id(c, "eos_token_id", 0, c->vocabulary - 1, &c->ngram_end_token, err) ||
+        !read_size(c, "ple_embed_dim", c->hidden, MAX_HIDDEN, &c->ngram_width, err) ||
+        !read_size(c, "heads_per_ngram", 8, NGRAM_MAX_HEADS / 2, &c->ngram_heads, err) ||
+        !read_size(c, "ngram_vocab_size_base", 20000000, MAX_NGRAM_HEAD_ROWS, &c->ngram_head_rows, err) ||
+        !expect_size(c, "ngram_size", NGRAM_TOKENS, err) || !expect_size(c, "ple_conv_kernel_size", CONV_TAPS, err))
+        return false;
+    c->ngram_layer--;    /* the config counts from 1 */
+    c->ngram_heads *= 2; /* for pairs of tokens, and for triples */
+    return c->ngram_width % c->ngram_heads == 0 || fail(err, "twice \"heads_per_ngram\" must divide \"ple_embed_dim\"");
+}
+
+static bool read_flash_next(struct config *c, struct error *err) {
+    return read_size(c, "hc_count", 4, MAX_LANES, &c->lanes, err) &&
+           (c->lanes > 1 || fail(err, "\"hc_count\" must be at least 2")) &&
+           read_size(c, "hc_lowrank", 320, MAX_HIDDEN, &c->mix_rank, err) && read_indexer(c, err) &&
+           read_ngrams(c, err);
+}
+
+static bool is_attention(const struct config *c, const json *type) {
+    bool sparse = json_equals(type, "indexed_attention") || json_equals(type, "qwen_sparse_attention");
+    return json_equals(type, "full_attention") || (sparse && c->architecture == ARCH_QWEN4_EXP);
 }
 
 static bool read_layer_types(struct config *c, const json *types, struct error *err) {
@@ -88,8 +156,8 @@ static bool read_layer_types(struct config *c, const json *types, struct error *
         return fail(err, "\"layer_types\" must list %d layers, as \"num_hidden_layers\" says", c->layers);
     for (int i = 0; i < c->layers; i++) {
         const json *type = json_at(types, i);
-        c->recurrent[i] = c->architecture == ARCH_QWEN3_5 && json_equals(type, "linear_attention");
-        if (!c->recurrent[i] && !json_equals(type, "full_attention"))
+        c->recurrent[i] = c->hybrid && json_equals(type, "linear_attention");
+        if (!c->recurrent[i] && !is_attention(c, type))
             return fail(err, "\"layer_types\": %.60s is not supported in %s; " OTHER_MODEL, json_text(type), c->name);
     }
     return true;
@@ -103,7 +171,7 @@ static bool imply_layer_types(struct config *c, struct error *err) {
         !json_read_bool(c->text, "use_sliding_window", &sliding, err) ||
         !json_read_int(c->text, "max_window_layers", 0, INT32_MAX, &first_sliding, err))
         return false;
-    for (int i = 0; i < c->layers; i++) c->recurrent[i] = c->architecture == ARCH_QWEN3_5 && (i + 1) % interval;
+    for (int i = 0; i < c->layers; i++) c->recurrent[i] = c->hybrid && (i + 1) % interval;
     return !sliding || first_sliding >= c->layers ||
            fail(err, "\"use_sliding_window\": true is not supported; " OTHER_MODEL);
 }
@@ -131,12 +199,15 @@ static bool expect_silu(const struct config *c, const char *key, struct error *e
 
 /* "attention_bias" also puts a bias on o_proj, which a linear with a residual cannot carry. Qwen2 ignores the key: it
  * always has biases on q, k and v, and there only. */
-static bool check_mathematics(const struct config *c, struct error *err) {
-    return expect_silu(c, "hidden_act", err) && expect_silu(c, "output_gate_type", err) &&
+static bool read_mathematics(struct config *c, struct error *err) {
+    c->sigmoid_gate =
+        c->architecture == ARCH_QWEN4_EXP && json_equals(json_get(c->text, "output_gate_type"), "sigmoid");
+    return expect_silu(c, "hidden_act", err) && (c->sigmoid_gate || expect_silu(c, "output_gate_type", err)) &&
+           expect_flag(c, "norm_topk_prob", true, err) &&
            (c->architecture == ARCH_QWEN2 || expect_flag(c, "attention_bias", false, err)) &&
            expect_flag(c, "mlp_bias", false, err) && expect_flag(c, "is_causal", true, err) &&
-           expect_flag(c, "attn_output_gate", c->architecture == ARCH_QWEN3_5, err) &&
-           expect_flag(c, "rope_interleaved", false, err) && expect_flag(c, "rope_traditional", false, err);
+           expect_flag(c, "attn_output_gate", c->hybrid, err) && expect_flag(c, "rope_interleaved", false, err) &&
+           expect_flag(c, "rope_traditional", false, err);
 }
 
 bool config_load(struct config *c, const char *path, struct error *err) {
@@ -144,8 +215,9 @@ bool config_load(struct config *c, const char *path, struct error *err) {
     if (!c->root) return false;
     const json *nested = json_get(c->root, "text_config");
     c->text = nested ? nested : c->root;
-    bool ok = read_architecture(c, err) && check_mathematics(c, err) && read_trunk(c, err) && read_attention(c, err) &&
-              rope_read(c, err) && read_layers(c, err) && (c->architecture != ARCH_QWEN3_5 || read_deltanet(c, err));
+    bool ok = read_architecture(c, err) && read_mathematics(c, err) && read_trunk(c, err) &&
+              read_feed_forward(c, err) && read_attention(c, err) && rope_read(c, err) && read_layers(c, err) &&
+              (!c->hybrid || read_deltanet(c, err)) && (c->architecture != ARCH_QWEN4_EXP || read_flash_next(c, err));
     return ok || fail_in(err, "%s", path);
 }
 

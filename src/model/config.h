@@ -6,15 +6,18 @@
 
 enum { CONFIG_MAX_FILE = 4 << 20, CONFIG_MAX_LAYERS = 256, CONFIG_MAX_HEAD_DIM = 512 };
 
-enum architecture { ARCH_QWEN3_5, ARCH_LLAMA, ARCH_QWEN2, ARCH_QWEN3 };
+enum architecture { ARCH_QWEN3_5, ARCH_QWEN3_5_MOE, ARCH_QWEN4_EXP, ARCH_LLAMA, ARCH_QWEN2, ARCH_QWEN3 };
 
 struct config {
     json *root;
     const json *text; /* the language model's settings: root's "text_config", or root itself */
     enum architecture architecture;
     const char *name; /* of the architecture; a literal */
+    bool hybrid;      /* Qwen3.5 or a successor: DeltaNet, gated attention, and perhaps an MTP head */
 
-    int vocabulary, hidden, mlp_width, layers, context;
+    int vocabulary, hidden, layers, context;
+    int mlp_width;                             /* of the dense MLP, or of the shared expert */
+    int experts, active_experts, expert_width; /* all 0 in a dense model */
     float epsilon;
     bool tied; /* the head is the embedding */
 
@@ -23,6 +26,13 @@ struct config {
 
     bool recurrent[CONFIG_MAX_LAYERS]; /* by layer: DeltaNet stands in for attention */
     int key_heads, value_heads, key_dim, value_dim;
+    bool sigmoid_gate;
+
+    /* Flash-Next's. */
+    int lanes, mix_rank;
+    int index_heads, index_dim, index_budget; /* 0 heads for dense attention; the budget is in tokens */
+    int ngram_layer;                          /* counted from 0, or -1 */
+    int ngram_width, ngram_heads, ngram_head_rows, ngram_end_token;
 };
 
 /* Free the config whether or not it loaded. */

@@ -13,8 +13,9 @@ static struct sampling qwen_advice(float temperature, float top_p, float presenc
 }
 
 void generation_advise(struct model *model, const struct config *c) {
-    if (c->architecture == ARCH_QWEN3_5) {
-        /* The dense models after Qwen3.5 think without a penalty. This key is what tells their configs apart. */
+    if (c->hybrid) {
+        /* Qwen3.6's dense model and all later ones think without a penalty. This key is what tells their configs apart.
+         */
         bool later = json_get(c->text, "output_gate_type");
         model->sampling[false] = qwen_advice(0.7f, 0.8f, 1.5f);
         model->sampling[true] = qwen_advice(1, 0.95f, later ? 0 : 1.5f);

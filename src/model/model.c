@@ -8,21 +8,44 @@
 #include "weights/package.h"
 #include "weights/quantization.h"
 
+static const struct {
+    void (*trunk)(struct builder *b), (*drafter)(struct builder *b);
+} architectures[] = {[ARCH_QWEN3_5] = {build_qwen3_5, build_qwen3_5_drafter},
+                     [ARCH_QWEN3_5_MOE] = {build_qwen3_5, build_qwen3_5_drafter},
+                     [ARCH_QWEN4_EXP] = {build_qwen4_exp, build_qwen4_exp_drafter},
+                     [ARCH_LLAMA] = {build_transformer},
+                     [ARCH_QWEN2] = {build_transformer},
+                     [ARCH_QWEN3] = {build_transformer}};
+
+/* Configs announce a head whether or not its tensors were kept, so only they can tell. A head of floats is quantized
+ * about as much as its trunk is: that cannot change the text. */
+static void add_drafter(struct model *model, struct builder *b, const struct model_options *options) {
+    const char *file =
+        b->source.checkpoint ? source_has(&b->source, "mtp.pre_fc_norm_hidden.weight") : "random weights";
+    if (!file || !architectures[b->config->architecture].drafter) return;
+    model->mtp = format("%s", file);
+    if (!options->mtp) return;
+    double bits = 8.0 * (double)program_weight_bytes(b->program) / (double)model->parameters;
+    if (!b->source.quant.group && bits < 12) b->source.quant = layout_default(bits < 6 ? 4 : 8);
+    architectures[b->config->architecture].drafter(b);
+    if (b->failed) error_prefix(b->err, "the MTP head does not fit the model (--draft ngram runs without it)");
+}
+
 static bool build_program(struct model *model, const struct config *c, const struct model_options *options,
                           struct error *err) {
-    model->program.epsilon = c->epsilon;
+    model->program = (struct program){.epsilon = c->epsilon, .lanes = c->lanes};
     struct builder b = {.program = &model->program,
                         .config = c,
                         .source = source_of(model->checkpoint, c, options),
                         .err = err,
                         .n_tokens = options->n_tokens ? MIN(options->n_tokens, c->vocabulary) : c->vocabulary};
-    if (c->architecture == ARCH_QWEN3_5) build_qwen3_5(&b);
-    else build_transformer(&b);
+    architectures[c->architecture].trunk(&b);
     if (b.failed || !source_check_all_used(&b.source, err)) return false;
-    program_finish(&model->program);
     model->parameters = b.parameters;
     tally_describe(&b.source.tally, model->weights, sizeof model->weights);
-    return true;
+    add_drafter(model, &b, options);
+    if (!b.failed) program_finish(&model->program);
+    return !b.failed;
 }
 
 static bool load_config(struct config *c, const char *path, bool alone, struct error *err) {
@@ -66,6 +89,7 @@ void model_free(struct model *model) {
     if (!model) return;
     program_free(&model->program);
     checkpoint_close(model->checkpoint);
+    free(model->mtp);
     free(model);
 }
 

@@ -6,13 +6,14 @@
 #include "backend/sampling.h"
 #include "base/error.h"
 
-enum { MODEL_MAX_STOP_TOKENS = 8 };
+enum { MODEL_MAX_STOP_TOKENS = 8, MAX_CONTEXT = 1 << 24 /* positions up to here are exact in f32 */ };
 
 struct model_options {
     int quant_bits;      /* 4 or 8 quantizes float matrices whose width allows it; 0 or 16 runs them as stored */
     bool random_weights; /* only the config is read; quant_bits is then 4, 8 or 16, and 0 means 4 */
     int n_tokens;        /* ids that the tokenizer knows, so that padding is never sampled; 0 for all */
     struct layout random_layout; /* if set, random weights take it instead of quant_bits' */
+    bool mtp; /* add the MTP head to the program, if there is one. Random weights then get a random head */
 };
 
 struct model {
@@ -21,8 +22,9 @@ struct model {
     char weights[64];         /* for people and records: "bf16", "4-bit affine, group 64", "mixed 4/8-bit affine" */
     int vocabulary;           /* rows of the embedding */
     int context;              /* the most positions that it was trained for */
-    int64_t parameters;
-    bool recurrent; /* it has deltanet layers, whose state cannot rewind */
+    int64_t parameters;       /* these and `weights` leave out the MTP head */
+    bool recurrent;           /* it has deltanet layers, whose state cannot rewind */
+    char *mtp;                /* the file that holds an MTP head, whether or not the program has it; or NULL */
 
     /* From generation_config.json and config.json. The tokenizer's own end token may be a further one. */
     int stop_tokens[MODEL_MAX_STOP_TOKENS], n_stop_tokens;

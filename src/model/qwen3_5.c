@@ -1,16 +1,19 @@
-/* Qwen3.5, 3.6 and 3.8, dense. Three layers in four mix tokens with Gated DeltaNet, and the fourth with gated
- * attention:
+/* Qwen3.5, 3.6 and 3.8, dense or with experts. Three layers in four mix tokens with Gated DeltaNet, and the fourth with
+ * gated attention:
  *
  *     x += mixer(rms(x) * (1 + w));    x += mlp(rms(x) * (1 + w))
  *
  * For text, the multimodal RoPE has the same position on all three axes, which makes it the plain one. */
 #include "model/builder.h"
 
-static int gated_deltanet(struct builder *b, int x, const float *norm) {
+int build_gated_deltanet(struct builder *b, int x, struct input in) {
     const struct config *c = b->config;
-    struct deltanet_op op = {
-        .key_heads = c->key_heads, .value_heads = c->value_heads, .key_dim = c->key_dim, .value_dim = c->value_dim};
-    op.heads_cycle = b->source.heads_cycle;
+    struct deltanet_op op = {.key_heads = c->key_heads,
+                             .value_heads = c->value_heads,
+                             .key_dim = c->key_dim,
+                             .value_dim = c->value_dim,
+                             .sigmoid_gate = c->sigmoid_gate,
+                             .heads_cycle = b->source.heads_cycle};
     int channels = deltanet_channels(&op);
     const struct projection inputs[] = {
         {"linear_attn.in_proj_qkv", channels, .out = &op.qkv},
@@ -18,7 +21,7 @@ static int gated_deltanet(struct builder *b, int x, const float *norm) {
         {"linear_attn.in_proj_b", c->value_heads, .out = &op.b},
         {"linear_attn.in_proj_a", c->value_heads, .out = &op.a},
     };
-    build_projections(b, "deltanet.in", x, norm, inputs, COUNT(inputs));
+    build_projections(b, "deltanet.in", in, inputs, COUNT(inputs));
     op.conv = build_vector(b, VECTOR_CONVOLUTION, "linear_attn.conv1d.weight", channels * CONV_TAPS);
     op.decay = build_vector(b, VECTOR_DECAY, "linear_attn.A_log", c->value_heads);
     op.dt_bias = build_vector(b, VECTOR_BIAS, "linear_attn.dt_bias", c->value_heads);
@@ -27,14 +30,24 @@ static int gated_deltanet(struct builder *b, int x, const float *norm) {
     return build_residual(b, "deltanet.out", x, "linear_attn.out_proj", mixed);
 }
 
-static int gated_attention(struct builder *b, int x, const float *norm) {
+static struct indexer build_indexer(struct builder *b) {
+    const struct config *c = b->config;
+    struct indexer x = {.heads = c->index_heads, .dim = c->index_dim, .budget = c->index_budget / INDEX_BLOCK};
+    x.q_norm = build_vector(b, VECTOR_CENTERED_NORM, "self_attn.indexer.q_layernorm.weight", x.dim);
+    x.k_norm = build_vector(b, VECTOR_CENTERED_NORM, "self_attn.indexer.k_layernorm.weight", x.dim);
+    return x;
+}
+
+int build_gated_attention(struct builder *b, int x, struct input in) {
     struct attention_op op = build_attention_shape(b);
+    if (b->config->index_heads) op.indexer = build_indexer(b);
     const struct projection inputs[] = {
         {"self_attn.q_proj", op.heads * 2 * op.head_dim, .out = &op.q}, /* each head's queries, then its gates */
         {"self_attn.k_proj", op.kv_heads * op.head_dim, .out = &op.k},
         {"self_attn.v_proj", op.kv_heads * op.head_dim, .out = &op.v},
+        {"self_attn.indexer.index_qk_proj", (op.indexer.heads + 1) * op.indexer.dim, .out = &op.indexer.qk},
     };
-    build_projections(b, "attention.qkv", x, norm, inputs, COUNT(inputs));
+    build_projections(b, "attention.qkv", in, inputs, op.indexer.heads ? 4 : 3);
     op.gated = true;
     op.q_norm = build_vector(b, VECTOR_CENTERED_NORM, "self_attn.q_norm.weight", op.head_dim);
     op.k_norm = build_vector(b, VECTOR_CENTERED_NORM, "self_attn.k_norm.weight", op.head_dim);
@@ -42,14 +55,34 @@ static int gated_attention(struct builder *b, int x, const float *norm) {
     return build_residual(b, "attention.out", x, "self_attn.o_proj", mixed);
 }
 
+static int layer(struct builder *b, int x, bool recurrent) {
+    struct input in = build_norm(b, x, VECTOR_CENTERED_NORM, "input_layernorm.weight");
+    x = recurrent ? build_gated_deltanet(b, x, in) : build_gated_attention(b, x, in);
+    return build_feed_forward(b, x, build_norm(b, x, VECTOR_CENTERED_NORM, "post_attention_layernorm.weight"));
+}
+
 void build_qwen3_5(struct builder *b) {
-    const struct config *c = b->config;
     int x = build_embedding(b);
-    for (int layer = 0; layer < c->layers; layer++) {
-        build_enter_layer(b, layer);
-        const float *norm = build_vector(b, VECTOR_CENTERED_NORM, "input_layernorm.weight", c->hidden);
-        x = c->recurrent[layer] ? gated_deltanet(b, x, norm) : gated_attention(b, x, norm);
-        x = build_mlp(b, x, VECTOR_CENTERED_NORM);
+    for (int i = 0; i < b->config->layers; i++) {
+        build_enter_layer(b, i);
+        x = layer(b, x, b->config->recurrent[i]);
     }
-    build_head(b, x, VECTOR_CENTERED_NORM);
+    build_enter(b, "");
+    build_head(b, build_norm(b, build_select(b, x), VECTOR_CENTERED_NORM, "norm.weight"));
+}
+
+/* One more attention layer. Its h is what the head multiplies, so it comes after a final norm: the trunk's or its own.
+ */
+void build_qwen3_5_drafter(struct builder *b) {
+    const struct program *p = b->program;
+    int width = b->config->hidden;
+    struct join_op join = {.trunk_norm = p->ops[program_sampler(p)->logits].linear.norm};
+    build_enter(b, "mtp.");
+    join.embedding_norm = build_vector(b, VECTOR_CENTERED_NORM, "pre_fc_norm_embedding.weight", width);
+    join.hidden_norm = build_vector(b, VECTOR_CENTERED_NORM, "pre_fc_norm_hidden.weight", width);
+    join.own_norm = build_vector(b, VECTOR_CENTERED_NORM, "norm.weight", width);
+    join.fc = build_matrix(b, "fc", width, 2 * width);
+    build_enter(b, "mtp.layers.0.");
+    int x = layer(b, build_join(b, join), false);
+    build_head(b, (struct input){build_select(b, x), join.own_norm});
 }

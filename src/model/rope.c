@@ -10,12 +10,11 @@ static bool read_setting(const struct config *c, const json *parameters, const c
 }
 
 static bool read_plain(struct config *c, const json *parameters, struct error *err) {
-    bool partial = c->architecture == ARCH_QWEN3_5;
-    float theta = 10000, fraction = partial ? 0.25f : 1;
+    float theta = 10000, fraction = c->hybrid && c->architecture != ARCH_QWEN4_EXP ? 0.25f : 1;
     if (!read_setting(c, parameters, "rope_theta", 1, 1e15f, &theta, err) ||
         !read_setting(c, parameters, "partial_rotary_factor", 0, 1, &fraction, err))
         return false;
-    if (!partial && fraction != 1) return fail(err, "\"partial_rotary_factor\" is not supported in %s", c->name);
+    if (!c->hybrid && fraction != 1) return fail(err, "\"partial_rotary_factor\" is not supported in %s", c->name);
     int width = (int)((float)c->head_dim * fraction);
     if (!width || width % 2)
         return fail(err, "\"head_dim\" times \"partial_rotary_factor\" is %d, but RoPE turns whole pairs", width);

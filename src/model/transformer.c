@@ -5,7 +5,7 @@
  * Qwen2 adds biases to q, k and v. Qwen3 instead normalizes each head's q and k. */
 #include "model/builder.h"
 
-static int attention(struct builder *b, int x, const float *norm) {
+static int attention(struct builder *b, int x, struct input in) {
     struct attention_op op = build_attention_shape(b);
     bool biased = b->config->architecture == ARCH_QWEN2;
     const struct projection inputs[] = {
@@ -13,7 +13,7 @@ static int attention(struct builder *b, int x, const float *norm) {
         {"self_attn.k_proj", op.kv_heads * op.head_dim, biased, &op.k},
         {"self_attn.v_proj", op.kv_heads * op.head_dim, biased, &op.v},
     };
-    build_projections(b, "attention.qkv", x, norm, inputs, COUNT(inputs));
+    build_projections(b, "attention.qkv", in, inputs, COUNT(inputs));
     if (b->config->architecture == ARCH_QWEN3) {
         op.q_norm = build_vector(b, VECTOR_NORM, "self_attn.q_norm.weight", op.head_dim);
         op.k_norm = build_vector(b, VECTOR_NORM, "self_attn.k_norm.weight", op.head_dim);
@@ -27,8 +27,9 @@ void build_transformer(struct builder *b) {
     int x = build_embedding(b);
     for (int layer = 0; layer < c->layers; layer++) {
         build_enter_layer(b, layer);
-        x = attention(b, x, build_vector(b, VECTOR_NORM, "input_layernorm.weight", c->hidden));
-        x = build_mlp(b, x, VECTOR_NORM);
+        x = attention(b, x, build_norm(b, x, VECTOR_NORM, "input_layernorm.weight"));
+        x = build_feed_forward(b, x, build_norm(b, x, VECTOR_NORM, "post_attention_layernorm.weight"));
     }
-    build_head(b, x, VECTOR_NORM);
+    build_enter(b, "");
+    build_head(b, build_norm(b, build_select(b, x), VECTOR_NORM, "norm.weight"));
 }

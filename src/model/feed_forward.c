@@ -1,0 +1,61 @@
+/* A layer's second block. It is one MLP, or a router, many small MLPs and a shared one:
+ *
+ *     mlp(h) = down_proj(silu(gate_proj h) * up_proj h)
+ */
+#include <stdlib.h>
+
+#include "model/builder.h"
+
+static struct expert mlp(struct builder *b, const char *gate_name, const char *up_name, const char *down_name) {
+    const struct config *c = b->config;
+    struct matrix *gate = build_matrix(b, gate_name, c->mlp_width, c->hidden);
+    struct matrix *up = build_matrix(b, up_name, c->mlp_width, c->hidden);
+    gate->layout = up->layout = layout_widest(gate->layout, up->layout);
+    return (struct expert){gate, up, build_matrix(b, down_name, c->hidden, c->mlp_width)};
+}
+
+static int dense(struct builder *b, int x, struct input in) {
+    struct expert e = mlp(b, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj");
+    struct linear_op both = {in.value, in.norm, {e.gate, e.up}, 2, .residual = NO_VALUE, .swiglu = true};
+    int feature = build_op(b, (struct op){OP_LINEAR, "mlp.gate_up", .linear = both});
+    return build_op(b, (struct op){OP_LINEAR, "mlp.down", .linear = {feature, NULL, {e.down}, 1, .residual = x}});
+}
+
+/* Rounding in the router picks other experts, so where Ridge quantizes it, it keeps 8 bits as MLX's converter does. */
+static void add_router(struct builder *b, struct experts_op *op) {
+    struct layout quant = b->source.quant;
+    if (quant.group) b->source.quant = layout_default(8);
+    struct matrix *router = build_matrix(b, "mlp.gate", op->n_experts, b->config->hidden);
+    struct matrix *shared_gate = build_matrix(b, "mlp.shared_expert_gate", 1, b->config->hidden);
+    b->source.quant = quant;
+    router->layout = shared_gate->layout = layout_widest(router->layout, shared_gate->layout);
+    op->router = router;
+    op->shared_gate = shared_gate;
+}
+
+static const struct expert *routed_experts(struct builder *b) {
+    const struct config *c = b->config;
+    int n = c->experts;
+    struct expert *routed = program_allocate(b->program, n, sizeof *routed);
+    struct matrix *gate = program_allocate(b->program, 3 * (size_t)n, sizeof *gate), *up = gate + n, *down = up + n;
+    for (int i = 0; i < n; i++) routed[i] = (struct expert){gate + i, up + i, down + i};
+    char *module = format("%smlp", b->scope);
+    b->failed = b->failed || !source_experts(&b->source, module, n, c->hidden, c->expert_width, gate, up, down, b->err);
+    b->parameters += (int64_t)3 * n * c->hidden * c->expert_width;
+    free(module);
+    return routed;
+}
+
+static int mixture(struct builder *b, int x, struct input in) {
+    struct experts_op op = {in.value, x, in.norm, .n_experts = b->config->experts,
+                            .n_active = b->config->active_experts};
+    add_router(b, &op);
+    op.routed = routed_experts(b);
+    op.shared = mlp(b, "mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj");
+    return build_op(b, (struct op){OP_EXPERTS, "experts", .experts = op});
+}
+
+int build_feed_forward(struct builder *b, int x, struct input in) {
+    if (b->failed) return NO_VALUE;
+    return b->config->experts ? mixture(b, x, in) : dense(b, x, in);
+}

@@ -1,0 +1,101 @@
+/* Qwen3.8-Flash-Next. Its blocks are Qwen3.5's with experts, and its attention is sparse. The stream has four lanes,
+ * and a mix takes the place of each norm:
+ *
+ *     x += gains * mixer(mix(x));    x += gains * experts(mix(x))
+ *
+ * Before one early layer, the last three tokens look up a memory in a huge table and add it to the stream. */
+#include <stdlib.h>
+
+#include "model/builder.h"
+
+static const float *lanes_norm(struct builder *b, const char *name) {
+    return build_vector(b, VECTOR_CENTERED_NORM, name, b->config->lanes * b->config->hidden);
+}
+
+/* With `injects` it also gives the gains for the block's result. */
+static struct input mix(struct builder *b, int x, const char *module, bool injects) {
+    const struct config *c = b->config;
+    size_t scope = build_descend(b, module);
+    struct mix_op op = {.in = x, .norm = lanes_norm(b, "hc_norm.weight")};
+    struct matrix *down = build_matrix(b, "input_mix_weight_down", c->mix_rank, c->lanes * c->hidden);
+    op.down = down;
+    op.up = build_matrix(b, "input_mix_weight_up", c->lanes * c->hidden, c->mix_rank);
+    if (injects) {
+        struct matrix *inject = build_matrix(b, "block_inject_weight", c->lanes, c->lanes * c->hidden);
+        down->layout = inject->layout = layout_widest(down->layout, inject->layout);
+        op.inject = inject;
+    }
+    b->scope[scope] = 0;
+    return (struct input){.value = build_op(b, (struct op){OP_MIX, "mix", .mix = op})};
+}
+
+static int recall(struct builder *b, int x) {
+    const struct config *c = b->config;
+    struct recall_op op = {.residual = x};
+    const struct projection inputs[] = {
+        {"ple.key_proj", c->lanes * c->hidden, .out = &op.key},
+        {"ple.value_proj", c->hidden, .out = &op.value},
+    };
+    build_projections(b, "recall.in", (struct input){.value = build_ngram(b)}, inputs, COUNT(inputs));
+    op.key_norm = lanes_norm(b, "ple.norm_key.weight");
+    op.query_norm = lanes_norm(b, "ple.norm_query.weight");
+    op.conv_norm = lanes_norm(b, "ple.norm_conv.weight");
+    op.conv = build_vector(b, VECTOR_CONVOLUTION, "ple.conv1d.weight", c->lanes * c->hidden * CONV_TAPS);
+    return build_op(b, (struct op){OP_RECALL, "recall", .recall = op});
+}
+
+static int layer(struct builder *b, int x, bool recurrent) {
+    struct input in = mix(b, x, "attn_hyper_connection.", true);
+    x = recurrent ? build_gated_deltanet(b, x, in) : build_gated_attention(b, x, in);
+    return build_feed_forward(b, x, mix(b, x, "mlp_hyper_connection.", true));
+}
+
+static void head(struct builder *b, int x, const char *scope) {
+    build_enter(b, scope);
+    build_head(b, mix(b, build_select(b, x), "hyper_connection_mixer.", false));
+}
+
+void build_qwen4_exp(struct builder *b) {
+    const struct config *c = b->config;
+    int x = build_embedding(b);
+    for (int i = 0; i < c->layers; i++) {
+        build_enter_layer(b, i);
+        if (i == c->ngram_layer) x = recall(b, x);
+        x = layer(b, x, c->recurrent[i]);
+    }
+    head(b, x, "");
+}
+
+/* fc_embedding e + fc_hidden h is one product with the two side by side. Unless the file has them so, they are copied
+ * into memory as bf16, and quantized again if they were. */
+static const struct matrix *joined_fc(struct builder *b) {
+    int width = b->config->hidden;
+    if (source_has(&b->source, "mtp.fc")) return build_matrix(b, "fc", width, 2 * width);
+    const struct matrix *left = build_matrix(b, "fc_embedding", width, width);
+    const struct matrix *right = build_matrix(b, "fc_hidden", width, width);
+    if (b->failed) return NULL;
+    struct matrix *fc = program_allocate(b->program, 1, sizeof *fc);
+    uint16_t *halves = program_allocate(b->program, (size_t)width * 2 * width, sizeof *halves);
+    struct layout codes = layout_default(MAX(left->layout.bits, right->layout.bits)), floats = layout_default(16);
+    *fc = (struct matrix){width,         2 * width, 2 * width % MAX(codes.group, 1) ? floats : codes,
+                          MATRIX_MEMORY, floats,    {halves}};
+    float *row = allocate(2 * (size_t)width, sizeof *row);
+    for (int i = 0; i < width; i++) {
+        matrix_row(left, i, row);
+        matrix_row(right, i, row + width);
+        for (int j = 0; j < 2 * width; j++) *halves++ = bf16_narrow(row[j]);
+    }
+    free(row);
+    return fc;
+}
+
+/* One more attention layer. Its h is all the lanes, before any final mix. */
+void build_qwen4_exp_drafter(struct builder *b) {
+    struct join_op join = {0};
+    build_enter(b, "mtp.");
+    join.embedding_norm = build_vector(b, VECTOR_CENTERED_NORM, "pre_fc_norm_embedding.weight", b->config->hidden);
+    join.hidden_norm = lanes_norm(b, "pre_fc_norm_hidden.weight");
+    join.fc = joined_fc(b);
+    build_enter(b, "mtp.layers.0.");
+    head(b, layer(b, build_join(b, join), false), "mtp.");
+}
