@@ -5,7 +5,11 @@ if(NOT cmocka_FOUND)
 endif()
 
 add_custom_target(tests)
-set(backend_test_arguments --cpu)
+set(check_size --medium)
+if(RIDGE_SANITIZE)
+  set(check_size --small)
+endif()
+set(backend_test_arguments --cpu ${check_size})
 file(GLOB test_sources CONFIGURE_DEPENDS unit/*_test.c)
 if(APPLE) # its linker has no --wrap
   list(FILTER test_sources EXCLUDE REGEX allocation_test)
@@ -22,8 +26,8 @@ endforeach()
 add_test(NAME backend_test_cuda COMMAND backend_test --cuda)
 set_tests_properties(backend_test_cuda PROPERTIES SKIP_RETURN_CODE 77)
 
-# The oracle's own paging and rollback, against its plain pass.
-add_test(NAME backend_test_ref COMMAND backend_test spans:)
+# The oracle's own paging, rollback and snapshots, against its plain pass.
+add_test(NAME backend_test_ref COMMAND backend_test --small)
 set_tests_properties(backend_test_ref PROPERTIES ENVIRONMENT RIDGE_TEST_DEVICE=ref)
 
 if(TARGET allocation_test)

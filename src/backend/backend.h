@@ -9,7 +9,7 @@
 #include "backend/program.h"
 #include "base/error.h"
 
-enum { BACKEND_QUEUE = 2, BACKEND_MAX_DRAFT = 31 };
+enum { BACKEND_QUEUE = 2, BACKEND_MAX_DRAFT = 63 };
 
 /* Bounds on all later batches. Everything but KV pages is allocated for them by compile(). */
 struct limits {

@@ -1,11 +1,15 @@
 /* Runs the checks of src/backend/check on every set of kernels that this machine can open.
  *
- *     backend_test [--cpu | --cuda] [PART OF A NAME]
+ *     backend_test [--cpu | --cuda] [--small | --medium] [--share I/N] [PART OF A NAME]
  *
+ * --small and --medium leave out the checks above that size. --share runs every N-th check from the I-th, counted from
+ * 0, so that N processes can share the work, and a crash loses only one share.
  * RIDGE_TEST_DEVICE names one device instead, which must open. With no device to test, the exit status is 77. */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "backend/backend.h"
 #include "backend/check/check.h"
@@ -24,10 +28,20 @@ static bool opens(const char *device, const char *otherwise) {
     return opened;
 }
 
+static const char *volatile running = "";
+
+/* After an assert, or the end of a `timeout`. */
+static void name_the_check(int number) {
+    const char *parts[] = {"failed  ", running, ": stopped by a signal\n"};
+    for (int i = 0; i < COUNT(parts) && write(STDOUT_FILENO, parts[i], strlen(parts[i])) >= 0;) i++;
+    _exit(128 + number);
+}
+
 /* Returns the number of failures. */
 static int run_check(int index, const char *const *devices, int n) {
     struct check_result results[COUNT(all_devices)];
     int failures = 0;
+    running = check_name(index);
     check_run(index, devices, n, THREADS, results);
     for (int i = 0; i < n; i++) {
         const struct check_result *r = &results[i];
@@ -41,8 +55,14 @@ static int run_check(int index, const char *const *devices, int n) {
 
 int main(int argc, char **argv) {
     const char *named = getenv("RIDGE_TEST_DEVICE"), *family = "", *filter = "", *devices[COUNT(all_devices)];
+    enum check_size largest = CHECK_LARGE;
+    long share = 0, shares = 1;
     for (int i = 1; i < argc; i++) {
         if (!strcmp(argv[i], "--cpu") || !strcmp(argv[i], "--cuda")) family = argv[i] + 2;
+        else if (!strcmp(argv[i], "--small")) largest = CHECK_SMALL;
+        else if (!strcmp(argv[i], "--medium")) largest = CHECK_MEDIUM;
+        else if (!strcmp(argv[i], "--share") && i + 1 < argc && strchr(argv[++i], '/'))
+            share = strtol(argv[i], NULL, 10), shares = MAX(1, strtol(strchr(argv[i], '/') + 1, NULL, 10));
         else filter = argv[i];
     }
     int n = 0, ran = 0, failures = 0;
@@ -52,8 +72,11 @@ int main(int argc, char **argv) {
         if (strstr(all_devices[i], family) && opens(all_devices[i], "skipped")) devices[n++] = all_devices[i];
     if (!n) return EXIT_SKIPPED;
 
-    for (int i = 0; i < check_count(); i++)
-        if (strstr(check_name(i), filter)) failures += run_check(i, devices, n), ran++;
+    signal(SIGABRT, name_the_check);
+    signal(SIGTERM, name_the_check);
+    for (int i = 0, found = 0; i < check_count(); i++)
+        if (check_size(i) <= largest && strstr(check_name(i), filter) && found++ % shares == share)
+            failures += run_check(i, devices, n), ran++;
     printf("%d checks on %d devices, %d failures\n", ran, n, failures);
     return ran && !failures ? EXIT_SUCCESS : EXIT_FAILURE;
 }

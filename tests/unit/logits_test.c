@@ -50,7 +50,7 @@ static void compare(const char *folder, const char *device) {
     assert_int_equal(expected->shape.sizes[1], model->vocabulary);
 
     float *logits = run(b, model, tensor_named(&oracle, "tokens")->data);
-    double relative = check_tolerance(&model->program, b->name), worst = 0, share = 0;
+    double relative = check_tolerance(&model->program, b->name, 0), worst = 0, share = 0;
     for (int row = 0; row < positions->shape.sizes[0]; row++) {
         int position = ((const int *)positions->data)[row];
         double tolerance = strcmp(b->name, "ref") == 0 ? 1e-4 : relative * row_rms(expected, row);

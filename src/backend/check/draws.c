@@ -93,8 +93,36 @@ static void run_few_draws(struct driver *d) {
     draw(d, 1, 1, 1);
 }
 
+/* The drafter keeps to the first NARROW_TOKENS: by draft_tokens, whatever the biases say of the rest, or by bans. */
+static void draft_from_first(struct driver *d, bool narrow) {
+    struct logit_bias rest[1000];
+    for (int i = 0; i < COUNT(rest); i++) rest[i] = (struct logit_bias){NARROW_TOKENS + i, narrow ? 5 : -INFINITY};
+    drive_draft_tokens(d, narrow ? NARROW_TOKENS : 0);
+    for (int i = 0; i < SETTINGS; i++) {
+        struct sampling s = sampling_of(&settings[i], i);
+        s.biases = rest, s.n_biases = COUNT(rest);
+        drive_sampling(d, i, s, settings[i].mask_tokens);
+        drive_prompt(d, i, PROMPT, 1);
+    }
+    for (int step = 0; step < 2; step++) {
+        drive_step(d);
+        for (int i = 0; i < SETTINGS; i++) verify_at_random(d, i, 3);
+    }
+    drive_step(d);
+}
+
+static void run_narrow_drafts(struct driver *d) {
+    draft_from_first(d, true);
+}
+
+static void run_banned_drafts(struct driver *d) {
+    draft_from_first(d, false);
+}
+
 #define DRAW_LIMITS(max_draft)                                                                                         \
-    { SETTINGS + 1, 64, 0, SETTINGS *PROMPT, SETTINGS *(1 + (max_draft)), max_draft }
+    { SETTINGS + 1, 64, 0, SETTINGS *PROMPT, SETTINGS *(1 + (max_draft)), max_draft, 2 }
 
 const struct workload many_draws = {run_many_draws, 4 * SETTINGS, DRAW_LIMITS(4), ALPHABET};
 const struct workload few_draws = {run_few_draws, SETTINGS, DRAW_LIMITS(1), ALPHABET};
+const struct workload narrow_drafts = {run_narrow_drafts, SETTINGS, DRAW_LIMITS(3), ALPHABET};
+const struct workload banned_drafts = {run_banned_drafts, SETTINGS, DRAW_LIMITS(3), ALPHABET};

@@ -1,9 +1,9 @@
 /* Plays the engine's part: feeds sequences of seeded text to a back end, and keeps what comes back.
  *
- * A sequence's text depends only on its number, so a row has one right answer, whatever spans led to it. Slots and
- * pages are handed out in a shuffled order and reused dirty, and reserve() grows a few pages at a time. Results are
- * poisoned before a submit and inputs after it. Every sampled token is compared with ref_sample() of the device's own
- * logits. After a call to the back end has failed, no more are made. */
+ * A row has one right answer, whatever spans led to it. Slots, pages and snapshots are handed out in a shuffled order
+ * and reused dirty, and reserve() grows a few pages at a time. Results are poisoned before a submit and inputs after
+ * it. Every token that is sampled or drafted is compared with ref_sample() of the device's own logits. After a call to
+ * the back end has failed, no more are made. */
 #pragma once
 
 #include "backend/backend.h"
@@ -17,20 +17,36 @@ struct workload {
     int alphabet;         /* 0, or how many different tokens the text has */
 };
 
+/* Logits that came back, for the trunk or one step of the drafter. */
+struct trace_draw {
+    int token;
+    float *logits; /* [n_tokens], or NULL if they were not asked for */
+    float margin;  /* in a replay, from ref_margins() */
+};
+
 /* A row that was sampled from and, if it was a draft, accepted. */
 struct trace_row {
-    int token;
-    float *logits;    /* [n_tokens], or NULL if they were not asked for */
-    struct span span; /* its counts, for reports; n_rows is 0 where there is no such row */
+    struct trace_draw *draws; /* the trunk's, then those of the drafter if it started here; NULL if there is no row */
+    int n_draws;
+    uint64_t seed;    /* that they were drawn with */
+    struct span span; /* its counts, for reports */
     int batch_rows;
 };
 
 struct trace {
     int sequences, context, n_tokens;
     struct trace_row *rows; /* [sequences, context] */
+    int *text;              /* [sequences, context + 1]: seeded, but for accepted drafts and shared prefixes */
     int *lengths;           /* [sequences]: the positions reached */
     int wrong_tokens;       /* that differ from ref_sample()'s */
     struct error first_wrong;
+};
+
+/* Who chooses drafts. A drafter takes three spans in four. */
+enum drafting {
+    DRAFTS_GIVEN,
+    DRAFTS_BY_SAMPLING, /* the drafter, with the sequence's own settings */
+    DRAFTS_BY_NOISE,    /* the drafter, at a temperature so high that every device draws the same ones */
 };
 
 struct run {
@@ -38,8 +54,12 @@ struct run {
     int threads;
     const struct program *program;
     const struct workload *workload;
+    enum drafting drafting;
     bool without_logits;
-    const int *lengths; /* NULL, or to pass over the workload's spans and feed this much of each text in one chunk */
+
+    /* NULL, or for ref to pass over the workload's spans and feed this trace's texts one by one, in chunks that are cut
+     * only where the drafter ran. */
+    const struct trace *replay;
 };
 
 /* Opens the device for one run. Release the trace with trace_free() even after a failure. */
@@ -58,9 +78,22 @@ void drive_step(struct driver *d);
 /* For later spans; at first greedy with no masks. A row's mask allows the text's next token and mask_tokens - 1 more,
  * drawn at random. The biases must last until the step. */
 void drive_sampling(struct driver *d, int sequence, struct sampling sampling, int mask_tokens);
+void drive_draft_tokens(struct driver *d, int n); /* for later batches */
 
-/* Between steps: moves a sequence to another slot and other pages by saving and loading, or gives them up for good. */
-void drive_move(struct driver *d, int sequence);
+/* A sequence's state at one position, in a snapshot. */
+struct bookmark {
+    int sequence, pos, snapshot;
+};
+
+/* Marks the span that was added last. */
+struct bookmark drive_mark(struct driver *d, int pos);
+
+/* The rest are for between steps. drive_fork() uses a bookmark up: a new sequence goes on from there with a text of its
+ * own, sharing whole pages with the old one, which must not have ended or moved. */
+struct bookmark drive_keep(struct driver *d, int sequence, int pos);
+void drive_fork(struct driver *d, struct bookmark from, int sequence);
+void drive_move(struct driver *d, int sequence); /* through the host's memory, to another slot and other pages */
+void drive_reopen(struct driver *d);             /* moves all sequences to a new back end with other limits */
 void drive_end(struct driver *d, int sequence);
 
 int drive_position(const struct driver *d, int sequence); /* of its next span */

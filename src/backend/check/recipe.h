@@ -1,10 +1,12 @@
-/* The programs under test: embed, a few blocks, select, head, sample. A block's output is several times the size of
- * the embedding, so that a fault cannot hide behind the residual, nor a wrong scale behind the last norm. */
+/* The programs under test: embed, a few blocks, select, head, sample, and perhaps a drafter. A block's output is
+ * several times the size of the embedding, so that a fault cannot hide behind the residual, nor a wrong scale behind
+ * the last norm. */
 #pragma once
 
 #include "backend/program.h"
 
 #define SCORE_DEVIATION 2.5f /* of attention scores: enough for a few positions to take most of the weight */
+#define GATE_DEVIATION 1.5f  /* of what a mix takes the sigmoid of: enough for its lanes to differ */
 
 enum weights { WEIGHTS_RANDOM, WEIGHTS_STORED, WEIGHTS_STORED_AS_BF16 /* and quantized while loading */ };
 enum decay { DECAY_MIXED, DECAY_SLOW, DECAY_FAST };
@@ -13,14 +15,21 @@ enum decay { DECAY_MIXED, DECAY_SLOW, DECAY_FAST };
  */
 enum outliers { OUTLIERS_NONE, OUTLIERS_STREAM, OUTLIERS_FEATURES, OUTLIERS_V };
 
+enum routing {
+    ROUTING_EVEN,
+    ROUTING_SKEWED, /* four experts take most rows, and many get none */
+    ROUTING_TWINS,  /* the router's rows are equal in pairs, so the index decides */
+};
+
 /* A field left at 0 takes the value in brackets. */
 struct recipe {
-    const char *blocks;   /* a letter each: Attention, Deltanet, Feed-forward, and S where select is not last */
-    int hidden;           /* [128] */
-    int features;         /* of a feed-forward block [128] */
-    int vocabulary;       /* [131] */
-    int padding;          /* columns after the vocabulary, with the highest logits of all */
-    float epsilon;        /* [1e-5] */
+    const char
+        *blocks;    /* a letter each: Attention, Deltanet, Feed-forward, Experts, N-gram; S where select is not last */
+    int hidden;     /* [128] */
+    int features;   /* of a feed-forward block or the shared expert [128] */
+    int vocabulary; /* [131] */
+    int padding;    /* columns after the vocabulary, with the highest logits of all */
+    float epsilon;  /* [1e-5] */
     struct layout layout; /* [bf16] */
     enum weights weights;
     enum outliers outliers;
@@ -28,15 +37,28 @@ struct recipe {
     bool bias;  /* on the head, and on q, k and v */
     bool parts; /* the head has four, of odd sizes */
     bool ties;  /* the logits take a few exact values, NaN among them */
-    bool split; /* a mixer's projections come from two linears */
+    bool split; /* a mixer's or an n-gram's projections come from two linears */
     struct {
         int heads, kv_heads, head_dim, rope_pairs;
         bool gated, norms;
     } attention;
     struct {
+        int heads, dim, budget;
+        bool two_classes; /* of blocks: with a high score, or none. Needs `bias`, and stored bf16 with no other block */
+    } indexer;
+    struct {
         int key_heads, value_heads, key_dim, value_dim;
         enum decay decay;
+        bool sigmoid_gate, heads_cycle;
     } deltanet;
+    struct {
+        int n, active, features;
+        enum routing routing;       /* any but the even one makes the router bf16 */
+        struct layout router, down; /* [layout] */
+    } experts;
+    int lanes, rank;     /* of the stream [1], and of its mixes [64] */
+    const char *drafter; /* NULL, or its blocks */
+    bool faint_h;        /* it takes so little from h that errors do not grow from one step to the next */
 };
 
 struct program recipe_build(const struct recipe *recipe); /* release with program_free() */

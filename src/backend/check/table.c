@@ -1,110 +1,260 @@
-/* A row reads: name, workload, then a struct recipe, which starts with its blocks, hidden and features. */
+/* A row reads: size, name, workload, then a struct recipe, which starts with its blocks, hidden and features.
+ *
+ * Rounding may decide a choice of experts or blocks, and a row where it could is not compared with ref's. So in those
+ * checks no op that mixes rows comes after a choice, unless the choice is of everything. */
 #include "backend/check/table.h"
 
-#define LAYOUT(bits, group, floats) .layout = {bits, group, DTYPE_##floats}
+#define S CHECK_SMALL
+#define M CHECK_MEDIUM
+#define L CHECK_LARGE
+
+#define AFFINE(bits, group, floats)                                                                                    \
+    { bits, group, DTYPE_##floats }
+#define LAYOUT(bits, group, floats) .layout = AFFINE(bits, group, floats)
+#define CODED(coding, bits, group, floats) .layout = {bits, group, DTYPE_##floats, CODING_##coding}
 #define Q4 LAYOUT(4, 64, BF16)
 #define Q8 LAYOUT(8, 64, BF16)
 #define STORED .weights = WEIGHTS_STORED
 
-/* Heads, KV heads, head_dim and rotated pairs; key heads, value heads and their widths. */
+/* Heads, KV heads, head_dim and rotated pairs; heads, dim and budget; key heads, value heads and their widths; experts,
+ * active ones and their features. */
 #define ATTENTION(...) .attention = {__VA_ARGS__}
+#define INDEXER(...) .indexer = {__VA_ARGS__}
 #define DELTANET(...) .deltanet = {__VA_ARGS__}
+#define EXPERTS(...) .experts = {__VA_ARGS__}
 #define GATED .gated = true
 #define NORMS .norms = true
 #define MIXERS ATTENTION(2, 1, 64, 8, GATED, NORMS), DELTANET(1, 2, 128, 128, DECAY_MIXED)
+#define SPARSE(budget) ATTENTION(2, 1, 64, 8, GATED, NORMS), INDEXER(4, 128, budget)
+#define FLASH_MIXERS(budget) .lanes = 4, SPARSE(budget), DELTANET(1, 2, 128, 128, DECAY_MIXED, .sigmoid_gate = true)
+#define DRAFTER(blocks) .drafter = blocks, ATTENTION(4, 2, 64, 8, GATED, NORMS)
+#define FAINT .faint_h = true
+#define RECURRENT DELTANET(1, 2, 128, 128, DECAY_MIXED)
 
 /* clang-format off */
-#define CHECK(title, spans, ...) {title, &(spans), {__VA_ARGS__}}
-#define HOST_CHECK(title, spans, ...) {title, &(spans), {__VA_ARGS__}, .host_only = true}
-#define DRAWS(title, spans, ...) {title, &(spans), {__VA_ARGS__}, SAME_DRAWS}
-#define BITS(title, spans, base, ...) {title, &(spans), .judge = SAME_BITS, .baseline = &(base), __VA_ARGS__}
+#define CHECK(size, title, spans, ...) {size, title, &(spans), {__VA_ARGS__}}
+#define HOST_CHECK(size, title, spans, ...) {size, title, &(spans), {__VA_ARGS__}, .host_only = true}
+#define DRAWS(size, title, spans, ...) {size, title, &(spans), {__VA_ARGS__}, SAME_DRAWS}
+#define DRAFTS(size, title, ...) {size, title, &narrow_drafts, {__VA_ARGS__, .vocabulary = NARROW_TOKENS + 1000}, SAME_DRAFTS, &banned_drafts}
+#define BITS(size, title, spans, base, ...) {size, title, &(spans), .judge = SAME_BITS, .baseline = &(base), __VA_ARGS__}
 #define STACK(...) .recipe = {"DFAF", MIXERS, __VA_ARGS__}
+#define MOE_STACK(...) .recipe = {"DEAE", 64, 64, MIXERS, EXPERTS(16, 4, 64), .drafter = "AE", __VA_ARGS__}
+#define FLASH_STACK(...) .recipe = {"NDEAE", 64, 64, FLASH_MIXERS(4), EXPERTS(16, 4, 64), .drafter = "AE", __VA_ARGS__}
 
-/* A layout as the only product, in odd parts with a bias; as a tied table; and in SwiGLU and a residual sum. */
-#define LINEAR_CHECKS(title, layout, cols, width) \
-    CHECK("linear " title ": parts, bias", row_counts, "", cols, layout, STORED, .parts = true, .bias = true), \
-    CHECK("linear " title ": tied head", row_counts, "", width, layout, STORED, .tied = true), \
-    CHECK("linear " title ": random, swiglu, residual", row_counts, "F", cols, width, layout)
+/* A layout as the only product, in odd parts with a bias; as a tied table; in SwiGLU and a residual sum; in experts. */
+#define LAYOUT_CHECKS(first, rest, title, layout, cols, width) \
+    CHECK(first, "linear " title ": parts, bias", row_counts, "", cols, layout, STORED, .parts = true, .bias = true), \
+    CHECK(rest, "linear " title ": tied head", row_counts, "", width, layout, STORED, .tied = true), \
+    CHECK(rest, "linear " title ": random, swiglu, residual", row_counts, "F", cols, width, layout), \
+    CHECK(rest, "experts " title, few_rows, "E", cols, width, layout, STORED, EXPERTS(6, 2, width))
+
+/* A program's state through each way of keeping it. */
+#define STATE_CHECKS(size, title, ...) \
+    CHECK(size, "snapshots: marks, " title, marked, __VA_ARGS__), \
+    CHECK(L, "snapshots: marks in a long chunk, " title, long_marked, __VA_ARGS__), \
+    CHECK(size, "snapshots: keep, " title, kept, __VA_ARGS__), \
+    CHECK(M, "snapshots: saved and loaded, " title, moved, __VA_ARGS__), \
+    CHECK(size, "snapshots: under other limits, " title, reopened, __VA_ARGS__)
 /* clang-format on */
 
 const struct check checks[] = {
-    LINEAR_CHECKS("q4 g64 bf16", LAYOUT(4, 64, BF16), 192, 64),
-    LINEAR_CHECKS("q4 g64 f16", LAYOUT(4, 64, F16), 64, 320),
-    LINEAR_CHECKS("q4 g32 bf16", LAYOUT(4, 32, BF16), 96, 160),
-    LINEAR_CHECKS("q4 g32 f16", LAYOUT(4, 32, F16), 128, 96),
-    LINEAR_CHECKS("q8 g64 bf16", LAYOUT(8, 64, BF16), 64, 320),
-    LINEAR_CHECKS("q8 g64 f16", LAYOUT(8, 64, F16), 192, 64),
-    LINEAR_CHECKS("q8 g32 bf16", LAYOUT(8, 32, BF16), 128, 96),
-    LINEAR_CHECKS("q8 g32 f16", LAYOUT(8, 32, F16), 96, 160),
-    LINEAR_CHECKS("bf16", LAYOUT(16, 0, BF16), 128, 192),
-    LINEAR_CHECKS("f16", LAYOUT(16, 0, F16), 192, 64),
-    LINEAR_CHECKS("bf16, odd columns", LAYOUT(16, 0, BF16), 77, 173),
-    LINEAR_CHECKS("f16, odd columns", LAYOUT(16, 0, F16), 131, 45),
-    CHECK("linear: stored swiglu", row_counts, "F", Q4, STORED),
-    CHECK("linear: quantized while loading", row_counts, "F", Q4, .weights = WEIGHTS_STORED_AS_BF16, .tied = true),
-    CHECK("linear: large epsilon", row_counts, "F", .epsilon = 0.01f, .bias = true),
-    CHECK("linear: after select", ragged, "FSF", Q8),
-    CHECK("linear: wide", row_counts, "", .vocabulary = 9601, Q4, .tied = true),
-    CHECK("linear: wide, over two stages", row_counts, "", .hidden = 576, .vocabulary = 16001, Q4),
-    CHECK("linear: deep q4", row_counts, "F", .hidden = 64, .features = 5120, Q4),
-    CHECK("linear: deep q8 with a norm", row_counts, "", .hidden = 5120, .vocabulary = 67, Q8),
-    CHECK("linear: deep bf16 with a norm", row_counts, "", .hidden = 5128, .vocabulary = 67),
+    LAYOUT_CHECKS(S, S, "q4 g64 bf16", LAYOUT(4, 64, BF16), 192, 64),
+    LAYOUT_CHECKS(M, L, "q4 g64 f16", LAYOUT(4, 64, F16), 64, 320),
+    LAYOUT_CHECKS(M, L, "q4 g32 bf16", LAYOUT(4, 32, BF16), 96, 160),
+    LAYOUT_CHECKS(S, M, "q4 g32 f16", LAYOUT(4, 32, F16), 128, 96),
+    LAYOUT_CHECKS(M, L, "q4 g16 bf16", LAYOUT(4, 16, BF16), 128, 192),
+    LAYOUT_CHECKS(S, M, "q4 g16 f16", LAYOUT(4, 16, F16), 80, 112),
+    LAYOUT_CHECKS(S, M, "q8 g64 bf16", LAYOUT(8, 64, BF16), 64, 320),
+    LAYOUT_CHECKS(M, L, "q8 g64 f16", LAYOUT(8, 64, F16), 192, 64),
+    LAYOUT_CHECKS(M, L, "q8 g32 bf16", LAYOUT(8, 32, BF16), 128, 96),
+    LAYOUT_CHECKS(S, M, "q8 g32 f16", LAYOUT(8, 32, F16), 96, 160),
+    LAYOUT_CHECKS(M, L, "q8 g16 bf16", LAYOUT(8, 16, BF16), 112, 80),
+    LAYOUT_CHECKS(S, M, "q8 g16 f16", LAYOUT(8, 16, F16), 128, 64),
+    LAYOUT_CHECKS(M, L, "e2m1 g16 bf16", CODED(E2M1, 4, 16, BF16), 80, 144),
+    LAYOUT_CHECKS(S, M, "e2m1 g16 f16", CODED(E2M1, 4, 16, F16), 192, 64),
+    LAYOUT_CHECKS(S, M, "e2m1 g32 bf16", CODED(E2M1, 4, 32, BF16), 128, 96),
+    LAYOUT_CHECKS(M, L, "e2m1 g32 f16", CODED(E2M1, 4, 32, F16), 96, 256),
+    LAYOUT_CHECKS(M, L, "iq4 bf16", CODED(IQ4, 4, 32, BF16), 96, 160),
+    LAYOUT_CHECKS(S, M, "iq4 f16", CODED(IQ4, 4, 32, F16), 128, 64),
+    LAYOUT_CHECKS(S, M, "e4m3 bf16", CODED(E4M3, 8, 32, BF16), 64, 128),
+    LAYOUT_CHECKS(M, L, "e4m3 f16", CODED(E4M3, 8, 32, F16), 160, 96),
+    LAYOUT_CHECKS(S, M, "bf16", LAYOUT(16, 0, BF16), 128, 192),
+    LAYOUT_CHECKS(M, L, "f16", LAYOUT(16, 0, F16), 192, 64),
+    LAYOUT_CHECKS(M, L, "bf16, odd columns", LAYOUT(16, 0, BF16), 77, 173),
+    LAYOUT_CHECKS(S, M, "f16, odd columns", LAYOUT(16, 0, F16), 131, 45),
+    CHECK(M, "linear: stored swiglu", row_counts, "F", Q4, STORED),
+    CHECK(M, "linear: quantized while loading", row_counts, "F", Q4, .weights = WEIGHTS_STORED_AS_BF16, .tied = true),
+    CHECK(M, "linear: large epsilon", row_counts, "F", .epsilon = 0.01f, .bias = true),
+    CHECK(S, "linear: after select", ragged, "FSF", 64, 64, Q8),
+    CHECK(L, "linear: many rows", many_rows, "F", 256, 320, Q4),
+    CHECK(L, "linear: wide", row_counts, "", .vocabulary = 9601, Q4, .tied = true),
+    CHECK(L, "linear: wide, over two stages", row_counts, "", .hidden = 576, .vocabulary = 16001, Q4),
+    CHECK(L, "linear: deep q4", row_counts, "F", .hidden = 64, .features = 5120, Q4),
+    CHECK(L, "linear: deep q8 with a norm", row_counts, "", .hidden = 5120, .vocabulary = 67, Q8),
+    CHECK(L, "linear: deep bf16 with a norm", row_counts, "", .hidden = 5128, .vocabulary = 67),
+    CHECK(M, "linear: deep q4 g32", few_rows, "F", 64, 2080, LAYOUT(4, 32, F16)),
+    CHECK(L, "linear: deep q8 g16", few_rows, "F", 1024, 1280, LAYOUT(8, 16, F16)),
+    CHECK(L, "linear: deep e2m1", few_rows, "F", 1024, 1280, CODED(E2M1, 4, 16, F16)),
+    CHECK(L, "linear: deep iq4", few_rows, "F", 1024, 1280, CODED(IQ4, 4, 32, F16)),
+    CHECK(L, "linear: deep e4m3", few_rows, "F", 1024, 1280, CODED(E4M3, 8, 32, BF16)),
 
-    CHECK("attention 64, group 1", page_borders, "A", 64, ATTENTION(3, 3, 64, 32)),
-    CHECK("attention 64, group 3, bias", page_borders, "A", 64, ATTENTION(9, 3, 64, 32), .bias = true),
-    CHECK("attention 64, group 7, two linears", page_borders, "A", 64, ATTENTION(7, 1, 64, 32), .split = true),
-    CHECK("attention 64, group 16, gate, partial rope", page_borders, "A", 64, ATTENTION(16, 1, 64, 8, GATED)),
-    CHECK("attention 128, group 1, gate", page_borders, "A", 64, ATTENTION(2, 2, 128, 64, GATED)),
-    CHECK("attention 128, group 4, norms", page_borders, "A", 64, ATTENTION(8, 2, 128, 64, NORMS)),
-    CHECK("attention 128, group 8, partial rope", page_borders, "A", 64, ATTENTION(8, 1, 128, 16)),
-    CHECK("attention 256, group 1", page_borders, "A", 64, ATTENTION(1, 1, 256, 128)),
-    CHECK("attention 256, group 4, as Qwen3.5", page_borders, "A", 64, ATTENTION(8, 2, 256, 32, GATED, NORMS)),
-    CHECK("attention 256, group 6, as Qwen3.5", page_borders, "A", 64, ATTENTION(6, 1, 256, 32, GATED, NORMS)),
-    HOST_CHECK("attention 37, group 2", page_borders, "A", 50, ATTENTION(4, 2, 37, 11, GATED, NORMS)),
-    CHECK("attention into q8", page_borders, "A", Q8, ATTENTION(2, 1, 128, 16, GATED, NORMS)),
-    CHECK("attention past 4,200 positions", long_context, "A", 64, .vocabulary = 67, ATTENTION(1, 1, 64, 32)),
+    CHECK(M, "experts: 8 of 256", row_counts, "E", 64, 64, Q4, EXPERTS(256, 8, 64, .router = AFFINE(16, 0, BF16))),
+    CHECK(L, "experts: 10 of 512", many_rows, "E", 64, 64, Q4, EXPERTS(512, 10, 64, .router = AFFINE(8, 64, BF16))),
+    CHECK(L, "experts: 16 of 1,024", few_rows, "E", 64, 64, EXPERTS(MAX_EXPERTS, MAX_ACTIVE_EXPERTS, 64)),
+    CHECK(M, "experts: 1 of 3", row_counts, "E", 64, 64, Q4, EXPERTS(3, 1, 64)),
+    CHECK(M, "experts: 5 of 37, a wider shared one", row_counts, "E", 64, 192, Q4, EXPERTS(37, 5, 64)),
+    CHECK(S, "experts: ties", few_rows, "E", 64, 64, Q4, EXPERTS(8, 3, 128, ROUTING_TWINS)),
+    CHECK(M, "experts: hundreds of rows or none", many_rows, "E", 64, 64, Q4, EXPERTS(64, 2, 64, ROUTING_SKEWED)),
+    CHECK(L, "experts: hundreds of rows, all different", many_rows, "FDE", 64, RECURRENT, EXPERTS(4, 2, 128)),
+    CHECK(M, "experts: down in another layout", few_rows, "E", LAYOUT(4, 32, F16),
+          EXPERTS(8, 2, 64, .router = AFFINE(16, 0, F16), .down = AFFINE(8, 16, F16))),
+    CHECK(M, "experts: quantized while loading", few_rows, "E", Q4, .weights = WEIGHTS_STORED_AS_BF16,
+          EXPERTS(8, 2, 64)),
+    CHECK(M, "experts: between other blocks", ragged, "EDEAF", 64, 64, MIXERS, EXPERTS(3, 3, 64)),
+    CHECK(L, "experts: as wide as the 35B's", few_rows, "E", 2048, 512, Q4,
+          EXPERTS(9, 3, 512, .router = AFFINE(8, 64, BF16))),
+    CHECK(L, "experts: as wide as Flash-Next's", few_rows, "E", 2560, 640, Q4, .lanes = 4, .rank = 320,
+          EXPERTS(4, 2, 640)),
 
-    CHECK("deltanet, 1 value head a key head", chunk_sizes, "D", 64, DELTANET(2, 2, 128, 128, DECAY_MIXED)),
-    CHECK("deltanet, 2 value heads a key head", chunk_sizes, "D", 64, DELTANET(2, 4, 128, 128, DECAY_MIXED)),
-    CHECK("deltanet, 3 value heads a key head", chunk_sizes, "D", 64, DELTANET(2, 6, 128, 128, DECAY_MIXED)),
-    CHECK("deltanet, slow decay", chunk_sizes, "D", 64, DELTANET(1, 3, 128, 128, DECAY_SLOW)),
-    CHECK("deltanet, fast decay", chunk_sizes, "D", 64, DELTANET(1, 3, 128, 128, DECAY_FAST)),
-    CHECK("deltanet, two linears", chunk_sizes, "D", 64, DELTANET(1, 1, 128, 128, DECAY_MIXED), .split = true),
-    HOST_CHECK("deltanet, odd widths", chunk_sizes, "D", 50, DELTANET(2, 6, 21, 35, DECAY_MIXED)),
-    CHECK("deltanet into q8", chunk_sizes, "D", 64, Q8, DELTANET(1, 2, 128, 128, DECAY_MIXED)),
+    CHECK(S, "lanes: feed-forward", row_counts, "FF", 64, 64, .lanes = 4),
+    CHECK(M, "lanes: q4", row_counts, "FF", Q4, .lanes = 4, .tied = true),
+    CHECK(L, "lanes: q8, many rows", many_rows, "FF", 192, Q8, .lanes = 4, .rank = 320),
+    CHECK(L, "lanes: e2m1", row_counts, "FF", CODED(E2M1, 4, 16, F16), .lanes = 4, .rank = 80),
+    CHECK(M, "lanes: q4 with a rank of 24", few_rows, "FF", 64, 64, Q4, .lanes = 4, .rank = 24),
+    HOST_CHECK(M, "lanes: three, odd widths", few_rows, "NF", 37, 45, .lanes = 3, .rank = 11),
+    CHECK(M, "lanes: experts", row_counts, "FE", 64, 64, .lanes = 4, EXPERTS(8, 2, 64)),
+    CHECK(M, "lanes: deltanet", chunk_sizes, "FD", 64, 64, .lanes = 4, RECURRENT, .split = true),
+    CHECK(M, "lanes: attention", page_borders, "FA", 64, 64, .lanes = 4, ATTENTION(4, 2, 64, 8, GATED, NORMS)),
+    CHECK(S, "n-grams: chunk sizes", chunk_sizes, "N", 64, .lanes = 4),
+    CHECK(M, "n-grams: q4, two linears, after a block", few_rows, "FN", 192, Q4, .lanes = 4, .split = true),
+    CHECK(L, "n-grams: as wide as Flash-Next's", few_rows, "N", 2560, Q4, .lanes = 4),
 
-    CHECK("spans: ragged, two attention layers", ragged, "AA", 64, MIXERS),
-    CHECK("spans: ragged, two deltanet layers", ragged, "DD", 64, MIXERS),
-    CHECK("spans: ragged, hybrid", ragged, "DA", 64, MIXERS),
-    CHECK("spans: every draft count, attention", every_draft, "A", 64, MIXERS),
-    CHECK("spans: every draft count, deltanet", every_draft, "D", 64, MIXERS),
-    CHECK("spans: chained and queued", chained, "DA", 64, MIXERS),
-    CHECK("spans: saved and loaded, attention", moved, "AA", 64, MIXERS),
-    CHECK("spans: saved and loaded, deltanet", moved, "DD", 64, MIXERS),
+    CHECK(S, "attention 64, group 1", page_borders, "A", 64, ATTENTION(3, 3, 64, 32)),
+    CHECK(M, "attention 64, group 3, bias", page_borders, "A", 64, ATTENTION(9, 3, 64, 32), .bias = true),
+    CHECK(M, "attention 64, group 7, two linears", page_borders, "A", 64, ATTENTION(7, 1, 64, 32), .split = true),
+    CHECK(M, "attention 64, group 16, gate, partial rope", page_borders, "A", 64, ATTENTION(16, 1, 64, 8, GATED)),
+    CHECK(M, "attention 128, group 1, gate", page_borders, "A", 64, ATTENTION(2, 2, 128, 64, GATED)),
+    CHECK(M, "attention 128, group 4, norms", page_borders, "A", 64, ATTENTION(8, 2, 128, 64, NORMS)),
+    CHECK(L, "attention 128, group 8, partial rope", page_borders, "A", 64, ATTENTION(8, 1, 128, 16)),
+    CHECK(M, "attention 256, group 1", page_borders, "A", 64, ATTENTION(1, 1, 256, 128)),
+    CHECK(L, "attention 256, group 4, as Qwen3.5", page_borders, "A", 64, ATTENTION(8, 2, 256, 32, GATED, NORMS)),
+    CHECK(M, "attention 256, group 6, as Qwen3.5", page_borders, "A", 64, ATTENTION(6, 1, 256, 32, GATED, NORMS)),
+    CHECK(L, "attention 256, group 8, as the 35B", page_borders, "A", 64, ATTENTION(16, 2, 256, 32, GATED, NORMS)),
+    HOST_CHECK(S, "attention 37, group 2", page_borders, "A", 50, ATTENTION(4, 2, 37, 11, GATED, NORMS)),
+    CHECK(M, "attention into q8", page_borders, "A", Q8, ATTENTION(2, 1, 128, 16, GATED, NORMS)),
+    CHECK(M, "attention past 2,048 positions", past_2048, "A", 64, .vocabulary = 67, ATTENTION(1, 1, 64, 32)),
+    CHECK(L, "attention past 4,200 positions", long_context, "A", 64, .vocabulary = 67, ATTENTION(1, 1, 64, 32)),
 
-    CHECK("outliers in the stream", row_counts, "F", .outliers = OUTLIERS_STREAM),
-    CHECK("outliers in the stream, q4", row_counts, "F", Q4, .outliers = OUTLIERS_STREAM),
-    CHECK("outliers in features", row_counts, "F", .outliers = OUTLIERS_FEATURES),
-    CHECK("outliers in features, q4", row_counts, "F", Q4, .outliers = OUTLIERS_FEATURES),
-    CHECK("outliers in features, q8", row_counts, "F", Q8, .outliers = OUTLIERS_FEATURES),
-    CHECK("outliers in V", page_borders, "A", ATTENTION(2, 1, 128, 64), .outliers = OUTLIERS_V),
+    CHECK(S, "sparse 64, budget 3", page_borders, "A", 64, SPARSE(3)),
+    CHECK(M, "sparse 64, budget 1, two linears", page_borders, "A", 64, SPARSE(1), .split = true),
+    CHECK(M, "sparse 64, budget 16", page_borders, "A", 64, SPARSE(16)),
+    CHECK(L, "sparse 64, within the budget", page_borders, "A", 64, SPARSE(512)),
+    CHECK(L, "sparse 128, group 4, budget 8", chunk_sizes, "A", 64, ATTENTION(8, 2, 128, 32, GATED, NORMS),
+          INDEXER(4, 128, 8)),
+    CHECK(L, "sparse 256, group 12, as Flash-Next", page_borders, "A", 64, ATTENTION(24, 2, 256, 32, GATED, NORMS),
+          INDEXER(4, 128, 5)),
+    HOST_CHECK(M, "sparse 37, odd indexer", page_borders, "A", 50, ATTENTION(4, 2, 37, 5, GATED), INDEXER(3, 13, 2)),
+    CHECK(L, "sparse, ties at no score", page_borders, "A", 64, STORED, .bias = true, ATTENTION(2, 1, 64, 8),
+          INDEXER(4, 128, 28, true)),
+    CHECK(L, "sparse, budget 512, past 2,048 positions", past_2048, "A", 64, .vocabulary = 67, STORED, .bias = true,
+          ATTENTION(2, 1, 256, 32, GATED, NORMS), INDEXER(4, 128, 512, true)),
+    CHECK(L, "sparse, budget 4, past 4,200 positions", long_context, "A", 64, .vocabulary = 67, SPARSE(4)),
 
-    BITS("same bits: batched, q4", batched, one_by_one, STACK(Q4)),
-    BITS("same bits: drafts, q4", drafted, one_by_one, STACK(Q4)),
-    BITS("same bits: drafts, q8", drafted, one_by_one, STACK(LAYOUT(8, 32, F16))),
-    BITS("same bits: drafts, bf16", drafted, one_by_one, STACK(.tied = true)),
-    BITS("same bits: drafts, deep", drafted, one_by_one, .recipe = {"SF", 64, 5120, Q4}),
-    BITS("same bits: drafts, long context", long_drafted, long_one_by_one, .recipe = {"A", 64, MIXERS}),
-    BITS("same bits: chunks, q4", rechunked, one_by_one, STACK(Q4), .host_only = true),
-    BITS("same bits: chunks, bf16", rechunked, one_by_one, STACK(.tied = true), .host_only = true),
-    BITS("same bits: 2 threads", drafted, drafted, STACK(Q4), .threads = 2, .host_only = true),
-    BITS("same bits: 3 threads", drafted, drafted, STACK(.tied = true), .threads = 3, .host_only = true),
-    BITS("same bits: 5 threads", drafted, drafted, STACK(Q8), .threads = 5, .host_only = true),
+    CHECK(M, "deltanet, 1 value head a key head", chunk_sizes, "D", 64, DELTANET(2, 2, 128, 128, DECAY_MIXED)),
+    CHECK(L, "deltanet, 2 value heads a key head", chunk_sizes, "D", 64, DELTANET(2, 4, 128, 128, DECAY_MIXED)),
+    CHECK(L, "deltanet, 3 value heads a key head", chunk_sizes, "D", 64, DELTANET(2, 6, 128, 128, DECAY_MIXED)),
+    CHECK(M, "deltanet, heads cycle", few_rows, "D", 64, DELTANET(2, 6, 128, 128, DECAY_MIXED, .heads_cycle = true)),
+    CHECK(L, "deltanet, heads cycle, drafts", kept, "D", 64,
+          DELTANET(3, 6, 128, 128, DECAY_MIXED, .heads_cycle = true)),
+    CHECK(S, "deltanet, sigmoid gate", few_rows, "D", 64, DELTANET(1, 2, 128, 128, DECAY_MIXED, .sigmoid_gate = true)),
+    CHECK(M, "deltanet, slow decay", chunk_sizes, "D", 64, DELTANET(1, 3, 128, 128, DECAY_SLOW)),
+    CHECK(M, "deltanet, fast decay", chunk_sizes, "D", 64, DELTANET(1, 3, 128, 128, DECAY_FAST)),
+    CHECK(M, "deltanet, two linears", chunk_sizes, "D", 64, DELTANET(1, 1, 128, 128, DECAY_MIXED), .split = true),
+    HOST_CHECK(S, "deltanet, odd widths", chunk_sizes, "D", 50, DELTANET(2, 6, 21, 35, DECAY_MIXED)),
+    HOST_CHECK(S, "deltanet, odd widths, heads cycle", kept, "D", 50, DELTANET(2, 6, 21, 35, .heads_cycle = true)),
+    CHECK(M, "deltanet into q8", chunk_sizes, "D", 64, Q8, RECURRENT),
 
-    DRAWS("sampling, 1,031 tokens", many_draws, "", 64, .vocabulary = 1031, .padding = 57),
-    DRAWS("sampling, 1,031 tokens with ties", many_draws, "", 64, .vocabulary = 1031, .ties = true),
-    DRAWS("sampling, 248,077 tokens", few_draws, "", 64, .vocabulary = 248077, .padding = 243, Q4, .tied = true),
-    DRAWS("sampling, 50,021 tokens with ties", few_draws, "", 64, .vocabulary = 50021, Q4, .tied = true, .ties = true),
+    CHECK(M, "spans: ragged, two attention layers", ragged, "AA", 64, MIXERS),
+    CHECK(L, "spans: ragged, two deltanet layers", ragged, "DD", 64, MIXERS),
+    CHECK(S, "spans: ragged, hybrid", ragged, "DA", 64, MIXERS),
+    CHECK(M, "spans: ragged, n-grams", ragged, "N", 64, .lanes = 4),
+    CHECK(M, "spans: ragged, sparse", ragged, "A", 64, SPARSE(3)),
+    CHECK(M, "spans: draft counts, attention", draft_counts, "A", 64, MIXERS),
+    CHECK(M, "spans: draft counts, deltanet", draft_counts, "D", 64, MIXERS),
+    CHECK(M, "spans: draft counts, n-grams", draft_counts, "N", 64, .lanes = 4),
+    CHECK(L, "spans: draft counts, sparse", draft_counts, "A", 64, SPARSE(3)),
+    CHECK(S, "spans: chained and queued", chained, "DA", 64, MIXERS),
+    CHECK(M, "spans: chained and queued, n-grams", chained, "N", 64, .lanes = 4),
+    CHECK(L, "spans: ragged, all of Flash-Next", ragged, "NDEA", 64, 64, FLASH_MIXERS(100), EXPERTS(2, 2, 64)),
+
+    STATE_CHECKS(M, "attention", "AA", 64, MIXERS),
+    STATE_CHECKS(M, "deltanet", "DD", 64, DELTANET(1, 1, 128, 128, DECAY_MIXED)),
+    STATE_CHECKS(M, "sparse", "A", 64, SPARSE(3)),
+    STATE_CHECKS(M, "n-grams", "N", 64, .lanes = 4),
+    STATE_CHECKS(M, "drafter", "F", 64, 64, DRAFTER("AF"), FAINT),
+    STATE_CHECKS(S, "all together", "ND", 64, 64, .lanes = 4, DELTANET(1, 1, 128, 128, DECAY_MIXED), DRAFTER("A"),
+                 FAINT),
+
+    CHECK(S, "drafter: short rounds", short_rounds, "F", 64, 64, DRAFTER("AF")),
+    CHECK(M, "drafter: tied head, after deltanet", short_rounds, "FD", 64, 64, RECURRENT, DRAFTER("AF"), FAINT,
+          .tied = true),
+    CHECK(M, "drafter: after attention", short_rounds, "FA", 64, 64, DRAFTER("AF"), FAINT),
+    CHECK(M, "drafter: q4", short_rounds, "F", Q4, DRAFTER("AF"), FAINT),
+    CHECK(L, "drafter: q8, two linears", short_rounds, "F", Q8, DRAFTER("AF"), FAINT, .split = true),
+    CHECK(L, "drafter: e2m1, tied head", short_rounds, "F", CODED(E2M1, 4, 16, F16), DRAFTER("AF"), FAINT,
+          .tied = true),
+    CHECK(L, "drafter: heads of 256", page_borders, "F", 256, .drafter = "AF", FAINT,
+          ATTENTION(6, 1, 256, 32, GATED, NORMS)),
+    CHECK(M, "drafter: experts", short_rounds, "F", 64, 64, DRAFTER("AE"), FAINT, EXPERTS(4, 2, 64)),
+    CHECK(S, "drafter: lanes", short_rounds, "F", 64, 64, .lanes = 4, DRAFTER("AF")),
+    CHECK(M, "drafter: lanes, sparse", short_rounds, "N", 64, 64, .lanes = 4, DRAFTER("AF"), FAINT, INDEXER(4, 128, 1)),
+    CHECK(M, "drafter: ragged", ragged, "F", 64, 64, DRAFTER("AF"), FAINT),
+    CHECK(L, "drafter: ragged, n-grams and experts", ragged, "NE", 64, 64, .lanes = 4, DRAFTER("AE"), FAINT,
+          EXPERTS(2, 2, 64)),
+    CHECK(M, "drafter: page borders", page_borders, "F", 64, 64, DRAFTER("AF"), FAINT),
+    CHECK(L, "drafter: draft counts", draft_counts, "FD", 64, 64, RECURRENT, DRAFTER("AF"), FAINT),
+    CHECK(L, "drafter: many rows", many_rows, "F", 64, 64, DRAFTER("AF"), FAINT),
+    CHECK(L, "drafter: past 2,048 positions", past_2048, "F", 64, 64, DRAFTER("AF"), FAINT),
+    CHECK(M, "drafter: chained and queued", chained, "F", 64, 64, DRAFTER("AF"), FAINT),
+    DRAWS(M, "drafter: sampling and masks", many_draws, "", 64, .vocabulary = 1031, DRAFTER("A")),
+    DRAWS(L, "drafter: sampling and masks, n-grams", many_draws, "N", 64, .vocabulary = 1031, .lanes = 4, DRAFTER("A")),
+    DRAFTS(S, "drafter: draft_tokens, q4", "", 64, Q4, DRAFTER("A")),
+    DRAFTS(M, "drafter: draft_tokens, tied head", "", 64, DRAFTER("A"), .tied = true),
+
+    CHECK(M, "outliers in the stream", row_counts, "F", .outliers = OUTLIERS_STREAM),
+    CHECK(M, "outliers in the stream, q4", row_counts, "F", Q4, .outliers = OUTLIERS_STREAM),
+    CHECK(M, "outliers in features", row_counts, "F", .outliers = OUTLIERS_FEATURES),
+    CHECK(M, "outliers in features, q4", row_counts, "F", Q4, .outliers = OUTLIERS_FEATURES),
+    CHECK(M, "outliers in features, q8", row_counts, "F", Q8, .outliers = OUTLIERS_FEATURES),
+    CHECK(M, "outliers in V", page_borders, "A", ATTENTION(2, 1, 128, 64), .outliers = OUTLIERS_V),
+    CHECK(M, "experts: features past f16", few_rows, "E", Q4, .outliers = OUTLIERS_FEATURES, EXPERTS(4, 2, 128)),
+
+    BITS(L, "same bits: batched, q4", batched, one_by_one, STACK(Q4)),
+    BITS(M, "same bits: drafts, q4", drafted, one_by_one, STACK(Q4)),
+    BITS(L, "same bits: drafts, q8", drafted, one_by_one, STACK(LAYOUT(8, 32, F16))),
+    BITS(L, "same bits: drafts, e2m1", drafted, one_by_one, STACK(CODED(E2M1, 4, 16, F16))),
+    BITS(L, "same bits: drafts, bf16", drafted, one_by_one, STACK(.tied = true)),
+    BITS(L, "same bits: drafts, deep", drafted, one_by_one, .recipe = {"SF", 64, 5120, Q4}),
+    BITS(L, "same bits: drafts, long context", long_drafted, long_one_by_one, .recipe = {"A", 64, MIXERS}),
+    BITS(L, "same bits: drafts, long context, sparse", long_drafted, long_one_by_one, .recipe = {"A", 64, SPARSE(64)}),
+    BITS(L, "same bits: drafts, experts", drafted, one_by_one, MOE_STACK(Q4)),
+    BITS(L, "same bits: drafts, Flash-Next", drafted, one_by_one, FLASH_STACK(Q4)),
+    BITS(M, "same bits: drafts and moves, bf16", gambled, steady, STACK(.tied = true)),
+    BITS(M, "same bits: drafts and moves, experts", gambled, steady, MOE_STACK(Q8)),
+    BITS(S, "same bits: drafts and moves, Flash-Next", gambled, steady, FLASH_STACK(Q4)),
+    BITS(M, "same bits: chunks, Flash-Next", rechunked, one_by_one, FLASH_STACK(Q4), .host_only = true),
+    BITS(L, "same bits: chunks, q4", rechunked, one_by_one, STACK(Q4), .host_only = true),
+    BITS(L, "same bits: chunks, bf16", rechunked, one_by_one, STACK(.tied = true), .host_only = true),
+    BITS(L, "same bits: 2 threads", drafted, drafted, STACK(Q4), .threads = 2, .host_only = true),
+    BITS(M, "same bits: 3 threads", gambled, gambled, STACK(.tied = true), .threads = 3, .host_only = true),
+    BITS(M, "same bits: 5 threads", gambled, gambled, FLASH_STACK(Q8), .threads = 5, .host_only = true),
+
+    DRAWS(M, "sampling, 1,031 tokens", many_draws, "", 64, .vocabulary = 1031, .padding = 57),
+    DRAWS(M, "sampling, 1,031 tokens with ties", many_draws, "", 64, .vocabulary = 1031, .ties = true),
+    DRAWS(S, "sampling, 4,099 tokens", few_draws, "", 64, .vocabulary = 4099, .padding = 61, Q4, .tied = true),
+    DRAWS(L, "sampling, 248,077 tokens", few_draws, "", 64, .vocabulary = 248077, .padding = 243, Q4, .tied = true),
+    DRAWS(L, "sampling, 50,021 tokens with ties", few_draws, "", 64, .vocabulary = 50021, Q4, .tied = true,
+          .ties = true),
 };
 
 const int n_checks = COUNT(checks);

@@ -1,6 +1,7 @@
 /* The list of checks. */
 #pragma once
 
+#include "backend/check/check.h"
 #include "backend/check/recipe.h"
 #include "backend/check/workloads.h"
 
@@ -8,9 +9,11 @@ enum judge {
     AGAINST_REF, /* the logits are near those that ref gives for each text in one plain chunk */
     SAME_BITS,   /* they equal those of the baseline workload on one thread */
     SAME_DRAWS,  /* only the tokens are judged, which must not change when no logits are asked for */
+    SAME_DRAFTS, /* only the drafter's tokens are judged, which must be those of the baseline workload */
 };
 
 struct check {
+    enum check_size size;
     const char *name;
     const struct workload *workload;
     struct recipe recipe;

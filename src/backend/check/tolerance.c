@@ -30,48 +30,139 @@ static double int8(enum value_kind input, int group) {
     return rounding((input == VALUE_STREAM ? 3 : sqrt(group)) / 127);
 }
 
-static double linear(const struct program *p, const struct op *op, struct arithmetic a, double input) {
-    struct layout layout = op->linear.parts[0]->layout;
-    double variance = input + bf16(a.bf16_operands);
-    if (layout.group && a.int8_inputs) variance += int8(p->values[op->linear.in].kind, layout.group);
-    if (!layout_equal(layout, layout_default(16))) variance += bf16(a.bf16_operands); /* the weights */
-    if (op->linear.residual == NO_VALUE) variance += bf16(a.bf16_operands);           /* the projection */
-    return op->linear.swiglu ? 2 * variance : variance;                               /* two factors */
+/* The variance of each value so far, on the way through a program. */
+struct walk {
+    const struct program *program;
+    struct arithmetic arithmetic;
+    double *variance; /* by value */
+    double gains;     /* that of the last mix's */
+    double h;         /* that of the next join's */
+    int blocks;       /* in the stream */
+    double choice;    /* the largest of any score that chooses an expert or a block */
+};
+
+/* Of a product's sums, before they are stored. */
+static double product(const struct walk *w, const struct matrix *m, enum value_kind input, double variance) {
+    struct arithmetic a = w->arithmetic;
+    variance += bf16(a.bf16_operands) + f32();
+    if (m->layout.group && a.int8_inputs) variance += int8(input, m->layout.group);
+    return variance + bf16(a.bf16_operands && !layout_equal(m->layout, layout_default(16))); /* the weights */
+}
+
+static double projection(const struct walk *w, const struct matrix *m, enum value_kind input, double variance) {
+    return product(w, m, input, variance) + bf16(w->arithmetic.bf16_operands);
+}
+
+/* Blocks are of a size. */
+static double sum(struct walk *w, int residual, double block) {
+    w->blocks++;
+    return (block + (w->blocks - 1) * w->variance[residual]) / w->blocks;
+}
+
+/* A mix's result is a mean of normalized lanes, with no longer tails than the stream's. */
+static enum value_kind kind_of(const struct walk *w, int value) {
+    return w->program->ops[value].kind == OP_MIX ? VALUE_STREAM : w->program->values[value].kind;
+}
+
+static double linear(struct walk *w, const struct linear_op *op) {
+    enum value_kind kind = kind_of(w, op->in);
+    if (op->residual != NO_VALUE)
+        return sum(w, op->residual, product(w, op->parts[0], kind, w->variance[op->in]) + w->gains);
+    return projection(w, op->parts[0], kind, w->variance[op->in]) * (op->swiglu ? 2 : 1); /* two factors */
+}
+
+static double expert(const struct walk *w, struct expert e, double input) {
+    return projection(w, e.down, VALUE_FEATURE, 2 * projection(w, e.gate, VALUE_STREAM, input));
+}
+
+/* The router's logits are near 1, and an error in one is a relative error of its expert's weight. */
+static double experts(struct walk *w, const struct experts_op *op) {
+    double input = w->variance[op->in], logit = projection(w, op->router, VALUE_STREAM, input);
+    if (op->n_active < op->n_experts) w->choice = MAX(w->choice, logit);
+    return sum(w, op->residual, fmax(expert(w, *op->routed, input), expert(w, op->shared, input)) + logit + w->gains);
 }
 
 /* An error in q or k is multiplied by the size of the scores, and becomes a relative error of the weights. A head's
  * outputs all share it, so with few heads it averages out less. Then come v, the weights' rounding, and the gate. */
-static double attention(const struct attention_op *op, struct arithmetic a, double input) {
-    double q = input + bf16(a.bf16_operands), kv = input + bf16(a.bf16_kv);
+static double attention(struct walk *w, const struct attention_op *op) {
+    struct arithmetic a = w->arithmetic;
+    double input = w->variance[op->q.value], q = input + bf16(a.bf16_operands), kv = input + bf16(a.bf16_kv);
     double scores = SCORE_DEVIATION * SCORE_DEVIATION * (q + kv);
-    return scores * (1 + 1.0 / op->heads) + kv + bf16(a.bf16_operands) + input;
+    if (op->indexer.heads) w->choice = MAX(w->choice, q + kv + bf16(a.bf16_kv)); /* blocks' keys may be stored too */
+    return scores * (1 + 1.0 / op->heads) + kv + bf16(a.bf16_operands) + input + f32();
 }
 
 /* Six factors: q, v, z, the two gates together, and k twice. The chunked form rounds as many operands. */
-static double deltanet(struct arithmetic a, double input) {
-    return 6 * (input + bf16(a.bf16_operands));
+static double deltanet(const struct walk *w, const struct deltanet_op *op) {
+    return 6 * (w->variance[op->qkv.value] + bf16(w->arithmetic.bf16_operands)) + f32();
 }
 
-double tolerance_of(const struct program *p, struct arithmetic arithmetic) {
-    double *variance = allocate(p->n_ops, sizeof *variance);
-    for (int i = 0, blocks = 0; i < p->n_ops; i++) {
-        const struct op *op = &p->ops[i];
-        switch (op->kind) {
-        case OP_EMBED: break;
-        case OP_LINEAR: variance[i] = linear(p, op, arithmetic, variance[op->linear.in]) + f32(); break;
-        case OP_ATTENTION:
-            variance[i] = attention(&op->attention, arithmetic, variance[op->attention.q.value]) + f32();
-            break;
-        case OP_DELTANET: variance[i] = deltanet(arithmetic, variance[op->deltanet.qkv.value]) + f32(); break;
-        case OP_SELECT: variance[i] = variance[op->select.in]; break;
-        case OP_SAMPLE: variance[i] = variance[op->sample.logits]; break;
-        default: assert(false);
-        }
-        if (op->kind != OP_LINEAR || op->linear.residual == NO_VALUE) continue;
-        variance[i] = (variance[i] + blocks * variance[op->linear.residual]) / (blocks + 1); /* blocks are of a size */
-        blocks++;
+/* A sigmoid's slope is at most 1/4, and its rms at least 1/2. */
+static double gate(double logit) {
+    return GATE_DEVIATION * GATE_DEVIATION * logit / 4;
+}
+
+/* silu is like a product of two factors. The lanes' gates average out. */
+static double mix(struct walk *w, const struct mix_op *op) {
+    double input = w->variance[op->in], low = projection(w, op->down, VALUE_STREAM, input);
+    w->gains = gate(low);
+    return input + bf16(w->arithmetic.bf16_operands) +
+           gate(projection(w, op->up, VALUE_FEATURE, 2 * low)) / w->program->lanes;
+}
+
+/* The square root is infinitely steep at 0, where it turns an error e in the agreement into one of sqrt(2 e). In the
+ * worst row one lane is there, and the sigmoid halves it. The value then passes through Y's rounding and silu. */
+static double recall(struct walk *w, const struct recall_op *op) {
+    double value = w->variance[op->value.value], agreement = w->variance[op->key.value] + w->variance[op->residual];
+    double steep = 2 * sqrt(agreement) / pow(2.0 * w->program->lanes, 2);
+    return sum(w, op->residual, steep + agreement + 2 * (value + bf16(w->arithmetic.bf16_operands)));
+}
+
+static double mean_square(const float *x, int n) {
+    double total = 0;
+    for (int i = 0; i < n; i++) total += (double)x[i] * x[i];
+    return total / n;
+}
+
+/* The embedding is exact, so the error is h's, by its share. The result is the first block of a new stream. */
+static double join(struct walk *w, const struct join_op *op) {
+    double h = mean_square(op->hidden_norm, op->fc->rows), embedding = mean_square(op->embedding_norm, op->fc->rows);
+    double variance = (w->h + bf16(w->arithmetic.bf16_operands)) * h / (h + embedding);
+    w->blocks = 1;
+    return projection(w, op->fc, VALUE_STREAM, variance);
+}
+
+static double variance_of(struct walk *w, const struct op *op) {
+    switch (op->kind) {
+    case OP_EMBED:
+    case OP_NGRAM: break;
+    case OP_LINEAR: return linear(w, &op->linear);
+    case OP_EXPERTS: return experts(w, &op->experts);
+    case OP_ATTENTION: return attention(w, &op->attention);
+    case OP_DELTANET: return deltanet(w, &op->deltanet);
+    case OP_MIX: return mix(w, &op->mix);
+    case OP_RECALL: return recall(w, &op->recall);
+    case OP_JOIN: return join(w, &op->join);
+    case OP_SELECT: return w->variance[op->select.in];
+    case OP_SAMPLE: return w->variance[op->sample.logits];
     }
-    double tolerance = DEVIATIONS * sqrt(variance[p->n_ops - 1]);
-    free(variance);
-    return tolerance;
+    return 0;
+}
+
+/* Returns the variance of the logits. */
+static double walk(struct walk *w, int first, int end) {
+    const struct op *ops = w->program->ops;
+    for (int i = first; i < end; i++) {
+        w->variance[i] = variance_of(w, &ops[i]);
+        if (ops[i].kind == OP_SELECT) w->h = MAX(w->h, w->variance[i]); /* KV holds the trunk's h, and the drafter's */
+    }
+    return w->variance[end - 1];
+}
+
+struct tolerance tolerance_of(const struct program *p, struct arithmetic arithmetic, int draft_step) {
+    struct walk w = {p, arithmetic, allocate(p->n_ops, sizeof *w.variance), .gains = 0};
+    double logits = walk(&w, 0, p->n_trunk);
+    for (int step = 0; step < draft_step; step++) logits = walk(&w, p->n_trunk, p->n_ops);
+    free(w.variance);
+    return (struct tolerance){DEVIATIONS * sqrt(logits), DEVIATIONS * sqrt(2 * w.choice)}; /* two scores both move */
 }

@@ -10,5 +10,10 @@ struct arithmetic {
     bool bf16_operands; /* of every product, mixers' included, and projections */
 };
 
-/* For the relative error of any one logit, in a program made by recipe_build(). */
-double tolerance_of(const struct program *p, struct arithmetic arithmetic);
+struct tolerance {
+    double logits; /* the relative error of any one */
+    double margin; /* a choice that ref made by less (ref_margins) may fall the other way */
+};
+
+/* For a program made by recipe_build(): its trunk if `draft_step` is 0, or else that step of its drafter, from 1. */
+struct tolerance tolerance_of(const struct program *p, struct arithmetic arithmetic, int draft_step);

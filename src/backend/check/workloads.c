@@ -1,18 +1,16 @@
 #include "backend/check/workloads.h"
 
-enum { MAX_VERIFY = 1 + BACKEND_MAX_DRAFT };
-
-static void prompt_step(struct driver *d, int sequence, int n_rows) {
+void prompt_step(struct driver *d, int sequence, int n_rows) {
     drive_prompt(d, sequence, n_rows, n_rows);
     drive_step(d);
 }
 
-static void verify_step(struct driver *d, int sequence, int n_draft, int n_accepted) {
+void verify_step(struct driver *d, int sequence, int n_draft, int n_accepted) {
     drive_verify(d, sequence, n_draft, n_accepted);
     drive_step(d);
 }
 
-static void verify_at_random(struct driver *d, int sequence, int max_draft) {
+void verify_at_random(struct driver *d, int sequence, int max_draft) {
     int n_draft = drive_random(d, max_draft + 1);
     drive_verify(d, sequence, n_draft, drive_random(d, n_draft + 1));
 }
@@ -28,6 +26,32 @@ static void run_row_counts(struct driver *d) {
 }
 
 const struct workload row_counts = {run_row_counts, 40, {.slots = 40, .context = 140, .rows = 131, .out_rows = 131}, 0};
+
+/* The kinds of pass that a GPU has, with as little work as can reach them: for wide programs. */
+static void run_few_rows(struct driver *d) {
+    prompt_step(d, 0, 105);
+    static const int drafts[] = {0, 1, 7, 12, 32};
+    for (int i = 0; i < COUNT(drafts); i++) verify_step(d, 0, drafts[i], drafts[i]);
+}
+
+const struct workload few_rows = {
+    run_few_rows, 1, {.slots = 1, .context = 162, .rows = 105, .out_rows = 105, .draft = 32}, 0};
+
+/* More generated rows than one pass holds, alone and beside prompts; then a prompt that gives an expert hundreds. */
+static void run_many_rows(struct driver *d) {
+    for (int sequence = 0; sequence < 64; sequence++) drive_verify(d, sequence, 0, 0);
+    drive_step(d);
+    verify_step(d, 0, BACKEND_MAX_DRAFT, BACKEND_MAX_DRAFT);
+    for (int sequence = 1; sequence < 4; sequence++) drive_verify(d, sequence, 15 * sequence, 15 * sequence);
+    drive_prompt(d, 4, 130, 130);
+    drive_verify(d, 5, 0, 0);
+    drive_prompt(d, 6, 67, 1);
+    drive_step(d);
+    prompt_step(d, 7, 777);
+}
+
+const struct workload many_rows = {
+    run_many_rows, 64, {.slots = 64, .context = 778, .rows = 777, .out_rows = 777, .draft = BACKEND_MAX_DRAFT}, 0};
 
 /* For attention. Sequence 0 crosses borders in chunks and leaves its pages dirty. In them 1 decodes over a border
  * while 2 drafts over it, falls back behind it and crosses again. */
@@ -61,7 +85,26 @@ static void run_long_context(struct driver *d) {
 }
 
 const struct workload long_context = {
-    run_long_context, 1, {.slots = 1, .context = 4224, .rows = 499, .out_rows = 499, .draft = BACKEND_MAX_DRAFT}, 0};
+    run_long_context, 1, {.slots = 1, .context = 4250, .rows = 499, .out_rows = 499, .draft = BACKEND_MAX_DRAFT}, 0};
+
+/* For Flash-Next's own budget, which holds all of the first 2,051 positions. Sequence 0 passes that point in drafts,
+ * falls back and passes it row by row, beside a short one. Then come a prompt and long drafts well beyond it. */
+static void run_past_2048(struct driver *d) {
+    for (int i = 0; i < 4; i++) prompt_step(d, 0, 511);
+    drive_prompt(d, 1, 9, 9);
+    drive_verify(d, 0, 15, 3);
+    for (int step = 0; step < 9; step++) {
+        drive_step(d);
+        for (int sequence = 0; sequence < 2; sequence++) drive_verify(d, sequence, 0, 0);
+    }
+    drive_step(d);
+    prompt_step(d, 0, 397);
+    verify_step(d, 0, BACKEND_MAX_DRAFT, 41);
+    for (int step = 0; step < 5; step++) verify_step(d, 0, step, step);
+}
+
+const struct workload past_2048 = {
+    run_past_2048, 2, {.slots = 2, .context = 2520, .rows = 511, .out_rows = 511, .draft = BACKEND_MAX_DRAFT}, 0};
 
 /* For deltanet: chunks shorter than the convolution and around a block of 64, then the slot again from position 0. */
 static void run_chunk_sizes(struct driver *d) {
@@ -108,18 +151,39 @@ static void run_ragged(struct driver *d) {
 
 const struct workload ragged = {run_ragged, 7, {.slots = 5, .context = 400, .rows = 95, .out_rows = 95, .draft = 7}, 0};
 
-/* Every number of drafts, with none, all and some of them accepted. */
-static void run_every_draft(struct driver *d) {
-    for (int n_draft = BACKEND_MAX_DRAFT; n_draft >= 0; n_draft--) {
-        drive_verify(d, 0, n_draft, drive_random(d, n_draft + 1));
-        if (n_draft % 5 == 1) drive_verify(d, 1, n_draft, n_draft % 2 ? n_draft : 0);
+/* Numbers of drafts on either side of the sizes of tiles, with none, all and some of them accepted. */
+static void run_draft_counts(struct driver *d) {
+    static const int counts[] = {BACKEND_MAX_DRAFT, 62, 48, 33, 32, 31, 24, 16, 15, 11, 8, 7, 6, 5, 4, 3, 2, 1, 0};
+    for (int i = 0; i < COUNT(counts); i++) {
+        drive_verify(d, 0, counts[i], drive_random(d, counts[i] + 1));
+        if (i % 3 == 0) drive_verify(d, 1, counts[i], i % 2 ? 0 : counts[i]);
         drive_step(d);
     }
     verify_step(d, 1, 0, 0);
 }
 
-const struct workload every_draft = {
-    run_every_draft, 2, {.slots = 2, .context = 530, .rows = 64, .out_rows = 64, .draft = BACKEND_MAX_DRAFT}, 0};
+const struct workload draft_counts = {
+    run_draft_counts, 2, {.slots = 2, .context = 400, .rows = 128, .out_rows = 128, .draft = BACKEND_MAX_DRAFT}, 0};
+
+/* For a drafter whose errors grow with each step. Its KV must catch up after everything: a prompt that samples nothing,
+ * one that does, a decode, and drafts of either origin. One sequence drafts from its very first row. */
+static void run_short_rounds(struct driver *d) {
+    drive_prompt(d, 0, 41, 0);
+    drive_step(d);
+    drive_prompt(d, 0, 16, 1);
+    drive_prompt(d, 1, 1, 1);
+    for (int step = 0; step < 16; step++) {
+        drive_verify(d, 2, 2, step % 3);
+        drive_step(d);
+        for (int sequence = 0; sequence < 2; sequence++) {
+            if (step % 5 == 3 + sequence) drive_prompt(d, sequence, 2, sequence);
+            else verify_at_random(d, sequence, 2);
+        }
+    }
+}
+
+const struct workload short_rounds = {
+    run_short_rounds, 3, {.slots = 3, .context = 110, .rows = 41, .out_rows = 9, .draft = 2}, 0};
 
 /* The queue stays full while sequences go on from tokens that the host has not seen: after a prompt, a decode, a
  * verify, and a step that they sat out. */
@@ -139,88 +203,3 @@ static void run_chained(struct driver *d) {
 }
 
 const struct workload chained = {run_chained, 3, {.slots = 3, .context = 72, .rows = 62, .out_rows = 6, .draft = 3}, 0};
-
-/* Each move lands in the slot and pages that the other sequence has just left, mostly with drafts pending. */
-static void run_moved(struct driver *d) {
-    drive_prompt(d, 0, 121, 1);
-    drive_prompt(d, 1, 2, 1);
-    for (int step = 0; step < 10; step++) {
-        drive_step(d);
-        for (int sequence = 0; sequence < 2; sequence++) drive_move(d, sequence);
-        for (int sequence = 0; sequence < 2; sequence++) {
-            if (step % 4 == 3) drive_prompt(d, sequence, 5, 5);
-            else verify_at_random(d, sequence, 6);
-        }
-    }
-}
-
-const struct workload moved = {run_moved, 2, {.slots = 3, .context = 192, .rows = 123, .out_rows = 14, .draft = 6}, 0};
-
-/* Sequences that take a prompt in chunks of CHUNK, and then generate REPLY rows. */
-enum { CHUNK = 150, REPLY = 24 };
-
-struct prompts {
-    int n;
-    int lengths[10];
-};
-
-static const struct prompts short_prompts = {10, {1, 5, 61, 120, 250, 2, 3, 9, 17, 1}};
-static const struct prompts long_prompts = {3, {2040, 7, 500}};
-
-/* Adds the sequence's next span, if it has one. */
-static bool advance(struct driver *d, int sequence, int prompt, int max_draft) {
-    int pos = drive_position(d, sequence), chunk = MIN(CHUNK, prompt - pos);
-    if (pos >= prompt + REPLY) return false;
-    if (pos < prompt) drive_prompt(d, sequence, chunk, pos + chunk == prompt);
-    else verify_at_random(d, sequence, max_draft);
-    return true;
-}
-
-static void run_apart(struct driver *d, const struct prompts *prompts) {
-    for (int i = 0; i < prompts->n; i++)
-        while (advance(d, i, prompts->lengths[i], 0)) drive_step(d);
-}
-
-static void run_together(struct driver *d, const struct prompts *prompts, bool drafts) {
-    for (int step = 0, running = 1; running; step++) {
-        int max_draft = !drafts ? 0 : step % 4 == 2 ? BACKEND_MAX_DRAFT : 3;
-        running = 0;
-        for (int i = 0; i < prompts->n; i++) running += advance(d, i, prompts->lengths[i], max_draft);
-        drive_step(d);
-    }
-}
-
-static void run_one_by_one(struct driver *d) {
-    run_apart(d, &short_prompts);
-}
-
-static void run_batched(struct driver *d) {
-    run_together(d, &short_prompts, false);
-}
-
-static void run_drafted(struct driver *d) {
-    run_together(d, &short_prompts, true);
-}
-
-/* Prompt and reply alike, cut anywhere. */
-static void run_rechunked(struct driver *d) {
-    for (int i = 0; i < short_prompts.n; i++)
-        while (drive_position(d, i) < short_prompts.lengths[i] + REPLY)
-            prompt_step(d, i, 1 + drive_random(d, MAX_VERIFY));
-}
-
-static void run_long_one_by_one(struct driver *d) {
-    run_apart(d, &long_prompts);
-}
-
-static void run_long_drafted(struct driver *d) {
-    run_together(d, &long_prompts, true);
-}
-
-#define REPLIES(run, n, longest)                                                                                       \
-    { run, n, {n, (longest) + REPLY + MAX_VERIFY, 0, (n)*CHUNK, (n)*MAX_VERIFY, BACKEND_MAX_DRAFT}, 0 }
-
-const struct workload one_by_one = REPLIES(run_one_by_one, 10, 250), batched = REPLIES(run_batched, 10, 250),
-                      drafted = REPLIES(run_drafted, 10, 250), rechunked = REPLIES(run_rechunked, 10, 250),
-                      long_one_by_one = REPLIES(run_long_one_by_one, 3, 2040),
-                      long_drafted = REPLIES(run_long_drafted, 3, 2040);

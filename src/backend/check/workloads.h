@@ -1,12 +1,25 @@
-/* The patterns of spans that the checks run. workloads.c says what each is after. */
+/* The patterns of spans that the checks run. Each file says what each is after. */
 #pragma once
 
 #include "backend/check/driver.h"
 
-extern const struct workload row_counts, page_borders, long_context, chunk_sizes, ragged, every_draft, chained, moved;
+extern const struct workload row_counts, few_rows, many_rows, page_borders, long_context, past_2048, chunk_sizes;
+extern const struct workload ragged, draft_counts, short_rounds, chained;
 
-/* The same sequences in different ways: these must give the same bits. */
+/* From snapshots.c. */
+extern const struct workload moved, reopened, marked, long_marked, kept;
+
+/* The same sequences in different ways: these must give the same bits. From replies.c. */
 extern const struct workload one_by_one, batched, drafted, rechunked;
 extern const struct workload long_one_by_one, long_drafted;
+extern const struct workload steady, gambled;
 
-extern const struct workload many_draws, few_draws;
+/* From draws.c. The last two need NARROW_TOKENS + 1000 tokens, and must draft the same ones. */
+enum { NARROW_TOKENS = 2048 };
+extern const struct workload many_draws, few_draws, narrow_drafts, banned_drafts;
+
+/* A span in a batch of its own, with every row sampled. */
+void prompt_step(struct driver *d, int sequence, int n_rows);
+void verify_step(struct driver *d, int sequence, int n_draft, int n_accepted);
+
+void verify_at_random(struct driver *d, int sequence, int max_draft); /* only adds the span */

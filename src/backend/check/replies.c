@@ -1,0 +1,87 @@
+/* Workloads that must agree to the bit: the same sequences, in other spans and batches. */
+#include "backend/check/workloads.h"
+
+enum { MAX_VERIFY = 1 + BACKEND_MAX_DRAFT };
+
+/* Sequences that take a prompt in chunks of CHUNK, and then generate REPLY rows. */
+enum { CHUNK = 150, REPLY = 24 };
+
+struct prompts {
+    int n;
+    int lengths[10];
+};
+
+static const struct prompts short_prompts = {10, {1, 5, 61, 120, 250, 2, 3, 9, 17, 1}};
+static const struct prompts long_prompts = {3, {2040, 7, 500}};
+static const struct prompts few_prompts = {3, {55, 1, 18}};
+
+/* Adds the sequence's next span, if it has one. */
+static bool advance(struct driver *d, int sequence, int prompt, int max_draft) {
+    int pos = drive_position(d, sequence), chunk = MIN(CHUNK, prompt - pos);
+    if (pos >= prompt + REPLY) return false;
+    if (pos < prompt) drive_prompt(d, sequence, chunk, pos + chunk == prompt);
+    else verify_at_random(d, sequence, max_draft);
+    return true;
+}
+
+static void run_apart(struct driver *d, const struct prompts *prompts) {
+    for (int i = 0; i < prompts->n; i++)
+        while (advance(d, i, prompts->lengths[i], 0)) drive_step(d);
+}
+
+static void run_together(struct driver *d, const struct prompts *prompts, bool drafts) {
+    for (int step = 0, running = 1; running; step++) {
+        int max_draft = !drafts ? 0 : step % 4 == 2 ? BACKEND_MAX_DRAFT : 3;
+        running = 0;
+        for (int i = 0; i < prompts->n; i++) running += advance(d, i, prompts->lengths[i], max_draft);
+        drive_step(d);
+    }
+}
+
+static void run_one_by_one(struct driver *d) {
+    run_apart(d, &short_prompts);
+}
+
+static void run_batched(struct driver *d) {
+    run_together(d, &short_prompts, false);
+}
+
+static void run_drafted(struct driver *d) {
+    run_together(d, &short_prompts, true);
+}
+
+/* Prompt and reply alike, cut anywhere. */
+static void run_rechunked(struct driver *d) {
+    for (int i = 0; i < short_prompts.n; i++)
+        while (drive_position(d, i) < short_prompts.lengths[i] + REPLY) prompt_step(d, i, 1 + drive_random(d, 32));
+}
+
+static void run_long_one_by_one(struct driver *d) {
+    run_apart(d, &long_prompts);
+}
+
+static void run_long_drafted(struct driver *d) {
+    run_together(d, &long_prompts, true);
+}
+
+static void run_steady(struct driver *d) {
+    run_apart(d, &few_prompts);
+}
+
+static void run_gambled(struct driver *d) {
+    for (int running = 1; running;) {
+        running = 0;
+        for (int i = 0; i < few_prompts.n; i++) running += advance(d, i, few_prompts.lengths[i], 5);
+        drive_step(d);
+        drive_move(d, drive_random(d, few_prompts.n));
+    }
+}
+
+#define REPLIES(run, n, longest)                                                                                       \
+    { run, n, {(n) + 1, (longest) + REPLY + MAX_VERIFY, 0, (n)*CHUNK, (n)*MAX_VERIFY, BACKEND_MAX_DRAFT, 2}, 0 }
+
+const struct workload one_by_one = REPLIES(run_one_by_one, 10, 250), batched = REPLIES(run_batched, 10, 250),
+                      drafted = REPLIES(run_drafted, 10, 250), rechunked = REPLIES(run_rechunked, 10, 250),
+                      long_one_by_one = REPLIES(run_long_one_by_one, 3, 2040),
+                      long_drafted = REPLIES(run_long_drafted, 3, 2040), steady = REPLIES(run_steady, 3, 55),
+                      gambled = REPLIES(run_gambled, 3, 55);

@@ -1,0 +1,91 @@
+/* What the driver does with a batch that has come back. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/check/seats.h"
+#include "backend/ref/ref.h"
+
+static void wrong_token(struct driver *d, const struct flight *f, const char *kind, int row, int got, int wanted,
+                        const char *but) {
+    if (got == wanted || d->trace->wrong_tokens++) return;
+    error_set(&d->trace->first_wrong, "sequence %d (a span of %d rows from %d): %s %d is token %d, but %s %d",
+              f->sequence, f->span.n_rows, f->span.pos, kind, row, got, but, wanted);
+}
+
+/* The drafts become the span's tokens, and those that are accepted the sequence's text. */
+static void take_drafts(struct driver *d, struct flight *f, int draft_tokens) {
+    const struct span *s = &f->span;
+    int n = d->trace->n_tokens, n_allowed = draft_tokens ? draft_tokens : n;
+    for (int i = 0; i < s->n_draft; i++) {
+        int token = s->drafted[i], pos = s->pos + i;
+        if (token < 0 || token >= n_allowed) {
+            d->ok = fail(d->err, "sequence %d, position %d: the draft is %d, not a token below %d", f->sequence, pos,
+                         token, n_allowed);
+            return;
+        }
+        f->tokens[pos + 1] = token;
+        if (pos + 1 < f->kept_end) text_of(d->trace, f->sequence)[pos + 1] = token;
+        if (f->early_drafts) wrong_token(d, f, "draft", i, token, f->early_drafts[i], "fill_masks saw");
+        if (!s->draft_logits) continue;
+        int wanted = ref_sample(s->draft_logits + (size_t)i * n, n, &f->sampling, NULL, f->tokens, pos);
+        wrong_token(d, f, "draft", i, token, wanted, "its logits give");
+    }
+}
+
+static void check_token(struct driver *d, const struct flight *f, int row) {
+    const struct span *s = &f->span;
+    const uint32_t *mask = f->masks ? f->masks + row * mask_words(d) : NULL;
+    int n = d->trace->n_tokens;
+    int wanted = ref_sample(s->logits + (size_t)row * n, n, &f->sampling, mask, f->tokens, first_out(s) + row);
+    wrong_token(d, f, "sample", row, s->sampled[row], wanted, "its logits give");
+}
+
+/* Row `row` of `tokens` and `logits`, which ref's margin number `margin` goes with. */
+static struct trace_draw draw_of(const struct driver *d, const int *tokens, const float *logits, int row, int margin) {
+    struct trace_draw draw = {tokens[row], NULL, d->run->replay ? ref_margins(d->seats.backend)[margin] : INFINITY};
+    size_t n = (size_t)d->trace->n_tokens;
+    if (logits) draw.logits = memcpy(allocate(n, sizeof *logits), logits + row * n, n * sizeof *logits);
+    return draw;
+}
+
+static void record(struct driver *d, const struct flight *f, int row, int batch_rows) {
+    const struct span *s = &f->span;
+    struct trace_row *kept = &d->trace->rows[f->sequence * d->trace->context + first_out(s) + row];
+    int n = 1 + (s->drafted && row == 0 ? s->n_draft : 0);
+    struct span counts = {.pos = s->pos, .n_rows = s->n_rows, .n_draft = s->n_draft};
+    *kept = (struct trace_row){allocate(n, sizeof *kept->draws), n, f->sampling.seed, counts, batch_rows};
+    kept->draws[0] = draw_of(d, s->sampled, s->logits, row, s->n_rows - s->n_out + row);
+    for (int i = 0; i < n - 1; i++) kept->draws[1 + i] = draw_of(d, s->drafted, s->draft_logits, i, s->n_rows + i);
+}
+
+void results_take(struct driver *d) {
+    struct queued *batch = &d->queue[d->waited++ % COUNT(d->queue)];
+    d->ok = d->ok && d->seats.backend->calls->wait(d->seats.backend, d->err);
+    for (struct flight *f = batch->flights; f < batch->flights + batch->n; f++) {
+        if (f->span.drafted) d->sequences[f->sequence].awaits_drafts = false;
+        if (d->ok && f->span.drafted) take_drafts(d, f, batch->draft_tokens);
+        for (int row = 0; d->ok && row < f->span.n_out; row++) {
+            if (f->span.logits && !d->run->replay) check_token(d, f, row);
+            if (first_out(&f->span) + row < f->kept_end) record(d, f, row, batch->rows);
+        }
+        free(f->tokens);
+        free(f->early_drafts);
+        free(f->masks);
+        free(f->span.sampled);
+        free(f->span.logits);
+        free(f->span.drafted);
+        free(f->span.draft_logits);
+    }
+    batch->n = batch->rows = 0;
+}
+
+void trace_free(struct trace *trace) {
+    for (int i = 0; i < trace->sequences * trace->context; i++) {
+        for (int j = 0; j < trace->rows[i].n_draws; j++) free(trace->rows[i].draws[j].logits);
+        free(trace->rows[i].draws);
+    }
+    free(trace->rows);
+    free(trace->text);
+    free(trace->lengths);
+    *trace = (struct trace){0};
+}

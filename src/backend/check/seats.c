@@ -1,0 +1,153 @@
+#include "backend/check/seats.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { RESERVE_STEP = 3 };
+
+void *poisoned(size_t count, size_t size) {
+    return memset(allocate(count, size), 0xff, count * size);
+}
+
+/* With room for `room`, and holding the first `n`. */
+static struct pool pool_of(int room, int n) {
+    struct pool pool = {allocate(room, sizeof *pool.free), n};
+    for (int i = 0; i < n; i++) pool.free[i] = i;
+    return pool;
+}
+
+int pool_take(struct driver *d, struct pool *pool) {
+    assert(pool->n > 0);
+    int at = drive_random(d, pool->n), taken = pool->free[at];
+    pool->free[at] = pool->free[--pool->n];
+    return taken;
+}
+
+static void pool_give(struct pool *pool, int item) {
+    pool->free[pool->n++] = item;
+}
+
+void seats_open(struct driver *d, struct limits limits) {
+    limits.pages = limits.slots * DIV_UP(limits.context, PAGE_TOKENS) + RESERVE_STEP;
+    struct backend *b = d->ok ? backend_open(d->run->device, d->run->threads, d->err) : NULL;
+    d->seats = (struct seats){b,
+                              limits,
+                              .slots = pool_of(limits.slots, limits.slots),
+                              .pages = pool_of(limits.pages, 0),
+                              .snapshots = pool_of(limits.snapshots, limits.snapshots),
+                              .holders = allocate(limits.pages, sizeof(int))};
+    d->ok = b != NULL;
+    if (b) d->seats.size = b->calls->footprint(b, d->run->program, &limits);
+    if (!d->seats.size.state != !d->seats.size.snapshot && limits.snapshots)
+        d->ok = fail(d->err, "the footprint has state but no snapshot, or the reverse");
+    CALL(d, compile, d->run->program, &limits);
+}
+
+void seats_close(struct driver *d) {
+    backend_close(d->seats.backend);
+    free(d->seats.slots.free);
+    free(d->seats.pages.free);
+    free(d->seats.snapshots.free);
+    free(d->seats.holders);
+}
+
+static int take_page(struct driver *d) {
+    struct seats *s = &d->seats;
+    if (!s->pages.n) {
+        for (int i = 0; i < RESERVE_STEP; i++) pool_give(&s->pages, s->reserved++);
+        CALL(d, reserve, s->reserved);
+    }
+    int page = pool_take(d, &s->pages);
+    s->holders[page] = 1;
+    return page;
+}
+
+void seats_take(struct driver *d, struct sequence *seq, int end) {
+    if (seq->slot < 0) seq->slot = pool_take(d, &d->seats.slots);
+    while (seq->n_pages < DIV_UP(end, PAGE_TOKENS)) seq->pages[seq->n_pages++] = take_page(d);
+}
+
+static void release(struct driver *d, int slot, const int *pages, int n_pages) {
+    for (int i = 0; i < n_pages; i++)
+        if (!--d->seats.holders[pages[i]]) pool_give(&d->seats.pages, pages[i]);
+    pool_give(&d->seats.slots, slot);
+}
+
+void drive_end(struct driver *d, int sequence) {
+    struct sequence *seq = &d->sequences[sequence];
+    release(d, seq->slot, seq->pages, seq->n_pages);
+    seq->slot = -1;
+    seq->n_pages = 0;
+}
+
+struct bookmark drive_keep(struct driver *d, int sequence, int pos) {
+    int snapshot = pool_take(d, &d->seats.snapshots);
+    if (d->seats.size.snapshot) CALL(d, keep, d->sequences[sequence].slot, pos, snapshot);
+    return (struct bookmark){sequence, pos, snapshot};
+}
+
+void drive_fork(struct driver *d, struct bookmark from, int sequence) {
+    const struct sequence *old = &d->sequences[from.sequence];
+    struct sequence *seq = &d->sequences[sequence];
+    int *text = memcpy(text_of(d->trace, sequence), text_of(d->trace, from.sequence), from.pos * sizeof *text);
+    int whole = from.pos / PAGE_TOKENS;
+    for (; seq->n_pages < whole; seq->n_pages++)
+        d->seats.holders[seq->pages[seq->n_pages] = old->pages[seq->n_pages]]++;
+    seats_take(d, seq, seq->pos = from.pos);
+    if (seq->n_pages > whole) CALL(d, page_copy, old->pages[whole], seq->pages[whole]);
+    CALL(d, restore, seq->slot, from.snapshot, text, from.pos);
+    pool_give(&d->seats.snapshots, from.snapshot);
+}
+
+/* Returns the sequence's snapshot and then its pages, for come_back() to free. */
+static char *leave(struct driver *d, int sequence) {
+    struct sequence *seq = &d->sequences[sequence];
+    struct footprint size = d->seats.size;
+    char *saved = poisoned(size.snapshot + size.page * seq->n_pages, 1);
+    int snapshot = drive_keep(d, sequence, seq->pos).snapshot;
+    if (size.snapshot) CALL(d, snapshot_save, snapshot, saved);
+    pool_give(&d->seats.snapshots, snapshot);
+    for (int i = 0; i < DIV_UP(seq->pos, PAGE_TOKENS); i++)
+        CALL(d, page_save, seq->pages[i], saved + size.snapshot + size.page * i);
+    seq->slot = -1;
+    seq->n_pages = 0;
+    return saved;
+}
+
+static void come_back(struct driver *d, int sequence, char *saved) {
+    struct sequence *seq = &d->sequences[sequence];
+    struct footprint size = d->seats.size;
+    seats_take(d, seq, seq->pos);
+    for (int i = 0; i < seq->n_pages; i++) CALL(d, page_load, seq->pages[i], saved + size.snapshot + size.page * i);
+    int snapshot = pool_take(d, &d->seats.snapshots);
+    if (size.snapshot) CALL(d, snapshot_load, snapshot, saved);
+    CALL(d, restore, seq->slot, snapshot, text_of(d->trace, sequence), seq->pos);
+    pool_give(&d->seats.snapshots, snapshot);
+    free(saved);
+}
+
+void drive_move(struct driver *d, int sequence) {
+    struct sequence old = d->sequences[sequence];
+    int *pages = memcpy(allocate(old.n_pages, sizeof *pages), old.pages, old.n_pages * sizeof *pages);
+    come_back(d, sequence, leave(d, sequence));
+    release(d, old.slot, pages, old.n_pages);
+    free(pages);
+}
+
+void drive_reopen(struct driver *d) {
+    int n = d->trace->sequences;
+    char **saved = allocate(n, sizeof *saved);
+    for (int i = 0; i < n; i++)
+        if (d->sequences[i].slot >= 0) saved[i] = leave(d, i);
+    struct footprint before = d->seats.size;
+    struct limits l = d->seats.limits;
+    seats_close(d);
+    seats_open(d, (struct limits){l.slots + 2, l.context + 100, 0, l.rows + 70, l.out_rows + 9,
+                                  MIN(l.draft + 11, BACKEND_MAX_DRAFT), l.snapshots + 1});
+    if (d->ok && (before.page != d->seats.size.page || before.snapshot != d->seats.size.snapshot))
+        d->ok = fail(d->err, "the size of a page or a snapshot depends on the limits");
+    d->seats.size = before;
+    for (int i = 0; i < n; i++)
+        if (saved[i]) come_back(d, i, saved[i]);
+    free(saved);
+}

@@ -1,0 +1,91 @@
+/* Inside the driver: the back end that it has open, and which sequence sits in which slot and pages. */
+#pragma once
+
+#include "backend/check/driver.h"
+
+enum { MAX_SPANS = 64, MAX_MARKS = 8 };
+
+struct sequence {
+    int slot;   /* or -1 */
+    int pos;    /* of its next span */
+    int *pages; /* [n_pages] */
+    int n_pages;
+    struct sampling sampling;
+    int mask_tokens;
+    bool awaits_drafts; /* so the end of its text is not known yet */
+};
+
+/* The slots, pages or snapshots that nobody holds. */
+struct pool {
+    int *free;
+    int n;
+};
+
+struct seats {
+    struct backend *backend;
+    struct limits limits;
+    struct footprint size;
+    struct pool slots, pages, snapshots;
+    int *holders; /* by page: how many sequences */
+    int reserved;
+};
+
+/* A span from its making until its results are in. It owns its arrays. */
+struct flight {
+    int sequence;
+    int kept_end; /* the position of the first rejected draft, or after the span */
+    bool chained;
+    int *tokens;       /* from position 0, rejected drafts included */
+    int *early_drafts; /* span.drafted as it was when the masks were filled */
+    uint32_t *masks;
+    struct sampling sampling;
+    struct state_mark marks[MAX_MARKS];
+    struct span span; /* without its inputs */
+};
+
+struct queued {
+    struct flight flights[MAX_SPANS];
+    int n, rows, draft_tokens;
+};
+
+struct driver {
+    const struct run *run;
+    struct seats seats;
+    struct sequence *sequences;
+    struct queued queue[BACKEND_QUEUE + 1]; /* a ring: those submitted, then the one being made */
+    int submitted, waited;
+    int draft_tokens;
+    uint64_t draws;
+    struct trace *trace;
+    bool ok;
+    struct error *err;
+};
+
+/* Calls the back end, unless a call has failed. */
+#define CALL(d, call, ...)                                                                                             \
+    ((d)->ok = (d)->ok && (d)->seats.backend->calls->call((d)->seats.backend, __VA_ARGS__, (d)->err))
+
+/* Opens the device and compiles the program. Close the seats whether or not that worked. */
+void seats_open(struct driver *d, struct limits limits);
+void seats_close(struct driver *d);
+
+/* Gives the sequence a slot if it has none, and pages for the positions before `end`. */
+void seats_take(struct driver *d, struct sequence *seq, int end);
+
+int pool_take(struct driver *d, struct pool *pool);
+void *poisoned(size_t count, size_t size); /* NaN as floats, -1 as ints; for the caller to free */
+
+/* Waits for the oldest batch, checks its tokens and records its rows. */
+void results_take(struct driver *d);
+
+static inline int *text_of(const struct trace *t, int sequence) {
+    return t->text + (size_t)sequence * (t->context + 1);
+}
+
+static inline size_t mask_words(const struct driver *d) {
+    return DIV_UP((size_t)d->trace->n_tokens, 32);
+}
+
+static inline int first_out(const struct span *s) {
+    return s->pos + s->n_rows - s->n_out;
+}
