@@ -37,9 +37,11 @@ endif()
 
 target_link_libraries(library_test ridge_library)
 
-add_executable(grammar_bench EXCLUDE_FROM_ALL bench/grammar_bench.c)
-target_link_libraries(grammar_bench ridge_core)
-add_dependencies(tests grammar_bench)
+foreach(name grammar_bench draft_costs)
+  add_executable(${name} EXCLUDE_FROM_ALL bench/${name}.c)
+  target_link_libraries(${name} ridge_core)
+  add_dependencies(tests ${name})
+endforeach()
 
 find_path(SIMDE_INCLUDE simde/x86/avx512/dpbusd.h)
 if(SIMDE_INCLUDE AND avx2_flags AND NOT APPLE AND NOT RIDGE_SANITIZE) # sanitized, the simulation takes minutes

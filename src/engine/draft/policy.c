@@ -8,9 +8,8 @@ enum {
     HEAD_DEPTH = 7,          /* beyond this, a head that feeds on its own output is seldom right */
     TRIAL_ROUNDS = 32,       /* a new head drafts whatever it costs, for at most this long, */
     TRIAL_HITS = 2,          /* until it has been right in this many rounds */
-    COMMON_TOKENS = 1 << 16, /* BPE ids run from common to rare, so the head may draft from this many alone */
-    RECENT_TOKENS = 128,     /* while of this many of a sequence's last tokens */
-    RARE_TOKENS = 12,        /* at most this many lie beyond */
+    RECENT_TOKENS = 128, /* a text stays among the common tokens if, of this many, */
+    RARE_TOKENS = 12, /* at most this many are not: about where the cheaper drafts stop paying for the lost ones */
 };
 
 static const float HEAD_PRIOR = 0.75f;

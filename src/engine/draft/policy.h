@@ -7,6 +7,9 @@
 
 #include "engine/sequence.h"
 
+/* BPE ids run from common to rare, so while a text stays among this many, the head drafts from them alone. */
+enum { COMMON_TOKENS = 1 << 16 };
+
 struct policy;
 
 /* `warn` may be NULL. */

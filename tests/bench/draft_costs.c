@@ -1,0 +1,134 @@
+/* What a round of speculation costs beside a plain step, for one sequence:
+ *
+ *     draft_costs MODEL DEVICE DEPTH
+ *
+ * MODEL is a folder, or a config.json for random 4-bit weights. DEPTH is the tokens of context. Every round goes on as
+ * if all its drafts had been accepted, which leaves the most state to catch up. A plain step is timed as the engine
+ * runs it, with the next queued behind it where that pays; a round is waited for. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/platform.h"
+#include "base/str.h"
+#include "engine/draft/policy.h"
+#include "model/model.h"
+
+enum { WARM_UP = 3, ROUNDS = 11, MAX_ROWS = 1 + BACKEND_MAX_DRAFT, MAX_HEAD_DRAFTS = 7, MAX_DEPTH = 1 << 20 };
+
+struct bench {
+    struct model *model;
+    struct backend *backend;
+    int depth;
+    int *tokens, *pages; /* for the whole context */
+    double plain_ms;
+    struct error err;
+};
+
+struct round {
+    int rows;
+    bool queued, from_head;
+    int draft_tokens;
+};
+
+static bool prefill(struct bench *b) {
+    struct backend *d = b->backend;
+    for (int pos = 0; pos < b->depth; pos += d->chunk_rows) {
+        struct span span = {
+            .pos = pos, .n_rows = MIN(d->chunk_rows, b->depth - pos), .tokens = b->tokens + pos, .pages = b->pages};
+        if (!d->calls->submit(d, &(struct batch){&span, 1}, &b->err) || !d->calls->wait(d, &b->err)) return false;
+    }
+    return d->calls->keep(d, 0, b->depth, 0, &b->err);
+}
+
+static bool start(struct bench *b, const char *path, const char *device) {
+    struct model_options options = {.random_weights = str_ends(str_of(path), STR(".json")), .mtp = true};
+    b->model = model_load(path, &options, &b->err);
+    struct backend *d = b->backend = b->model ? backend_open(device, 0, &b->err) : NULL;
+    if (!d) return false;
+    int context = b->depth + (WARM_UP + ROUNDS + 1) * MAX_ROWS;
+    struct limits limits = {.slots = 1,
+                            .context = context,
+                            .pages = DIV_UP(context, PAGE_TOKENS),
+                            .rows = MAX(d->chunk_rows, MAX_ROWS),
+                            .out_rows = MAX_ROWS,
+                            .draft = BACKEND_MAX_DRAFT,
+                            .snapshots = 1};
+    b->tokens = allocate(context, sizeof *b->tokens);
+    b->pages = allocate(limits.pages, sizeof *b->pages);
+    for (int i = 0; i < context; i++)
+        b->tokens[i] = (int)(random_bits(0, i) % program_sampler(&b->model->program)->n_tokens);
+    for (int i = 0; i < limits.pages; i++) b->pages[i] = i;
+    return d->calls->compile(d, &b->model->program, &limits, &b->err) && d->calls->reserve(d, limits.pages, &b->err) &&
+           prefill(b);
+}
+
+static int by_time(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static bool time_rounds(struct bench *b, struct round r, double *median_ms) {
+    struct backend *d = b->backend;
+    int sampled[MAX_ROWS], drafted[MAX_ROWS];
+    struct span span = {.pos = b->depth,
+                        .n_rows = r.rows,
+                        .n_draft = r.rows - 1,
+                        .n_out = r.rows,
+                        .pages = b->pages,
+                        .sampling = &b->model->sampling[true],
+                        .sampled = sampled,
+                        .drafted = r.from_head ? drafted : NULL};
+    struct batch batch = {&span, 1, .draft_tokens = r.draft_tokens};
+    if (!d->calls->restore(d, 0, 0, b->tokens, b->depth, &b->err)) return false;
+    double ms[WARM_UP + ROUNDS], last = clock_seconds();
+    for (int i = -r.queued; i < COUNT(ms); i++, span.pos += r.rows) {
+        span.tokens = r.queued && i >= 0 ? NULL : b->tokens + span.pos;
+        if (!d->calls->submit(d, &batch, &b->err)) return false;
+        if (i < 0) continue;
+        if (!d->calls->wait(d, &b->err)) return false;
+        double now = clock_seconds();
+        ms[i] = 1e3 * (now - last);
+        last = now;
+    }
+    qsort(ms + WARM_UP, ROUNDS, sizeof *ms, by_time);
+    *median_ms = ms[WARM_UP + ROUNDS / 2];
+    return !r.queued || d->calls->wait(d, &b->err);
+}
+
+static bool report(struct bench *b, struct round r) {
+    double ms;
+    if (!time_rounds(b, r, &ms)) return false;
+    if (!b->plain_ms) b->plain_ms = ms;
+    printf("%9.3f ms %6.2fx  ", ms, ms / b->plain_ms);
+    if (r.rows == 1) printf("plain step, %s\n", r.queued ? "queued" : "waited for");
+    else if (!r.from_head) printf("verify %d rows\n", r.rows);
+    else printf("round of %d from the head, over %s tokens\n", r.rows - 1, r.draft_tokens ? "the common" : "all");
+    fflush(stdout);
+    return true;
+}
+
+static bool report_all(struct bench *b) {
+    const struct program *p = &b->model->program;
+    printf("%s, %s, depth %d, on %s\n", b->model->architecture, b->model->weights, b->depth, b->backend->description);
+    bool ok = !b->backend->runs_ahead || report(b, (struct round){1, .queued = true});
+    for (int rows = 1; ok && rows <= MAX_ROWS; rows *= 2) ok = report(b, (struct round){rows});
+    for (int common = 0; common <= (program_sampler(p)->n_tokens > COMMON_TOKENS); common++)
+        for (int n = 1; ok && program_drafts(p) && n <= MAX_HEAD_DRAFTS; n++)
+            ok = report(b, (struct round){1 + n, .from_head = true, .draft_tokens = common * COMMON_TOKENS});
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    long depth = argc == 4 ? strtol(argv[3], NULL, 10) : 0;
+    if (depth < 1 || depth > MAX_DEPTH) {
+        fputs("usage: draft_costs MODEL DEVICE DEPTH\n", stderr);
+        return 2;
+    }
+    struct bench b = {.depth = (int)depth};
+    bool ok = start(&b, argv[1], argv[2]) && report_all(&b);
+    if (!ok) fprintf(stderr, "draft_costs: %s\n", b.err.text);
+    backend_close(b.backend);
+    model_free(b.model);
+    free(b.tokens);
+    free(b.pages);
+    return !ok;
+}
