@@ -65,6 +65,7 @@ struct request llm_request(const struct llm *llm, const struct prompt *prompt, c
                               .sampling = with_defaults(options->sampling, &model->sampling[prompt->thinks]),
                               .logprobs = options->logprobs >= 0,
                               .n_best = MAX(options->logprobs, 0),
+                              .no_drafts = options->no_drafts,
                               .checkpoint = prompt->checkpoint};
     if (options->ignore_eos || llm->options.model.random_weights) return request;
     static_assert((int)MODEL_MAX_STOP_TOKENS < ENGINE_MAX_STOP_TOKENS, "there is room for the tokenizer's");

@@ -31,7 +31,7 @@ void llm_free(struct llm *llm); /* accepts NULL */
 struct reply_options {
     int max_tokens;           /* 0 for all that the context leaves */
     struct sampling sampling; /* NaN, or a negative top_k, means the model's default */
-    bool ignore_eos;
+    bool ignore_eos, no_drafts;
     int logprobs; /* alternatives wanted with each token's log-probability, or -1 for no log-probabilities */
 };
 

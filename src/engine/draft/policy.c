@@ -5,11 +5,11 @@
 #include "engine/draft/costs.h"
 
 enum {
-    HEAD_DEPTH = 7,          /* beyond this, a head that feeds on its own output is seldom right */
-    TRIAL_ROUNDS = 32,       /* a new head drafts whatever it costs, for at most this long, */
-    TRIAL_HITS = 2,          /* until it has been right in this many rounds */
+    HEAD_DEPTH = 7,      /* beyond this, a head that feeds on its own output is seldom right */
+    TRIAL_ROUNDS = 32,   /* a new head drafts whatever it costs, for at most this long, */
+    TRIAL_HITS = 2,      /* until it has been right in this many rounds */
     RECENT_TOKENS = 128, /* a text stays among the common tokens if, of this many, */
-    RARE_TOKENS = 12, /* at most this many are not: about where the cheaper drafts stop paying for the lost ones */
+    RARE_TOKENS = 12,    /* at most this many are not: about where the cheaper drafts stop paying for the lost ones */
 };
 
 static const float HEAD_PRIOR = 0.75f;

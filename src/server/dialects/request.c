@@ -54,8 +54,12 @@ static bool read_sampling(const struct field *body, struct sampling *s, struct e
 
 bool read_generation(const struct field *body, struct ask *ask, struct error *err) {
     bool cache_prompt = true;
-    if (!field_bool(body, "cache_prompt", &cache_prompt, err)) return false;
+    int max_drafts = 1;
+    if (!field_bool(body, "cache_prompt", &cache_prompt, err) ||
+        !field_int(body, "speculative.n_max", 0, INT_MAX, &max_drafts, err))
+        return false;
     ask->cold = !cache_prompt;
+    ask->options.no_drafts = !max_drafts;
     return field_bool(body, "stream", &ask->stream, err) &&
            field_bool(body, "ignore_eos", &ask->options.ignore_eos, err) &&
            field_int(body, "min_tokens", 0, INT_MAX, &ask->min_tokens, err) &&
