@@ -6,7 +6,7 @@
 #include "schema_check.h"
 #include "text/grammar.h"
 
-enum { N_TOKENS = 4096, CONTEXT = 1024 };
+enum { MASK_WORDS = 4096 / 32, CONTEXT = 1024 };
 
 #define ADD                                                                                                            \
     "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n</function>\n</"     \
@@ -67,6 +67,26 @@ static struct steer *create(struct steer_options options) {
     return steer;
 }
 
+/* Plays `n` tokens again, with the ones that follow each as its drafts, and once more with a wrong draft among them.
+ * The masks must be those that the tokens had one by one, as far as the next call or stop token. */
+static void play_as_drafts(struct steer_options options, const int *tokens, int n, uint32_t (*expected)[MASK_WORDS]) {
+    enum { DRAFTS = 6 };
+    int call = tokenizer_find(toy.tokenizer, STR("<tool_call>")), end = tokenizer_find(toy.tokenizer, STR(END));
+    struct steer *steer = create(options);
+    uint32_t masks[1 + DRAFTS][MASK_WORDS];
+    for (int at = 0; at < n; at++) {
+        int drafts[DRAFTS], n_drafts = MIN(DRAFTS, n - 1 - at), seen = 0;
+        memcpy(drafts, tokens + at, sizeof *drafts * n_drafts);
+        while (seen < n_drafts && drafts[seen] != call && drafts[seen] != end) seen++;
+        assert_int_equal(steer_masks(steer, drafts, n_drafts, *masks), 1 + seen);
+        assert_memory_equal(masks, expected[at], sizeof *masks * (1 + seen));
+        drafts[at % DRAFTS] = tokens[at / 2];
+        steer_masks(steer, drafts, n_drafts, *masks);
+        if (at < n - 1) assert_true(steer_accept(steer, tokens[at]));
+    }
+    steer_free(steer);
+}
+
 /* Plays a reply, of which all must be allowed up to a "¦", and the token after that must not. It also holds
  * steer_restricts() and steer_is_steady() to what the masks show. */
 static void play(struct steer_options options, const char *script) {
@@ -77,18 +97,19 @@ static void play(struct steer_options options, const char *script) {
     int n_allowed = tokens.n;
     if (bar) assert_ok(tokenizer_encode(toy.tokenizer, str_of(bar + strlen("¦")), false, &tokens, &err));
     struct steer *steer = create(options);
-    uint32_t mask[N_TOKENS / 32], last_mask[N_TOKENS / 32];
+    uint32_t(*masks)[MASK_WORDS] = allocate(n_allowed + 1, sizeof *masks);
     bool steady = false;
     for (int i = 0; i < n_allowed + !!bar; i++) {
-        memset(mask, 0xff, sizeof mask);
+        uint32_t *mask = memset(masks[i], 0xff, sizeof *masks);
         if (steer_restricts(steer)) steer_mask(steer, mask);
-        if (steady) assert_memory_equal(mask, last_mask, sizeof mask);
+        if (steady) assert_memory_equal(mask, masks[i - 1], sizeof *masks);
         if (allows(mask, tokens.ids[i]) != (i < n_allowed)) fail_msg("token %d is misjudged in: %s", i, script);
         steady = steer_is_steady(steer);
-        memcpy(last_mask, mask, sizeof mask);
         if (i < n_allowed) assert_true(steer_accept(steer, tokens.ids[i]));
     }
+    play_as_drafts(options, tokens.ids, n_allowed + !!bar, masks);
     steer_free(steer);
+    free(masks);
     free(tokens.ids);
 }
 
@@ -145,7 +166,7 @@ static void newlines_before_the_answer_are_bounded(void **state) {
     needs_grammars();
     struct steer *steer = create(with_tools(TOOLS_REQUIRED));
     int newline = tokenizer_find(toy.tokenizer, STR("\n")), n = 0;
-    uint32_t mask[N_TOKENS / 32];
+    uint32_t mask[MASK_WORDS];
     for (steer_mask(steer, mask); n < 10 && allows(mask, newline); steer_mask(steer, mask))
         n += steer_accept(steer, newline);
     assert_in_range(n, 1, 9);
