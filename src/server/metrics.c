@@ -26,6 +26,8 @@ void metrics_add_token(struct metrics *m, const struct timings *so_far, double s
 
 void metrics_add_reply(struct metrics *m, enum outcome outcome, const struct timings *timings, double seconds) {
     m->outcomes[outcome]++;
+    m->drafts += timings->draft_n;
+    m->accepted_drafts += timings->draft_n_accepted;
     if (outcome > OUTCOME_LENGTH) return;
     observe(&m->whole, seconds_bounds, seconds);
     observe(&m->decode, seconds_bounds, timings->predicted_ms / 1e3);
@@ -72,6 +74,8 @@ static void write_counts(struct metrics_page *p, const struct metrics *m, const 
     write_number(p, "counter", "vllm:generation_tokens_total", "Tokens generated.", m->generated_tokens);
     write_number(p, "counter", "vllm:prefix_cache_queries_total", "Prompt tokens looked up.", m->prompt_tokens);
     write_number(p, "counter", "vllm:prefix_cache_hits_total", "Prompt tokens reused.", m->cached_tokens);
+    write_number(p, "counter", "vllm:spec_decode_num_draft_tokens_total", "Drafts verified.", m->drafts);
+    write_number(p, "counter", "vllm:spec_decode_num_accepted_tokens_total", "Drafts kept.", m->accepted_drafts);
     write_number(p, "counter", "ridge:instance_restarts_total", "Workers started again.", m->restarts);
     write_number(p, "counter", "ridge:request_resumptions_total", "Requests taken over from a lost worker.",
                  m->resumptions);

@@ -16,6 +16,7 @@ enum outcome { OUTCOME_STOP, OUTCOME_LENGTH, OUTCOME_ABORT, OUTCOME_ERROR, N_OUT
 /* Start from {0}. */
 struct metrics {
     int64_t prompt_tokens, cached_tokens, generated_tokens;
+    int64_t drafts, accepted_drafts; /* of replies that have ended */
     int64_t outcomes[N_OUTCOMES];
     int64_t preemptions, restarts, resumptions;
     struct histogram first_token, per_token, queue, prefill, decode, whole; /* seconds */

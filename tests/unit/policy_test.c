@@ -50,8 +50,11 @@ static void count_warning(const char *text) {
 
 static int make_programs(void **state) {
     for (int i = 0; i < 2; i++)
-        programs[i] = recipe_build(&(struct recipe){
-            .blocks = "AFAFAFAFAFAFAFAF", .hidden = 32, .features = 65536, .vocabulary = VOCABULARY, .drafter = i});
+        programs[i] = recipe_build(&(struct recipe){.blocks = "AFAFAFAFAFAFAFAF",
+                                                    .hidden = 32,
+                                                    .features = 65536,
+                                                    .vocabulary = VOCABULARY,
+                                                    .drafter = i ? "AF" : NULL});
     const struct program *p = &programs[1];
     for (int i = p->n_trunk; i < p->n_ops; i++) head_cost += (double)op_bytes_per_token(&p->ops[i]);
     head_cost /= (double)program_bytes_per_token(p);

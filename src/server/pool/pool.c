@@ -129,8 +129,9 @@ static void become_ready(struct served *served) {
     served->state = SERVED_READY;
     served->fault = (struct error){""};
     struct error detail;
-    error_set(&detail, "%s, with a context of %d tokens and %d requests at once", capacity->device, capacity->context,
-              capacity->slots);
+    error_set(&detail, "%s, with a context of %d tokens and %d requests at once; drafts: %s", capacity->device,
+              capacity->context, capacity->slots, draft_name(capacity->drafts));
+    if (capacity->drafts.max) error_set(&detail, "%s, up to %d", detail.text, capacity->drafts.max);
     note(served, "is ready on ", detail.text);
     start_idling(served);
     tell_waiters(served, NULL);

@@ -51,6 +51,7 @@ struct capacity {
     int context, slots;
     int vocabulary;
     bool recurrent;
+    struct draft_setup drafts;
     char device[16];
 };
 

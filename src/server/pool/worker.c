@@ -227,7 +227,7 @@ static bool get_ready(struct worker *w, struct error *err) {
     w->crew = crew_create(err);
     if (!w->crew) return false;
     struct capacity capacity = {engine_context(runner->engine), runner->slots, runner->model->vocabulary,
-                                runner->model->recurrent};
+                                runner->model->recurrent, engine_drafts(runner->engine)};
     memcpy(capacity.device, runner->backend->name, sizeof capacity.device);
     wire_add_value(&w->outbox, FRAME_READY, 0, &capacity, sizeof capacity);
     send_outbox(w);
