@@ -54,7 +54,7 @@ struct shape {
 
 static struct shape shape_of(const struct program *p) {
     struct shape shape = {0};
-    for (const struct op *op = p->ops; op < p->ops + p->n_ops; op++) {
+    for (const struct op *op = p->ops; op < p->ops + p->n_trunk; op++) {
         shape.attention_layers += op->kind == OP_ATTENTION;
         shape.deltanet_layers += op->kind == OP_DELTANET;
         if (op->kind == OP_ATTENTION) shape.attention = &op->attention;
@@ -178,6 +178,7 @@ bool command_info(struct call *call, struct error *err) {
         MEMORY_OPTION(load),
     };
     options_parse(call, options, COUNT(options));
+    load.model = runner_model_options(&load);
     struct model *model = load_shape(call->args[0], &load.model, err);
     if (!model) return false;
 

@@ -30,6 +30,12 @@ struct backend *device_start(const struct runner_options *options, device_starte
     return start_on("cpu", options->threads, start, context, err);
 }
 
+struct model_options runner_model_options(const struct runner_options *options) {
+    struct model_options model = options->model;
+    model.mtp = options->draft.mode == DRAFT_AUTO || options->draft.mode == DRAFT_MTP;
+    return model;
+}
+
 struct engine_options runner_engine_options(const struct runner_options *options, const struct model *model) {
     struct engine_options engine = options->engine;
     if (!engine.slots) engine.slots = 1;
@@ -87,9 +93,17 @@ static bool check_head(const struct model *model, const struct runner_options *o
     return fail(err, "--draft mtp needs an MTP head, and this model has none; use --mtp MODEL or --draft auto");
 }
 
+/* Every recurrent model was published with a head, which many conversions drop. */
+static void warn_of_head(const struct model *model, const struct runner_options *options) {
+    if (options->draft.mode == DRAFT_AUTO && model->recurrent && !model->mtp && !options->model.random_weights)
+        options->warn("drafts: ngram only, since this checkpoint lacks its MTP head; "
+                      "for faster replies, add --mtp with the checkpoint that it was made from");
+}
+
 struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err) {
     struct runner *runner = allocate(1, sizeof *runner);
-    runner->model = model_load(path, &options->model, err);
+    struct model_options model = runner_model_options(options);
+    runner->model = model_load(path, &model, err);
     if (runner->model && check_head(runner->model, options, err))
         runner->backend = device_start(options, start_engine, &(struct launch){runner, options}, err);
     if (!runner->model || !runner->backend) {
@@ -97,6 +111,7 @@ struct runner *runner_open(const char *path, const struct runner_options *option
         return NULL;
     }
     if (options->warn) warn_of_context(runner, options);
+    if (options->warn) warn_of_head(runner->model, options);
     return runner;
 }
 

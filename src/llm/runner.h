@@ -34,6 +34,9 @@ struct runner {
 struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err);
 void runner_close(struct runner *runner); /* accepts NULL */
 
+/* options->model, with the head if the drafts may use one. */
+struct model_options runner_model_options(const struct runner_options *options);
+
 /* options->engine, with its defaults filled in. */
 struct engine_options runner_engine_options(const struct runner_options *options, const struct model *model);
 

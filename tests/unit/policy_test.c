@@ -54,6 +54,7 @@ static int make_programs(void **state) {
                                                     .hidden = 32,
                                                     .features = 65536,
                                                     .vocabulary = VOCABULARY,
+                                                    .attention = {2, 1, 16, 4},
                                                     .drafter = i ? "AF" : NULL});
     const struct program *p = &programs[1];
     for (int i = p->n_trunk; i < p->n_ops; i++) head_cost += (double)op_bytes_per_token(&p->ops[i]);
