@@ -38,12 +38,9 @@ static bool stand_in(const char *path, struct model_options *options, struct err
     return ok;
 }
 
-static struct model *load_shape(const char *name, struct model_options *options, struct error *err) {
-    char *path = resolve_with_progress(name, (struct hub_options){.need = HUB_SETTINGS}, err);
-    bool ok = path && (options->random_weights || weights_on_disk(name, path) || stand_in(path, options, err));
-    struct model *model = ok ? model_load(path, options, err) : NULL;
-    free(path);
-    return model;
+static struct model *load_shape(const char *name, const char *path, struct model_options *options, struct error *err) {
+    bool ok = options->random_weights || weights_on_disk(name, path) || stand_in(path, options, err);
+    return ok ? model_load(path, options, err) : NULL;
 }
 
 struct shape {
@@ -54,7 +51,7 @@ struct shape {
 
 static struct shape shape_of(const struct program *p) {
     struct shape shape = {0};
-    for (const struct op *op = p->ops; op < p->ops + p->n_trunk; op++) {
+    for (const struct op *op = p->ops; op < p->ops + p->n_ops; op++) {
         shape.attention_layers += op->kind == OP_ATTENTION;
         shape.deltanet_layers += op->kind == OP_DELTANET;
         if (op->kind == OP_ATTENTION) shape.attention = &op->attention;
@@ -178,18 +175,25 @@ bool command_info(struct call *call, struct error *err) {
         MEMORY_OPTION(load),
     };
     options_parse(call, options, COUNT(options));
-    load.model = runner_model_options(&load);
-    struct model *model = load_shape(call->args[0], &load.model, err);
-    if (!model) return false;
+    char *path = resolve_with_progress(call->args[0], (struct hub_options){.need = HUB_SETTINGS}, err);
+    struct model *model = path ? load_shape(call->args[0], path, &load.model, err) : NULL;
+    struct model_options as_run = runner_model_options(&load); /* the fit counts the MTP head, and the shape does not */
+    struct model *whole = model ? model_load(path, &as_run, err) : NULL;
+    free(path);
+    if (!whole) {
+        model_free(model);
+        return false;
+    }
 
     json *info = json_object_new_object();
     put_text(info, "model", str_of(call->args[0]));
     put_bool(info, "config_only", load.model.random_weights);
     put_model(info, model);
-    bool ok = add_devices(put(info, "devices", json_object_new_array()), model, &load, err);
+    bool ok = add_devices(put(info, "devices", json_object_new_array()), whole, &load, err);
     if (ok && as_json) output_json(json_object_get(info));
     else if (ok) print_info(info);
     json_object_put(info);
+    model_free(whole);
     model_free(model);
     return ok;
 }
