@@ -45,13 +45,14 @@ static __m128i low_bytes(simde__m512i x) {
     return simde__m128i_from_private(bytes);
 }
 
-/* Inlined into every unrolled tile, this is slow to compile. */
+/* Inlined into every tile, this is slow to compile. */
 static __attribute__((noinline)) simde__m512i dot_fours(simde__m512i sums, simde__m512i a, simde__m512i b) {
     return simde_mm512_dpbusd_epi32(sums, a, b);
 }
 #undef _mm512_dpbusd_epi32
 #define _mm512_dpbusd_epi32 dot_fours
 
+#define UNROLLED
 #define avx512_kernels simulated_kernels
 #include "backend/cpu/avx512.c" /* NOLINT(bugprone-suspicious-include) */
 

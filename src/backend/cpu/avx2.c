@@ -47,16 +47,13 @@ INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]) {
     store(out, (floats)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
 }
 
-/* Without this, compilers regroup a chain of integer additions, hold all its products at once, and spill them. */
-INLINE ints in_order(ints sums) {
-    __asm__("" : "+x"(sums));
-    return sums;
-}
-
-/* The sums stay in 16 bits: a block adds at most 16 * 15 * 127 = 30,480 to each. */
+/* The sums stay in 16 bits: a block adds at most 16 * 15 * 127 = 30,480 to each. Additions are spelled out, or
+ * compilers would regroup a chain of them, hold all its products at once, and spill those. */
 INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col) {
-    return in_order(
-        (ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)splat_four(x + col))));
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)splat_four(x + col));
+    if (!col) return (ints)pairs;
+    __asm__("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
+    return sums;
 }
 
 INLINE ints nibble_total(ints sums) {
@@ -68,6 +65,8 @@ INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col) {
     __m256i centered = (__m256i)(codes ^ 0x80808080);
     __m256i pairs =
         _mm256_maddubs_epi16(_mm256_abs_epi8(centered), _mm256_sign_epi8((__m256i)splat_four(x + col), centered));
-    return in_order(sums + nibble_total((ints)pairs));
+    if (!col) return nibble_total((ints)pairs);
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(nibble_total((ints)pairs)));
+    return sums;
 }
 #endif

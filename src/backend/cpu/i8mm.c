@@ -25,12 +25,12 @@ INLINE void load_code_pairs(const struct code_product *p, const char *at, words 
 
 /* smmla multiplies eight columns of two rows of activations by those of two rows of weights. So while a step lasts,
  * the four vectors of a pair of rows each hold a square of two by two sums. */
-INLINE void dot_pairs(const struct code_product *p, int rows, const char *at, struct step x, ints *dots) {
+INLINE void dot_pairs(const struct code_product *p, struct shape s, const char *at, struct step x, ints *dots) {
     UNROLLED for (int col = 0; col < p->form.step; col += 8, at += 8 * column_bytes(p->form)) {
         words codes[2][2];
-        prefetch_line(p->form, at, col);
+        prefetch_near(p->form, s, at, col);
         load_code_pairs(p, at, codes);
-        UNROLLED for (int row = 0; row < rows; row += 2) {
+        UNROLLED for (int row = 0; row < s.rows; row += 2) {
             int8x16_t pair = vcombine_s8(vld1_s8(codes_of(x, row) + col), vld1_s8(codes_of(x, row + 1) + col));
             UNROLLED for (int i = 0; i < 4; i++) {
                 words centered = codes[i / 2][i % 2] ^ (p->form.wide ? 0x80808080 : 0);
@@ -38,7 +38,7 @@ INLINE void dot_pairs(const struct code_product *p, int rows, const char *at, st
             }
         }
     }
-    UNROLLED for (int i = 0; i < rows; i++) {
+    UNROLLED for (int i = 0; i < s.rows; i++) {
         ints *first = dots + i / 2 * 4 + i % 2;
         words left = (words)first[0], right = (words)first[2];
         first[0] = (ints)zip_halves(0, left, right);

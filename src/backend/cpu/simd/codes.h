@@ -21,6 +21,8 @@ struct code_product {
     struct quantized x;
     int rows;
     struct sums sums;
+    const char *ahead; /* how far the next bundle has been prefetched, in its first stream */
+    size_t advance;
 };
 
 INLINE int column_bytes(struct form f) {
@@ -46,8 +48,27 @@ INLINE void unpack(const struct code_product *p, words codes[2]) {
     if (p->form.table) codes[0] = look_up(p->table, codes[0]), codes[1] = look_up(p->table, codes[1]);
 }
 
-INLINE void prefetch_line(struct form f, const char *at, int col) {
-    if (col * column_bytes(f) % CACHE_LINE == 0) __builtin_prefetch(at + PREFETCH_BYTES);
+/* A tile that spans panels reads its streams as fast as memory gives them, and prefetches just ahead of itself. */
+INLINE void prefetch_near(struct form f, struct shape s, const char *at, int col) {
+    if (s.panels > 1 && col * column_bytes(f) % CACHE_LINE == 0) __builtin_prefetch(at + PREFETCH_BYTES);
+}
+
+/* Taller tiles read a panel several times and only the first would draw on memory, so together they fetch the next
+ * bundle at an even pace instead. On Zen 3 that makes 4 to 8 rows 15% faster. */
+INLINE int far_prefetches(struct form f) {
+    return DIV_UP(f.step * column_bytes(f), STREAMS * CACHE_LINE); /* of each stream, in a step */
+}
+
+INLINE void prefetch_far(struct code_product *p) {
+    UNROLLED for (int i = 0; i < far_prefetches(p->form); i++, p->ahead += p->advance)
+        UNROLLED for (int j = 0; j < STREAMS; j++) __builtin_prefetch(p->ahead + j * p->w.stride, 0, 2);
+}
+
+INLINE void pace_prefetches(struct code_product *p) {
+    size_t cols = p->w.cols, bytes = cols * column_bytes(p->form) + cols / p->layout.group * factor_bytes(p);
+    size_t tiles = STREAMS * MAX(1, (p->rows + CODE_TILE - 3) / CODE_TILE);
+    p->ahead = p->w.at + bytes;
+    p->advance = DIV_UP(bytes, tiles * (cols / p->form.step) * far_prefetches(p->form));
 }
 
 /* A tile's rows of activations, at one step. */
@@ -63,7 +84,7 @@ INLINE const int8_t *codes_of(struct step x, int row) {
 
 #ifdef ROW_PAIRS
 /* What dot_step() gives for one panel and an even number of rows. */
-INLINE void dot_pairs(const struct code_product *p, int rows, const char *at, struct step x, ints *dots);
+INLINE void dot_pairs(const struct code_product *p, struct shape s, const char *at, struct step x, ints *dots);
 #endif
 
 /* The integer sums over the step of columns at w.at. */
@@ -71,7 +92,7 @@ INLINE void dot_step(const struct code_product *p, struct shape s, struct bundle
     UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) dots[i] = (ints){0};
 #ifdef ROW_PAIRS
     if (s.rows % 2 == 0) {
-        UNROLLED for (int i = 0; i < s.panels; i++) dot_pairs(p, s.rows, w.at + i * w.stride, x, dots + 2 * i * s.rows);
+        UNROLLED for (int i = 0; i < s.panels; i++) dot_pairs(p, s, w.at + i * w.stride, x, dots + 2 * i * s.rows);
         return;
     }
 #endif
@@ -79,7 +100,7 @@ INLINE void dot_step(const struct code_product *p, struct shape s, struct bundle
         UNROLLED for (int panel = 0; panel < s.panels; panel++) {
             const char *at = w.at + panel * w.stride + col * column_bytes(p->form);
             words codes[2];
-            prefetch_line(p->form, at, col);
+            prefetch_near(p->form, s, at, col);
             load_packed(p->form, at, codes);
             unpack(p, codes);
             UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
@@ -115,7 +136,7 @@ INLINE void add_step(const struct code_product *p, const char *factors, bool las
         fused(biases[i % 2], splat(x.block[i / 2 * x.stride].sums[half]), tile[i]);
 }
 
-INLINE void code_tile(const struct code_product *p, struct shape s, int panel, int row) {
+INLINE void code_tile(struct code_product *p, struct shape s, int panel, int row) {
     floats tile[2 * CODE_TILE];
     UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) tile[i] = (floats){0};
     struct bundle w = from_panel(p->w, panel);
@@ -127,8 +148,9 @@ INLINE void code_tile(const struct code_product *p, struct shape s, int panel, i
         if (!(col & mask)) {
             factors = w.at;
             w.at += factor_bytes(p);
-            UNROLLED for (int i = 0; i < s.panels; i++) prefetch_line(p->form, factors + i * w.stride, 0);
+            UNROLLED for (int i = 0; i < s.panels; i++) prefetch_near(p->form, s, factors + i * w.stride, 0);
         }
+        if (s.panels == 1) prefetch_far(p);
         ints dots[2 * CODE_TILE];
         dot_step(p, s, w, x, dots);
         UNROLLED for (int i = 0; i < s.panels; i++) add_step(p, factors + i * w.stride, !((col + step) & mask), x,
@@ -166,7 +188,7 @@ static void add_outliers(const struct code_product *p, int row) {
 }
 
 /* As many tiles of that height as fit, from `row` on. Returns the first row that is left. */
-INLINE int code_tiles(const struct code_product *p, int height, int row) {
+INLINE int code_tiles(struct code_product *p, int height, int row) {
     for (struct shape s = shape_for(height); row + height <= p->rows; row += height)
         for (int at = 0; at < STREAMS; at += s.panels) code_tile(p, s, at, row);
     return row;
@@ -175,8 +197,10 @@ INLINE int code_tiles(const struct code_product *p, int height, int row) {
 /* Nibbles are unpacked anew in every tile. Unpacking a panel once for all rows was no faster on Zen 3. */
 INLINE void code_product(struct form form, struct code_product p) {
     p.form = form;
+    pace_prefetches(&p);
     int row = code_tiles(&p, CODE_TILE, 0);
     if (CODE_TILE > 4) row = code_tiles(&p, 4, row);
+    if (!form.wide) row = code_tiles(&p, 3, row); /* for bytes, 2 and 1 are as fast */
     code_tiles(&p, 1, code_tiles(&p, 2, row));
 }
 

@@ -14,7 +14,8 @@
 #include "backend/cpu/kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
+#if defined(UNROLLED) /* by a test, to compile faster */
+#elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -26,7 +27,6 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
-typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 
 INLINE floats fused(floats a, floats b, floats c); /* a * b + c, rounded once if the set can */
 INLINE floats larger(floats a, floats b);          /* a > b ? a : b */
@@ -39,7 +39,7 @@ INLINE void store_low_bytes(int8_t *out, const words block[BLOCK / LANES]);
 
 /* Each lane holds four unsigned codes, a byte each; their products with x[col] to x[col + 3] join the lane's sum.
  * Small codes may be summed in a form of the set's own until nibble_total(): those below 16 for a BLOCK of columns,
- * and those below 32 for half as many. */
+ * and those below 32 for half as many. At column 0 the sums are zero. */
 INLINE ints dot_nibbles(ints sums, words codes, const int8_t *x, int col);
 INLINE ints nibble_total(ints sums);
 INLINE ints dot_bytes(ints sums, words codes, const int8_t *x, int col);
@@ -51,7 +51,7 @@ INLINE floats splat(float x) {
 /* Only Arm shifts bytes. */
 INLINE words high_nibbles(words x) {
 #ifdef __aarch64__
-    return (words)((bytes)x >> 4);
+    return (words)((uint8_t __attribute__((vector_size(sizeof x))))x >> 4);
 #else
     return x >> 4 & 0x0f0f0f0f;
 #endif
