@@ -33,8 +33,8 @@ def test_info(result, ridge):
     assert (info["layers"], info["hidden_size"], info["config_only"]) == (8, 256, False)
     assert info["attention"] == {"layers": 2, "heads": 2, "kv_heads": 1, "head_dim": 256}
     (cpu,) = info["devices"]
-    scales = 2 * 2 * 4  # the CPU keeps one for each key and each value
-    assert cpu["fits"] and cpu["kv_bytes_per_token"] == 2 * 2 * 256 * 2 + scales  # layers, K and V, width, bytes
+    scales = 3 * 2 * 4  # the CPU keeps one for each key and each value, of two layers and the MTP head
+    assert cpu["fits"] and cpu["kv_bytes_per_token"] == 3 * 2 * 256 * 2 + scales  # layers, K and V, width, bytes
     assert cpu["state_bytes"] >= 6 * 4 * 128 * 128 * 4
     assert "2 layers, 2 query and 1 KV heads of 256" in ridge("info", TOY).stdout
 
