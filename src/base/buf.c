@@ -1,6 +1,5 @@
 #include "base/buf.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,14 +22,22 @@ void buf_add_byte(struct buf *b, char byte) {
     buf_add(b, (struct str){&byte, 1});
 }
 
-void buf_printf(struct buf *b, const char *pattern, ...) {
-    va_list args, again;
-    va_start(args, pattern);
+/* Most texts are short, and are then formatted only once. */
+void buf_vprintf(struct buf *b, const char *pattern, va_list args) {
+    char text[256];
+    va_list again;
     va_copy(again, args);
-    size_t n = (size_t)vsnprintf(NULL, 0, pattern, args);
+    size_t n = (size_t)vsnprintf(text, sizeof text, pattern, args);
     char *to = extend(b, n);
-    if (to) vsnprintf(to, n + 1, pattern, again);
+    if (to && n < sizeof text) memcpy(to, text, n);
+    else if (to) vsnprintf(to, n + 1, pattern, again);
     va_end(again);
+}
+
+void buf_printf(struct buf *b, const char *pattern, ...) {
+    va_list args;
+    va_start(args, pattern);
+    buf_vprintf(b, pattern, args);
     va_end(args);
 }
 

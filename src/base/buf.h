@@ -2,6 +2,8 @@
  * An append that would pass the cap adds nothing and sets `overflow`, so a writer checks once, at its end. */
 #pragma once
 
+#include <stdarg.h>
+
 #include "base/str.h"
 
 struct buf {
@@ -15,6 +17,7 @@ struct buf {
 void buf_add(struct buf *b, struct str text);
 void buf_add_byte(struct buf *b, char byte);
 void buf_printf(struct buf *b, const char *pattern, ...) PRINTF_LIKE(2, 3);
+void buf_vprintf(struct buf *b, const char *pattern, va_list args) PRINTF_LIKE(2, 0);
 void buf_cut(struct buf *b, size_t n);  /* keeps the first n bytes and clears `overflow` */
 void buf_drop(struct buf *b, size_t n); /* removes the first n bytes */
 void buf_free(struct buf *b);           /* leaves it empty and usable, with the same cap */

@@ -19,8 +19,7 @@ bool json_scan_take(struct json_scan *s, char punctuation) {
     return true;
 }
 
-/* Passes over a string, and gives what stands between its quotes. */
-static bool take_string(struct json_scan *s, struct str *inside) {
+bool json_scan_raw_string(struct json_scan *s, struct str *inside) {
     if (!json_scan_take(s, '"')) return false;
     size_t begin = s->at, end = begin;
     while (end < s->text.n && s->text.p[end] != '"') end += s->text.p[end] == '\\' ? 2 : 1;
@@ -32,7 +31,7 @@ static bool take_string(struct json_scan *s, struct str *inside) {
 
 bool json_scan_string(struct json_scan *s, struct buf *out) {
     struct str inside;
-    if (!take_string(s, &inside)) return false;
+    if (!json_scan_raw_string(s, &inside)) return false;
     json *unescaped = NULL;
     if (memchr(inside.p, '\\', inside.n)) {
         struct error ignored;
@@ -53,16 +52,23 @@ bool json_scan_count(struct json_scan *s, int *out) {
     return s->at > begin;
 }
 
+/* Inside an array or an object, only quotes and brackets matter. */
+static size_t next_mark(struct str text, size_t at) {
+    static const bool marks[256] = {['"'] = true, ['['] = true, [']'] = true, ['{'] = true, ['}'] = true, [0] = true};
+    while (at < text.n && !marks[(uint8_t)text.p[at]]) at++;
+    return at;
+}
+
 struct str json_scan_skip(struct json_scan *s) {
     peek(s);
     size_t begin = s->at, depth = 0;
     struct str inside;
     for (char c; (c = peek(s));) {
-        if (take_string(s, &inside) || s->at == s->text.n) continue;
+        if (json_scan_raw_string(s, &inside) || s->at == s->text.n) continue;
         bool closes = c == '}' || c == ']';
         if (!depth && (closes || c == ',')) break;
         depth += (c == '{' || c == '[') - closes;
-        s->at++;
+        s->at = depth ? next_mark(s->text, s->at + 1) : s->at + 1;
     }
     return str_slice(s->text, begin, s->at);
 }
@@ -71,7 +77,7 @@ bool json_scan_enter(struct json_scan *s, const char *key) {
     if (!json_scan_take(s, '{')) return false;
     do {
         struct str name;
-        if (!take_string(s, &name) || !json_scan_take(s, ':')) return false;
+        if (!json_scan_raw_string(s, &name) || !json_scan_take(s, ':')) return false;
         if (str_equal(name, str_of(key))) return true;
         json_scan_skip(s);
     } while (json_scan_take(s, ','));

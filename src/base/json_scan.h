@@ -11,8 +11,9 @@ struct json_scan {
 
 /* Each returns false if something else comes next. */
 bool json_scan_take(struct json_scan *s, char punctuation);
-bool json_scan_string(struct json_scan *s, struct buf *out); /* replaces what `out` held; UTF-8 is not checked */
-bool json_scan_count(struct json_scan *s, int *out);         /* a whole number from 0; INT_MAX if it is larger */
+bool json_scan_string(struct json_scan *s, struct buf *out);        /* replaces what `out` held; UTF-8 is not checked */
+bool json_scan_raw_string(struct json_scan *s, struct str *inside); /* what stands between its quotes */
+bool json_scan_count(struct json_scan *s, int *out);                /* a whole number from 0; INT_MAX if it is larger */
 
 /* Passes over a value and returns its text, which runs to the end if the value is never closed. */
 struct str json_scan_skip(struct json_scan *s);

@@ -1,18 +1,9 @@
-/* Writes JSON straight into a buffer, with no tree of values: an event for each token must cost next to nothing. */
+/* The dialects write with emit(), since an event for each token must cost next to nothing. */
 #pragma once
 
-#include "base/buf.h"
+#include "text/emit.h"
 
 #define REPLY_BUF ((struct buf){.cap = SIZE_MAX}) /* for what a reply holds, which the context bounds */
-
-/* Like printf. A ' in the pattern is written as ", and the conversions are these:
- *
- *   %d  an int                %s  a C string, quoted; or null for NULL
- *   %f  a finite double       %q  a struct str, quoted
- *   %l  an int64_t            %r  a struct str that is JSON already
- *
- * In quoted text, bytes that are not UTF-8 become U+FFFD. */
-void emit(struct buf *out, const char *pattern, ...);
 
 void emit_comma(struct buf *list); /* unless the list is empty */
 
