@@ -1,0 +1,86 @@
+/* ridge report: summarizes files of results. */
+#include "report/report.h"
+
+#include <errno.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "cli/load.h"
+#include "cli/output.h"
+
+static const size_t most_bytes = (size_t)8 << 30; /* of a pipe, and of the report */
+
+static bool is_regular(const char *path) {
+    struct stat info;
+    return strcmp(path, "-") != 0 && stat(path, &info) == 0 && S_ISREG(info.st_mode);
+}
+
+static bool read_file(struct report *report, const char *path, struct error *err) {
+    struct str mapping = {0};
+    struct buf piped = {.cap = most_bytes};
+    const char *name = strcmp(path, "-") ? path : "standard input";
+    bool ok = is_regular(path) ? file_map(path, &mapping, err) && report_read(report, name, mapping, err)
+                               : file_read(path, &piped, err) && report_read(report, name, buf_str(&piped), err);
+    file_unmap(mapping);
+    buf_free(&piped);
+    return ok;
+}
+
+static void print_warnings(const struct report *report) {
+    for (const char *line = report_warnings(report).p; *line; line = strchr(line, '\n') + 1)
+        fprintf(stderr, "ridge: %.*s\n", (int)strcspn(line, "\n"), line);
+}
+
+static bool save(const char *path, struct str text, struct error *err) {
+    FILE *file = fopen(path, "we");
+    bool written = file && fwrite(text.p, 1, text.n, file) == text.n;
+    return (file && fclose(file) == 0 && written) || fail(err, "%s: %s", path, strerror(errno));
+}
+
+/* To standard output, unless there is a path. */
+static bool deliver(struct report *report, struct report_options options, enum report_form form, const char *path,
+                    struct error *err) {
+    struct buf text = {.cap = most_bytes};
+    options.form = form;
+    bool ok = report_write(report, &options, &text, err) && (!path || save(path, buf_str(&text), err));
+    if (ok && !path) output_text(stdout, buf_str(&text), false);
+    buf_free(&text);
+    return ok;
+}
+
+/* `ridge report --html *.jsonl` must not write over the first file of results. */
+static void check_page(const struct call *call, const char *path) {
+    bool is_page = str_ends(str_of(path), STR(".html")) || str_ends(str_of(path), STR(".htm"));
+    struct stat info;
+    if (!is_page && stat(path, &info) == 0 && info.st_size && S_ISREG(info.st_mode))
+        wrong_call(call, "--html would write over %.200s; give it a name that is new or ends in .html", path);
+}
+
+bool command_report(struct call *call, struct error *err) {
+    struct report_options options = {0};
+    const char *page = NULL;
+    bool as_json = false, as_csv = false, as_markdown = false;
+    const struct option table[] = {
+        {"--ladder", NULL, "show models by size and machine, with the fit of time to bytes", option_flag,
+         &options.ladder},
+        {"--base", "NAME", "the machine or label that the ladder's ratios are to (the slowest)", option_text,
+         &options.base},
+        {"--brief", NULL, "leave out the full statistics and the definitions", option_flag, &options.brief},
+        {"--markdown", NULL, "print Markdown", option_flag, &as_markdown},
+        {"--json", NULL, "print one JSON object", option_flag, &as_json},
+        {"--csv", NULL, "print CSV", option_flag, &as_csv},
+        {"--html", "FILE", "also write one page, with charts", option_text, &page},
+    };
+    options_parse(call, table, COUNT(table));
+    if (as_json + as_csv + as_markdown > 1) wrong_call(call, "give only one of --markdown, --json and --csv");
+    if (page) check_page(call, page);
+    enum report_form form = as_json ? REPORT_JSON : as_csv ? REPORT_CSV : as_markdown ? REPORT_MARKDOWN : REPORT_TEXT;
+
+    struct report *report = report_create();
+    bool ok = true;
+    for (int i = 0; ok && i < call->n_args; i++) ok = read_file(report, call->args[i], err);
+    print_warnings(report);
+    ok = ok && (!page || deliver(report, options, REPORT_HTML, page, err)) && deliver(report, options, form, NULL, err);
+    report_free(report);
+    return ok;
+}

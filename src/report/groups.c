@@ -1,0 +1,202 @@
+#include "report/groups.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "text/utf8.h"
+
+enum { PART_END = '\x1f' }; /* after each key and each value, in the text by which groups are looked up */
+
+struct run run_of(const struct tool *tool) {
+    struct run run = {tool};
+    for (int f = 0; f < N_FIGURES; f++) run.figures[f] = run.stated_sd[f] = NAN;
+    return run;
+}
+
+bool is_workload(const char *key) {
+    static const char *const keys[] = {"job",   "scale", "prompt_tokens", "generated_tokens",
+                                       "depth", "batch", "prompts"};
+    for (int i = 0; i < COUNT(keys); i++)
+        if (!strcmp(key, keys[i])) return true;
+    return false;
+}
+
+static int compare_members(const void *a, const void *b) {
+    struct str x = ((const struct member *)a)->key, y = ((const struct member *)b)->key;
+    int order = memcmp(x.p, y.p, MIN(x.n, y.n));
+    return order ? order : (x.n > y.n) - (x.n < y.n);
+}
+
+static void add_part(struct buf *key, struct str text) {
+    size_t start = key->n;
+    buf_add(key, text);
+    for (char *c = key->p + start, *end = c + text.n; c < end; c++)
+        if ((uint8_t)*c < ' ' || *c == 0x7f) *c = ' ';
+    buf_add_byte(key, PART_END);
+}
+
+static const char *take_part(char **text) {
+    char *part = *text, *end = strchr(part, PART_END);
+    *end = 0;
+    *text = end + 1;
+    return part;
+}
+
+static void join_setup(struct report *r, int index) {
+    struct group *g = &r->groups[index];
+    buf_cut(&r->key, 0);
+    for (const struct condition *c = g->conditions; c < g->conditions + g->n_conditions; c++) {
+        if (is_workload(c->key)) continue;
+        add_part(&r->key, str_of(c->key));
+        add_part(&r->key, str_of(c->value));
+    }
+    g->setup = index_claim(&r->by_setup, r->key.p, index);
+    struct group *first = &r->groups[g->setup];
+    if (first != g) r->groups[first->last].next = index;
+    first->last = index;
+}
+
+static void start_group(struct report *r, const struct run *run, int n_conditions) {
+    RESERVE(r->groups, r->room, r->n_groups + 1);
+    struct group *g = &r->groups[r->n_groups];
+    *g = (struct group){run->tool, format("%s", r->key.p), allocate(n_conditions, sizeof *g->conditions), n_conditions,
+                        .derived = ~0U};
+    char *text = g->text;
+    for (int i = 0; i < n_conditions; i++) {
+        g->conditions[i].key = take_part(&text);
+        g->conditions[i].value = take_part(&text);
+    }
+    join_setup(r, r->n_groups++);
+}
+
+static void add_run(struct group *g, const struct run *run) {
+    g->n_failures += MAX(MIN(run->failures, INT32_MAX - 1 - g->n_failures), run->failed);
+    g->caveats |= run->caveats;
+    g->outcomes.n += run->checked;
+    g->outcomes.n_correct += run->correct;
+    if (run->checked) g->outcomes.seconds += run->seconds;
+    if (run->failed) return;
+    g->n_runs++;
+    g->derived &= run->derived;
+    for (int f = 0; f < N_FIGURES; f++) {
+        sample_add(&g->samples[f], run->figures[f]);
+        if (!isnan(run->figures[f])) g->stated_sd[f] = run->stated_sd[f];
+        if (!isnan(run->stated_sd[f])) g->caveats |= 1U << CAVEAT_MEANS_ONLY;
+    }
+}
+
+bool report_add(struct report *r, const struct run *run, struct member *conditions, int n, struct error *err) {
+    qsort(conditions, n, sizeof *conditions, compare_members);
+    buf_cut(&r->key, 0);
+    for (int i = 0; i < n; i++) {
+        add_part(&r->key, conditions[i].key);
+        add_part(&r->key, conditions[i].value);
+    }
+    int index = index_find(&r->by_conditions, r->key.p);
+    if (index < 0) {
+        if (utf8_valid_length(buf_str(&r->key)) < r->key.n)
+            return fail(err, "this is not UTF-8 text; convert it, as with iconv -t UTF-8");
+        index = index_claim(&r->by_conditions, r->key.p, r->n_groups);
+        start_group(r, run, n);
+    }
+    add_run(&r->groups[index], run);
+    return true;
+}
+
+void group_summarize(struct group *g) {
+    for (int f = 0; f < N_FIGURES; f++) {
+        struct summary *s = &g->summaries[f];
+        *s = summarize(&g->samples[f]);
+        if (s->n == 1 && !isnan(g->stated_sd[f]))
+            *s = (struct summary){0, NAN, s->mean, g->stated_sd[f], NAN, NAN, NAN};
+    }
+    if (group_origin(g, FIGURE_TTFT) == ORIGIN_DERIVED) g->caveats |= 1U << CAVEAT_TTFT_DERIVED;
+}
+
+void group_free(struct group *g) {
+    for (int f = 0; f < N_FIGURES; f++) free(g->samples[f].values);
+    free(g->conditions);
+    free(g->text);
+}
+
+static int compare_key(const void *key, const void *condition) {
+    return strcmp(key, ((const struct condition *)condition)->key);
+}
+
+const char *group_condition(const struct group *g, const char *key) {
+    const struct condition *c = bsearch(key, g->conditions, g->n_conditions, sizeof *c, compare_key);
+    return c ? c->value : NULL;
+}
+
+double group_number(const struct group *g, const char *key) {
+    const char *text = group_condition(g, key);
+    char *end;
+    double number = text ? strtod(text, &end) : NAN;
+    return text && !*end && isfinite(number) ? number : NAN;
+}
+
+enum origin group_origin(const struct group *g, enum figure figure) {
+    if (!g->samples[figure].n) return ORIGIN_ABSENT;
+    return g->derived >> figure & 1 ? ORIGIN_DERIVED : g->tool->figures[figure].origin;
+}
+
+double group_typical(const struct group *g, enum figure figure) {
+    const struct summary *s = &g->summaries[figure];
+    return s->n ? s->median : s->mean;
+}
+
+double group_runs(const struct group *g) {
+    return g->n_runs == 1 && g->caveats >> CAVEAT_MEANS_ONLY & 1 ? NAN : (double)g->n_runs;
+}
+
+double group_best(const struct group *g, enum figure figure) {
+    return figure_kinds[figure].less_is_better ? g->summaries[figure].least : g->summaries[figure].most;
+}
+
+bool condition_is_shown(const struct report *r, const char *key) {
+    return r->n_files > 1 || strcmp(key, "file") != 0;
+}
+
+/* Of a count of parameters that is a word of its own, as "0.8B" or "135M" is; or 0. */
+static size_t count_length(const char *text) {
+    size_t n = isdigit((uint8_t)*text) ? strspn(text, "0123456789.") : 0;
+    return n && n < 8 && text[n] && strchr("BbMm", text[n]) && !isalnum((uint8_t)text[n + 1]) ? n + 1 : 0;
+}
+
+struct label group_size(const struct group *g) {
+    const char *name = group_condition(g, "model");
+    struct label size = {""};
+    for (const char *at = name; at && *at && !*size.text; at++) {
+        bool starts_word = at == name || (!isalnum((uint8_t)at[-1]) && at[-1] != '.');
+        size_t n = starts_word ? count_length(at) : 0;
+        if (n && at[n] == '-' && toupper((uint8_t)at[n + 1]) == 'A' && count_length(at + n + 2))
+            n += 2 + count_length(at + n + 2);
+        for (size_t i = 0; i < n; i++) size.text[i] = (char)toupper((uint8_t)at[i]);
+    }
+    return size;
+}
+
+struct label group_test(const struct group *g) {
+    static const struct {
+        const char *key, *pattern, *usual;
+    } parts[] = {{"job", " %.*s", ""},
+                 {"prompt_tokens", " pp%.*s", "0"},
+                 {"generated_tokens", " tg%.*s", "0"},
+                 {"depth", " d%.*s", "0"},
+                 {"batch", " x%.*s", "1"},
+                 {"scale", " scaled %.*s", ""},
+                 {"prompts", " %.*s prompts", ""}};
+    enum { MOST = 18 }; /* bytes of a value, so that all the parts fit */
+    char text[sizeof(struct label)] = " -";
+    int n = 0;
+    for (int i = 0; i < COUNT(parts); i++) {
+        const char *value = group_condition(g, parts[i].key);
+        if (!value || !strcmp(value, parts[i].usual)) continue;
+        size_t length = utf8_valid_length((struct str){value, strnlen(value, MOST)});
+        n += snprintf(text + n, sizeof text - n, parts[i].pattern, (int)length, value);
+    }
+    struct label test;
+    snprintf(test.text, sizeof test.text, "%s", text + 1);
+    return test;
+}

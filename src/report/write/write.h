@@ -1,0 +1,28 @@
+/* Writes what the results show, in each form. Text that came from a file stays text in every one of them. */
+#pragma once
+
+#include "report/compare.h"
+#include "report/ladder.h"
+
+struct findings {
+    const struct report *report;
+    const struct report_options *options;
+    struct comparisons comparisons;
+    struct ladder ladder;
+};
+
+/* Groups are numbered from 1. */
+static inline int group_id(const struct findings *f, const struct group *g) {
+    return (int)(g - f->report->groups) + 1;
+}
+
+void write_as_json(const struct findings *f, struct buf *out);
+void write_as_csv(const struct findings *f, struct buf *out);
+void write_as_document(const struct findings *f, struct buf *out); /* text, Markdown or HTML */
+
+/* Parts of the document. A chart is HTML, and is left out where there is nothing to draw. */
+struct sheet;
+void write_ladder(const struct findings *f, struct sheet *s);
+void chart_latency(const struct findings *f, struct sheet *s);
+void chart_runs(const struct findings *f, enum figure figure, struct sheet *s);
+void chart_ladder(const struct findings *f, struct sheet *s);
