@@ -49,7 +49,7 @@ pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libu
 # Everything but the server, the command line and the CUDA module.
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
-  src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/draft/*.c src/llm/*.c src/bench/*.c
+  src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/draft/*.c src/llm/*.c
   src/weights/hub/builds.c src/weights/hub/cache.c src/weights/hub/snapshot.c
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)
 add_library(ridge_core STATIC ${core_sources})
@@ -89,11 +89,29 @@ else()
   target_sources(ridge_core PRIVATE src/text/grammar/xgrammar/absent.c)
 endif()
 
+# Benchmarks and their reports.
+include(cmake/embed.cmake)
+file(GLOB bench_sources CONFIGURE_DEPENDS src/bench/*.c src/bench/suite/*.c src/report/*.c src/report/*/*.c)
+add_library(ridge_bench STATIC ${bench_sources} src/bench/target/local.c src/bench/target/events.c)
+if(TARGET PkgConfig::download_libraries)
+  target_sources(ridge_bench PRIVATE src/bench/target/client.c src/bench/target/remote.c)
+else()
+  target_sources(ridge_bench PRIVATE src/bench/target/no_remote.c)
+endif()
+embed(ridge_bench corpus ${PROJECT_SOURCE_DIR}/src/bench/corpus.txt)
+embed(ridge_bench page_style ${PROJECT_SOURCE_DIR}/src/report/write/style.css)
+set(commit_header ${PROJECT_BINARY_DIR}/generated/commit.h)
+add_custom_target(commit BYPRODUCTS ${commit_header} COMMENT "Noting the commit" COMMAND ${CMAKE_COMMAND}
+  -DSOURCE=${PROJECT_SOURCE_DIR} -DOUTPUT=${commit_header} -P ${PROJECT_SOURCE_DIR}/cmake/commit.cmake)
+add_dependencies(ridge_bench commit)
+target_include_directories(ridge_bench PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(ridge_bench PUBLIC ridge_core)
+
 # The server is apart, so that libridge does not need libevent.
 pkg_check_modules(libevent REQUIRED IMPORTED_TARGET libevent_core>=2.1 libevent_extra)
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/*/*.c)
 add_library(ridge_server STATIC ${server_sources})
-target_link_libraries(ridge_server PUBLIC ridge_core PkgConfig::libevent)
+target_link_libraries(ridge_server PUBLIC ridge_bench PkgConfig::libevent)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(ridge ${cli_sources})

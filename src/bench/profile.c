@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/platform.h"
+
 /* How much a workload asks of each op. */
 struct demand {
     double rows, out_rows;
@@ -74,17 +76,20 @@ static struct profile_line *line_for(struct profile *profile, const char *name) 
     return &profile->lines[profile->n_lines++];
 }
 
-bool profile_run(const struct runner *runner, struct workload work, enum phase phase, struct profile *out,
+bool profile_run(struct target *target, struct workload work, enum phase phase, struct profile *out,
                  struct error *err) {
     /* Each phase becomes a workload whose timed steps are all of that phase. */
     if (phase == PHASE_PREFILL) work.generated = 1;
     else work = (struct workload){work.depth + work.prompt, 1, work.generated - 1, work.batch};
 
-    const struct program *p = &runner->model->program;
+    const struct program *p = &target->runner->model->program;
     double *seconds = allocate(p->n_ops, sizeof *seconds);
+    struct errand errand = {work, NULL, target->sampling, platform_entropy(), .no_drafts = true, .op_seconds = seconds};
     struct trial trial;
-    bool ok = trial_run(runner, work, 0, seconds, &trial, err);
-    struct demand demand = demand_of(work, phase, runner->backend->chunk_rows);
+    trial_run(target, &errand, &trial);
+    bool ok = trial.status == TRIAL_OK || fail(err, "%s", trial.why.text);
+    trial_free(&trial);
+    struct demand demand = demand_of(work, phase, target->runner->backend->chunk_rows);
     *out = (struct profile){.lines = ok ? allocate(p->n_ops, sizeof *out->lines) : NULL};
     for (int i = 0; ok && i < p->n_ops; i++) {
         struct profile_line *line = line_for(out, p->ops[i].name);

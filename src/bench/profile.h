@@ -1,7 +1,7 @@
 /* Where the time of a workload goes, by op name, beside the least work that those ops must do. */
 #pragma once
 
-#include "bench/trial.h"
+#include "bench/target/target.h"
 
 enum phase { PHASE_PREFILL, PHASE_DECODE };
 
@@ -18,6 +18,5 @@ struct profile {
     double seconds; /* their sum */
 };
 
-/* Runs that phase of the workload once more, with the back end's timers on. */
-bool profile_run(const struct runner *runner, struct workload work, enum phase phase, struct profile *out,
-                 struct error *err);
+/* Runs that phase of the workload once more, with the back end's timers on. The target is in this process. */
+bool profile_run(struct target *target, struct workload work, enum phase phase, struct profile *out, struct error *err);

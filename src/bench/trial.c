@@ -3,76 +3,83 @@
 #include <stdlib.h>
 
 #include "base/platform.h"
+#include "bench/target/target.h"
 
-/* What the requests of one batch have done so far. */
-struct tally {
-    double start;
-    double waits, last_first; /* seconds from `start` to first tokens: their sum, and the latest */
-    double last;              /* and to the latest token of all */
-    int n_first, n_tokens, n_cached;
-    int n_before_decode; /* tokens up to the end of the step that gave the last first token */
-};
+enum { MAX_REPLY_BYTES = 16 << 20 };
 
-static void count_token(void *context, const struct token_event *event) {
-    struct tally *tally = context;
-    tally->last = clock_seconds() - tally->start;
-    tally->n_tokens++;
-    if (event->timings.predicted_n > 1) return;
-    tally->n_first++;
-    tally->n_cached += event->timings.cache_n;
-    tally->waits += tally->last;
-    tally->last_first = tally->last;
+void stream_add_chunk(struct stream *s, double seconds, int tokens) {
+    RESERVE(s->chunks, s->room, s->n_chunks + 1);
+    s->chunks[s->n_chunks++] = (struct chunk){seconds, tokens};
 }
 
-/* Runs `batch` requests like this one, whose prompts lie `stride` ids apart. */
-static bool run_batch(struct engine *engine, struct request request, int batch, int stride, struct tally *tally,
-                      struct error *err) {
-    *tally = (struct tally){.start = clock_seconds()};
-    request.sink = count_token;
-    request.context = tally;
-    for (int i = 0; i < batch; i++, request.prompt += stride, request.sampling.seed++)
-        if (!engine_add(engine, &request, err)) return false;
-    while (!engine_idle(engine)) {
-        bool prefilling = tally->n_first < batch;
-        if (!engine_step(engine, err)) return false;
-        if (prefilling) tally->n_before_decode = tally->n_tokens;
+/* Where a server does not say what each chunk holds, the first is taken for one token and the others share the rest. */
+static double tokens_after(const struct stream *s, double seconds) {
+    double tokens = 0;
+    for (int i = 1; i < s->n_chunks; i++) {
+        if (s->chunks[i].seconds <= seconds) continue;
+        tokens += s->chunks[0].tokens ? s->chunks[i].tokens : (s->generated_tokens - 1) / (s->n_chunks - 1);
     }
-    return true;
+    return tokens;
 }
 
-bool trial_run(const struct runner *runner, struct workload work, uint64_t seed, double *op_seconds, struct trial *out,
-               struct error *err) {
-    int length = work.depth + work.prompt, n_tokens = program_sampler(&runner->model->program)->n_tokens;
-    size_t n_ids = (size_t)work.batch * length;
-    int *ids = allocate(n_ids, sizeof *ids);
-    for (size_t i = 0; i < n_ids; i++) ids[i] = (int)(random_bits(seed, i) % n_tokens);
+static double rate_of(double tokens, double seconds) {
+    return tokens > 0 && seconds > 0 ? tokens / seconds : NAN;
+}
 
-    /* The defaults for thinking, which is what a Qwen3.5 does unless told otherwise. */
-    struct request request = {.prompt = ids,
-                              .n_prompt = work.depth,
-                              .max_tokens = 1,
-                              .sampling = runner->model->sampling[true],
-                              .cold = true};
-    request.sampling.seed = seed;
-    struct tally tally;
-    bool ok = !work.depth || run_batch(runner->engine, request, work.batch, length, &tally, err);
+static struct rates rates_of(const struct errand *errand, const struct stream *streams) {
+    int batch = errand->work.batch;
+    struct rates r = {0};
+    double prefill_s = 0, computed = 0, generated = 0, decoded = 0;
+    for (const struct stream *s = streams; s < streams + batch; s++) {
+        double first = s->chunks[0].seconds, last = s->chunks[s->n_chunks - 1].seconds;
+        prefill_s = fmax(prefill_s, first);
+        r.e2e_s = fmax(r.e2e_s, last);
+        r.ttft_s += first / batch;
+        r.request_tps += rate_of(tokens_after(s, first), last - first) / batch;
+        computed += s->prompt_tokens - (isnan(s->cached_tokens) && !errand->work.depth ? 0 : s->cached_tokens);
+        generated += s->generated_tokens;
+    }
+    for (int i = 0; i < batch; i++) decoded += tokens_after(&streams[i], prefill_s);
+    r.prompt_tps = errand->warm ? NAN : rate_of(computed, prefill_s);
+    r.generation_tps = rate_of(decoded, r.e2e_s - prefill_s);
+    r.output_tps = rate_of(generated, r.e2e_s);
+    return r;
+}
 
-    request.n_prompt = length;
-    request.max_tokens = work.generated;
-    request.cold = !work.depth;
-    runner->backend->op_seconds = op_seconds;
-    ok = ok && run_batch(runner->engine, request, work.batch, length, &tally, err);
-    runner->backend->op_seconds = NULL;
-    free(ids);
-    if (!ok) return false;
-    if (tally.n_cached != work.batch * work.depth)
-        return fail(err, "the memory does not hold %d requests at a depth of %d; lower --batch or --depth", work.batch,
-                    work.depth);
+static void send_batch(struct target *target, const struct errand *errand, bool priming, struct trial *out) {
+    struct buf empty = {.cap = MAX_REPLY_BYTES};
+    *out = (struct trial){.n_streams = errand->work.batch, .rates = {NAN, NAN, NAN, NAN, NAN, NAN}};
+    out->streams = allocate(out->n_streams, sizeof *out->streams);
+    for (int i = 0; i < out->n_streams; i++)
+        out->streams[i] = (struct stream){NULL, 0, 0, NAN, NAN, NAN, NAN, NAN, "", empty, empty, empty};
+    double start = clock_seconds();
+    out->status = target->calls->send(target, errand, priming, out->streams, &out->why);
+    out->seconds = clock_seconds() - start;
+    if (out->status == TRIAL_INTERRUPTED) error_set(&out->why, "interrupted");
+}
 
-    int decoded = tally.n_tokens - tally.n_before_decode;
-    *out = (struct trial){.prompt_tps = (double)work.batch * work.prompt / tally.last_first,
-                          .generation_tps = decoded ? decoded / (tally.last - tally.last_first) : NAN,
-                          .ttft_s = tally.waits / work.batch,
-                          .e2e_s = tally.last};
-    return true;
+void trial_run(struct target *target, const struct errand *errand, struct trial *out) {
+    if (errand->warm || errand->work.depth) {
+        send_batch(target, errand, true, out);
+        if (out->status != TRIAL_OK) return;
+        trial_free(out);
+    }
+    send_batch(target, errand, false, out);
+    for (int i = 0; out->status == TRIAL_OK && i < out->n_streams; i++) {
+        if (out->streams[i].n_chunks) continue;
+        out->status = TRIAL_FAILED;
+        error_set(&out->why, "a reply was empty");
+    }
+    if (out->status == TRIAL_OK) out->rates = rates_of(errand, out->streams);
+}
+
+void trial_free(struct trial *trial) {
+    for (struct stream *s = trial->streams; s < trial->streams + trial->n_streams; s++) {
+        free(s->chunks);
+        buf_free(&s->text);
+        buf_free(&s->tool);
+        buf_free(&s->arguments);
+        json_object_put(s->timings);
+    }
+    free(trial->streams);
 }

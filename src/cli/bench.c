@@ -1,189 +1,150 @@
-/* ridge bench: times every combination of the lists given, in this process. */
+/* ridge bench: times a model in this process, or a server, and keeps a record of every run. */
+#include <signal.h>
 #include <stdlib.h>
 
-#include "base/platform.h"
-#include "bench/profile.h"
+#include "bench/suite/ladder.h"
+#include "cli/bench_output.h"
 #include "cli/load.h"
-#include "cli/output.h"
 
-enum { RECORD_VERSION = 1, MAX_RUNS = 1000, MAX_BATCH = 256, WARM_UP_TOKENS = 8 };
+enum { MAX_RUNS = 1000, MAX_BATCH = 256, MAX_SECONDS = 24 * 60 * 60, LADDER_PROMPT = 512 };
 
-struct bench {
-    const char *name;
+struct settings {
+    struct bench_plan plan;
+    struct int_list depths, prompts, generated, batches; /* empty unless given */
     struct llm_options load;
-    struct int_list prompts, generated, depths, batches;
-    int runs;
+    struct remote_options remote;
+    const char *out;
     bool json, profile;
-    const struct runner *runner;
-    uint64_t n_trials; /* so far; each one's seed */
 };
 
-static int count_workloads(const struct bench *b) {
-    return b->depths.n * b->prompts.n * b->generated.n * b->batches.n;
+static atomic_bool stop_asked; /* a signal handler can be given no context */
+
+static void ask_stop(int signal_number) {
+    stop_asked = true;
 }
 
-static int take_digit(const struct int_list *list, int *number) {
+static int take_digit(const struct int_list *list, int fallback, int *number) {
+    if (!list->n) return fallback;
     int item = list->items[*number % list->n];
     *number /= list->n;
     return item;
 }
 
-static struct workload workload_at(const struct bench *b, int index) {
-    struct workload work;
-    work.batch = take_digit(&b->batches, &index);
-    work.generated = take_digit(&b->generated, &index);
-    work.prompt = take_digit(&b->prompts, &index);
-    work.depth = take_digit(&b->depths, &index);
-    return work;
-}
-
-static int largest(const struct int_list *list) {
-    int most = 0;
-    for (int i = 0; i < list->n; i++) most = MAX(most, list->items[i]);
-    return most;
-}
-
-static void print_record(const struct bench *b, struct workload work, int run, const struct trial *trial) {
-    const struct model *model = b->runner->model;
-    json *record = json_object_new_object();
-    put_int(record, "format_version", RECORD_VERSION);
-    put_text(record, "ridge_version", STR(RIDGE_VERSION));
-    put_text(record, "status", STR("ok"));
-    put_text(record, "model", str_of(b->name));
-    put_text(record, "weights", str_of(model->weights));
-    put_bool(record, "random_weights", b->load.runner.model.random_weights);
-    put_text(record, "device", str_of(b->runner->backend->name));
-    put_text(record, "device_description", str_of(b->runner->backend->description));
-    put_int(record, "threads", b->load.runner.threads);
-    put_int(record, "run", run);
-    put_int(record, "depth", work.depth);
-    put_int(record, "prompt_tokens", work.prompt);
-    put_int(record, "generated_tokens", work.generated);
-    put_int(record, "batch", work.batch);
-    put_real(record, "prompt_tps", trial->prompt_tps);
-    put_real(record, "generation_tps", trial->generation_tps);
-    put_real(record, "ttft_s", trial->ttft_s);
-    put_real(record, "e2e_s", trial->e2e_s);
-    put_int(record, "weight_bytes_per_token", (int64_t)program_bytes_per_token(&model->program));
-    put_int(record, "peak_host_memory_bytes", (int64_t)platform_peak_memory());
-    output_json(record);
-}
-
-static int compare_doubles(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-/* Of the field at `offset` in struct trial. */
-static double median(const struct trial *trials, int n, size_t offset) {
-    double values[MAX_RUNS];
-    for (int i = 0; i < n; i++) memcpy(&values[i], (const char *)&trials[i] + offset, sizeof *values);
-    qsort(values, n, sizeof *values, compare_doubles);
-    return (values[(n - 1) / 2] + values[n / 2]) / 2;
-}
-
-static void print_cell(FILE *to, int width, int decimals, double value) {
-    if (isfinite(value) && value > 0) fprintf(to, " %*.*f", width, decimals, value);
-    else fprintf(to, " %*s", width, "-");
-}
-
-static void print_heading(const struct bench *b) {
-    const struct model *model = b->runner->model;
-    printf("%s: %s%s, %.3f GB a token\n%s: %s\n\n", b->name, b->load.runner.model.random_weights ? "random " : "",
-           model->weights, (double)program_bytes_per_token(&model->program) / 1e9, b->runner->backend->name,
-           b->runner->backend->description);
-    printf("  depth      pp     tg  batch   pp tok/s   tg tok/s    GB/s   TTFT s    E2E s  (medians of %d)\n", b->runs);
-}
-
-static void print_row(const struct bench *b, struct workload work, const struct trial *trials) {
-    double decode = median(trials, b->runs, offsetof(struct trial, generation_tps));
-    printf("%7d %7d %6d %6d", work.depth, work.prompt, work.generated, work.batch);
-    print_cell(stdout, 10, 1, median(trials, b->runs, offsetof(struct trial, prompt_tps)));
-    print_cell(stdout, 10, 2, decode);
-    print_cell(stdout, 7, 1, decode / work.batch * (double)program_bytes_per_token(&b->runner->model->program) / 1e9);
-    print_cell(stdout, 8, 3, median(trials, b->runs, offsetof(struct trial, ttft_s)));
-    print_cell(stdout, 8, 3, median(trials, b->runs, offsetof(struct trial, e2e_s)));
-    putchar('\n');
-}
-
-/* The warm-up is short, but has the workload's batch and a whole chunk of its prompt. */
-static bool measure(struct bench *b, struct workload work, struct error *err) {
-    struct workload warm_up = {0, MIN(work.prompt, b->runner->backend->chunk_rows), MIN(work.generated, WARM_UP_TOKENS),
-                               work.batch};
-    struct trial trials[MAX_RUNS];
-    if (!trial_run(b->runner, warm_up, b->n_trials++, NULL, trials, err)) return false;
-    for (int run = 0; run < b->runs; run++) {
-        if (!trial_run(b->runner, work, b->n_trials++, NULL, &trials[run], err)) return false;
-        if (b->json) print_record(b, work, run, &trials[run]);
-        if (!output_flush(err)) return false;
+/* Every combination of the lists, or NULL to keep the default grid. The caller frees it. */
+static struct workload *make_grid(struct settings *s) {
+    bool ladder = s->plan.suite == SUITE_LADDER;
+    if (!ladder && !s->depths.n && !s->prompts.n && !s->generated.n && !s->batches.n) return NULL;
+    struct workload usual = s->plan.grid[0];
+    int n = MAX(s->depths.n, 1) * MAX(s->prompts.n, 1) * MAX(s->generated.n, 1) * MAX(s->batches.n, 1);
+    struct workload *grid = allocate(n, sizeof *grid);
+    for (int i = 0, rest = 0; i < n; rest = ++i) {
+        grid[i].batch = take_digit(&s->batches, usual.batch, &rest);
+        grid[i].generated = take_digit(&s->generated, usual.generated, &rest);
+        grid[i].prompt = take_digit(&s->prompts, ladder ? LADDER_PROMPT : usual.prompt, &rest);
+        grid[i].depth = take_digit(&s->depths, usual.depth, &rest);
     }
-    if (!b->json) print_row(b, work, trials);
-    return output_flush(err);
+    s->plan.grid = grid;
+    s->plan.n_grid = n;
+    return grid;
 }
 
-static bool print_profile(const struct bench *b, struct workload work, enum phase phase, struct error *err) {
-    struct profile profile;
-    if (!profile_run(b->runner, work, phase, &profile, err)) return false;
-    FILE *to = b->json ? stderr : stdout;
-    int steps = phase == PHASE_DECODE ? work.generated - 1 : 1;
-    fprintf(to, "\n%s of depth %d, pp %d, tg %d, batch %d: %.3f ms in ops\n%-20s %10s %6s %9s %10s\n",
-            phase == PHASE_DECODE ? "A decode step" : "Prefill", work.depth, work.prompt, work.generated, work.batch,
-            1e3 * profile.seconds / steps, "op", "ms", "%", "GB/s", "GOP/s");
-    for (int i = 0; i < profile.n_lines; i++) {
-        const struct profile_line *line = &profile.lines[i];
-        fprintf(to, "%-20s", line->name);
-        print_cell(to, 10, 3, 1e3 * line->seconds / steps);
-        print_cell(to, 6, 1, 100 * line->seconds / profile.seconds);
-        print_cell(to, 9, 1, line->bytes / line->seconds / 1e9);
-        print_cell(to, 10, 1, line->operations / line->seconds / 1e9);
-        fputc('\n', to);
-    }
-    free(profile.lines);
-    return output_flush(err);
+static bool has_grid(const struct settings *s) {
+    return s->plan.suite == SUITE_GRID || s->plan.suite == SUITE_LADDER;
 }
 
-static bool run_workloads(struct bench *b, struct error *err) {
-    if (!b->json) print_heading(b);
-    for (int i = 0; i < count_workloads(b); i++)
-        if (!measure(b, workload_at(b, i), err)) return false;
-    for (int i = 0; b->profile && i < count_workloads(b); i++) {
-        struct workload work = workload_at(b, i);
-        if (!print_profile(b, work, PHASE_PREFILL, err)) return false;
-        if (work.generated > 1 && !print_profile(b, work, PHASE_DECODE, err)) return false;
-    }
-    return true;
+static void check_call(const struct call *call, const struct settings *s) {
+    bool ladder = s->plan.suite == SUITE_LADDER;
+    if (!ladder && call->n_args > 1) wrong_call(call, "unexpected argument \"%.80s\"", call->args[1]);
+    if (!ladder && !call->n_args && !s->remote.url) wrong_call(call, "bench needs MODEL");
+    if (ladder && s->remote.url) wrong_call(call, "--suite ladder runs in this process, and takes no --url");
+    if (s->profile && (s->remote.url || s->plan.suite != SUITE_GRID))
+        wrong_call(call, "--profile is for the grid in this process, and goes with neither --url nor --suite");
+    if (!has_grid(s) && (s->depths.n || s->prompts.n || s->generated.n || s->batches.n))
+        wrong_call(call, "this --suite has its own sizes, and takes no --pp, --tg, --depth or --batch");
+}
+
+static void parse(struct call *call, struct settings *s) {
+    struct bench_plan *plan = &s->plan;
+    int suite = SUITE_GRID, *draft = &s->load.runner.draft.mode;
+    *draft = -1;
+    const struct option options[] = {
+        {"--suite", "grid|agent|tasks|ladder", "what to run (grid); a ladder takes any number of models", option_choice,
+         &suite},
+        {"--pp", "N,...", "prompt tokens in a request (1024)", option_list, &s->prompts, 1, MAX_CONTEXT / 4.0},
+        {"--tg", "N,...", "tokens that it then generates (128)", option_list, &s->generated, 1, MAX_CONTEXT / 4.0},
+        {"--depth", "N,...", "tokens before its prompt, not timed (0)", option_list, &s->depths, 0, MAX_CONTEXT / 4.0},
+        {"--batch", "N,...", "requests at once (1; with none of these four, 1,4)", option_list, &s->batches, 1,
+         MAX_BATCH},
+        {"--runs", "N", "timed runs of each job (3)", option_int, &plan->runs, 1, MAX_RUNS},
+        {"--warm", NULL, "time each prompt the second time that it is sent", option_flag, &plan->warm},
+        {"--cool-to", "DEGREES", "before each run, wait for the chip to cool to this many Celsius", option_float,
+         &plan->cool_to, 1, 150},
+        {"--run-code", NULL, "check generated code by running it, with your rights", option_flag, &plan->run_code},
+        {"--out", "FILE", "append the records here (~/.local/share/ridge/bench.jsonl)", option_text, &s->out},
+        {"--label", "NAME", "what reports are to call this machine or set-up", option_text, &plan->label},
+        {"--json", NULL, "print a line of JSON for each run", option_flag, &s->json},
+        {"--profile", NULL, "then show time, GB/s and GOP/s by op, from further runs", option_flag, &s->profile},
+        {"--url", "URL", "time this server instead, as in http://127.0.0.1:8080/v1", option_text, &s->remote.url},
+        {"--api-key", "KEY", "the server's key (RIDGE_API_KEY, or none)", option_text, &s->remote.key},
+        {"--raw", NULL, "send the grid to the server's /completions, with no template", option_flag, &s->remote.raw},
+        {"--timeout", "SECONDS", "that the server may go without a token (120)", option_float, &s->remote.timeout, 0.1,
+         MAX_SECONDS},
+        LOAD_OPTIONS(s->load.runner),
+        MEMORY_OPTION(s->load.runner),
+    };
+    options_parse(call, options, COUNT(options));
+    plan->suite = (enum suite)suite;
+    check_call(call, s);
+    /* Random weights fall into loops that flatter drafts, and the ladder is about one pass over the weights. */
+    if (*draft < 0) *draft = s->load.runner.model.random_weights || suite == SUITE_LADDER ? DRAFT_OFF : DRAFT_AUTO;
+    s->remote.model = call->n_args ? call->args[0] : NULL;
+    s->remote.context = s->load.runner.engine.context;
+}
+
+/* The grid needs no template, and no more of the device than its largest workload. */
+static void size_engine(struct settings *s) {
+    struct engine_options *engine = &s->load.runner.engine;
+    s->load.template_file = CHAT_NO_TEMPLATE;
+    engine->slots = bench_slots(&s->plan);
+    if (!engine->context) engine->context = bench_context(&s->plan);
+}
+
+/* The first signal ends the run under way with a record, and a second ends the program. */
+static void catch_signals(void) {
+    struct sigaction once = {.sa_handler = ask_stop, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &once, NULL);
+    sigaction(SIGTERM, &once, NULL);
+}
+
+static bool run_on_target(const struct settings *s, struct error *err) {
+    struct target *target = s->remote.url ? target_of_server(&s->remote, &stop_asked, err)
+                                          : target_of_model(s->remote.model, s->load, load_model, &stop_asked, err);
+    bool ok = target;
+    if (ok && target->runner && has_grid(s) && target->context < bench_context(&s->plan))
+        ok = fail(err, "--depth, --pp and --tg come to %d tokens, but the context is %d; lower them or raise --context",
+                  bench_context(&s->plan), target->context);
+    catch_signals();
+    ok = ok && bench_run(&s->plan, target, err);
+    for (int i = 0; ok && s->profile && i < s->plan.n_grid; i++)
+        ok = bench_print_profile(target, s->plan.grid[i], s->json ? stderr : stdout, err);
+    target_close(target);
+    return ok;
+}
+
+static bool run_ladder(const struct call *call, const struct settings *s, struct error *err) {
+    catch_signals();
+    return ladder_run(&s->plan, &(struct ladder_plan){call->args, call->n_args, s->load, load_model, &stop_asked}, err);
 }
 
 bool command_bench(struct call *call, struct error *err) {
-    struct bench b = {
-        .prompts = {{512}, 1}, .generated = {{128}, 1}, .depths = {{0}, 1}, .batches = {{1}, 1}, .runs = 3};
-    const struct option options[] = {
-        {"--pp", "N,...", "prompt tokens in a request (512)", option_list, &b.prompts, 1, MAX_CONTEXT / 4.0},
-        {"--tg", "N,...", "tokens that it then generates (128)", option_list, &b.generated, 1, MAX_CONTEXT / 4.0},
-        {"--depth", "N,...", "tokens before its prompt, not timed (0)", option_list, &b.depths, 0, MAX_CONTEXT / 4.0},
-        {"--batch", "N,...", "requests at once (1)", option_list, &b.batches, 1, MAX_BATCH},
-        {"--runs", "N", "timed runs of each combination (3)", option_int, &b.runs, 1, MAX_RUNS},
-        {"--json", NULL, "print a line of JSON for each run", option_flag, &b.json},
-        {"--profile", NULL, "then show time, GB/s and GOP/s by op, from further runs", option_flag, &b.profile},
-        LOAD_OPTIONS(b.load.runner),
-        MEMORY_OPTION(b.load.runner),
-    };
-    options_parse(call, options, COUNT(options));
-    b.name = call->args[0];
-    b.load.template_file = CHAT_NO_TEMPLATE;
-
-    struct runner_options *runner = &b.load.runner;
-    int needed = largest(&b.depths) + largest(&b.prompts) + largest(&b.generated);
-    runner->engine.slots = largest(&b.batches);
-    if (!runner->engine.context) runner->engine.context = needed;
-    if (!runner->threads) runner->threads = platform_cores();
-
-    struct llm *llm = load_model(b.name, b.load, err);
-    bool ok = llm && llm_start(llm, err);
-    b.runner = ok ? llm->runner : NULL;
-    if (ok && engine_context(b.runner->engine) < needed)
-        ok = fail(err, "--depth, --pp and --tg come to %d tokens, but the context is %d; lower them or raise --context",
-                  needed, engine_context(b.runner->engine));
-    ok = ok && run_workloads(&b, err);
-    llm_free(llm);
+    struct settings s = {bench_plan_default(), .remote = {.key = getenv("RIDGE_API_KEY"), .timeout = 120}};
+    parse(call, &s);
+    struct bench_output *output = bench_output_open(&s.plan, s.out, s.json, err);
+    if (!output) return false;
+    struct workload *grid = make_grid(&s);
+    if (has_grid(&s)) size_engine(&s);
+    bool ok = s.plan.suite == SUITE_LADDER ? run_ladder(call, &s, err) : run_on_target(&s, err);
+    bench_output_close(output);
+    free(grid);
     return ok;
 }

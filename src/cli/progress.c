@@ -43,7 +43,7 @@ static void describe(char *out, size_t size, const struct progress *p, int64_t d
 }
 
 /* The line never reaches the last column: one that wrapped could not be drawn over. */
-static void draw(const char *file, const char *figures, int64_t done, int64_t total) {
+void progress_bar(const char *name, const char *figures, int64_t done, int64_t total) {
     struct winsize window = {0};
     int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
     int spare = columns - (int)sizeof "[] 100% of 999.9 MB, 999.9 MB/s, 99:59 left";
@@ -53,8 +53,12 @@ static void draw(const char *file, const char *figures, int64_t done, int64_t to
         snprintf(bar, sizeof bar, "[%*s] ", width, "");
         memset(bar + 1, '=', (size_t)(total ? width * done / total : width));
     }
-    snprintf(line, sizeof line, "%-*.*s %s%s", name_width, name_width, file, bar, figures);
+    snprintf(line, sizeof line, "%-*.*s %s%s", name_width, name_width, name, bar, figures);
     fprintf(stderr, "\r%.*s\033[K%s", columns - 1, line, done == total ? "\n" : "");
+}
+
+void progress_clear(void) {
+    if (isatty(STDERR_FILENO)) fputs("\r\033[K", stderr);
 }
 
 static void show(void *context, const char *file, int64_t done, int64_t total) {
@@ -70,7 +74,7 @@ static void show(void *context, const char *file, int64_t done, int64_t total) {
     p->unended = p->terminal && p->active;
     char figures[96];
     describe(figures, sizeof figures, p, done, total);
-    if (p->terminal) draw(file, figures, done, total);
+    if (p->terminal) progress_bar(file, figures, done, total);
     else fprintf(stderr, "%s: %s\n", file, figures + strspn(figures, " "));
 }
 

@@ -1,10 +1,14 @@
-/* Finding a model while showing its downloads on standard error: a bar on a terminal, plain lines elsewhere. */
+/* Progress on standard error. A download shows as a bar on a terminal, and as plain lines elsewhere. */
 #pragma once
 
 #include "weights/hub.h"
 
 /* hub_resolve(), with `progress`, `context` and `accept` filled in here. It leaves no line unfinished. */
 char *resolve_with_progress(const char *model, struct hub_options options, struct error *err);
+
+/* Draws over the last bar, on a standard error that is a terminal. A full one ends its line. */
+void progress_bar(const char *name, const char *figures, int64_t done, int64_t total);
+void progress_clear(void); /* takes an unfinished bar away */
 
 struct size_text {
     char text[24];

@@ -95,3 +95,9 @@ def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)
     path.write_text(json.dumps(value))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_records(tmp_path_factory):
+    """Keeps the records of `ridge bench` out of the user's own file."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))

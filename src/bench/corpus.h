@@ -1,0 +1,18 @@
+/* The text that prompts are made of: some of Ridge's own Python and then some of its C, all ASCII. It is a copy that
+ * does not follow the sources, so that runs of different versions can be compared. */
+#pragma once
+
+#include "base/buf.h"
+
+#define CORPUS_NAME "ridge-code-1" /* for records; it changes whenever corpus.txt does */
+
+extern const struct str corpus;
+
+void corpus_add(struct buf *out, size_t from, size_t n); /* appends n bytes, starting over at its end */
+
+/* Twelve digits and a newline, with which a prompt starts so that no cache holds it. */
+struct mark {
+    char text[16];
+};
+
+struct mark mark_of(uint64_t key, int request);

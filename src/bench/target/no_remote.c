@@ -1,0 +1,7 @@
+/* Stands in for remote.c in a build without libcurl. */
+#include "bench/target/target.h"
+
+struct target *target_of_server(const struct remote_options *options, const atomic_bool *cancel, struct error *err) {
+    error_set(err, "this build cannot time a server; install libcurl and libcrypto, and build with -DRIDGE_CURL=ON");
+    return NULL;
+}
