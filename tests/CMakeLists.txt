@@ -43,6 +43,9 @@ foreach(name grammar_bench draft_costs)
   add_dependencies(tests ${name})
 endforeach()
 
+add_executable(loop_files EXCLUDE_FROM_ALL bench/loop_files.c)
+target_link_libraries(loop_files ridge_core)
+
 find_path(SIMDE_INCLUDE simde/x86/avx512/dpbusd.h)
 if(SIMDE_INCLUDE AND avx2_flags AND NOT APPLE AND NOT RIDGE_SANITIZE) # sanitized, the simulation takes minutes
   target_sources(backend_test PRIVATE unit/simulated_avx512.c)

@@ -24,6 +24,7 @@ enum finish {
     FINISH_STOP,   /* a stop token */
     FINISH_LENGTH, /* max_tokens, the context is full, or steering left no token to draw */
     FINISH_CANCELLED,
+    FINISH_LOOP, /* the watchdog ended it */
 };
 
 struct timings {
@@ -44,6 +45,7 @@ struct logprob {
 struct token_event {
     int token; /* or -1 */
     enum finish finish;
+    bool looped;            /* the watchdog ends the reply here, or is about to close its reasoning */
     struct timings timings; /* so far */
     float logprob;          /* this and `best` only if asked for */
     struct logprob best[ENGINE_MAX_LOGPROBS];
@@ -69,6 +71,10 @@ struct request {
     /* To go on with a reply that another engine began: the prompt's last n_resumed tokens are that reply so far. They
      * count for max_tokens, penalties and steering as if they had been drawn here, and in the timings as prompt. */
     int n_resumed;
+
+    /* NULL, or the tokenizer for watchdog.h. A loop ends the reply, unless it is in reasoning that `steer` can close.
+     */
+    const struct tokenizer *watched;
 
     struct steer *steer; /* NULL, or from steer.h: the engine takes it over, even if it refuses the request */
 

@@ -6,6 +6,7 @@
 #include "engine/logprobs.h"
 #include "engine/steer.h"
 #include "engine/validate.h"
+#include "engine/watchdog.h"
 
 enum { LOGPROBS_MAX_DRAFT = 7 }; /* each row's logits are copied to the host */
 
@@ -26,16 +27,28 @@ static bool validate_request(struct request *r, const struct program *program, i
            validate_sampling(&r->sampling, program_sampler(program)->n_tokens, err);
 }
 
-static bool replay_resumed(const struct request *r, struct error *err) {
-    for (int i = r->n_prompt - r->n_resumed; r->steer && i < r->n_prompt; i++)
-        if (!steer_accept(r->steer, r->prompt[i])) return fail(err, "the reply so far breaks its own grammar");
-    return true;
+enum loop { LOOP_NONE, LOOP_CLOSED, LOOP_ENDS };
+
+/* For each token of the reply, once it is in `tokens` and has been steered. */
+static enum loop watch(struct sequence *q) {
+    if (!q->watchdog || !watchdog_advance(q->watchdog)) return LOOP_NONE;
+    q->n_masks = 0; /* those of the drafts after it know nothing of this */
+    return q->request.steer && steer_cut_short(q->request.steer) ? LOOP_CLOSED : LOOP_ENDS;
+}
+
+static void replay_resumed(struct sequence *q) {
+    const struct request *r = &q->request;
+    for (int i = r->sampling.reply_start; i < r->n_prompt; i++) {
+        bool accepted = !r->steer || steer_accept(r->steer, q->tokens[i]);
+        assert(accepted);
+        watch(q);
+    }
 }
 
 struct sequence *sequence_create(const struct request *request, const struct program *program, int context,
                                  struct draft_setup drafts, struct error *err) {
     struct request r = *request;
-    if (!validate_request(&r, program, context, err) || !replay_resumed(&r, err)) return NULL;
+    if (!validate_request(&r, program, context, err)) return NULL;
     struct sequence *q = allocate(1, sizeof *q);
     q->end = r.n_prompt + MIN(r.max_tokens - r.n_resumed, context - r.n_prompt);
     q->tokens = allocate(q->end, sizeof *q->tokens);
@@ -52,12 +65,15 @@ struct sequence *sequence_create(const struct request *request, const struct pro
     q->request.checkpoint = MIN(r.checkpoint, r.n_prompt);
     q->request.sampling.biases = q->biases;
     q->request.sampling.reply_start = r.n_prompt - r.n_resumed;
+    if (r.watched) q->watchdog = watchdog_create(r.watched, q->tokens, r.n_prompt - r.n_resumed);
+    replay_resumed(q);
     return q;
 }
 
 void sequence_free(struct sequence *q) {
     steer_free(q->request.steer);
     lookup_free(q->lookup);
+    free(q->watchdog);
     free(q->masks);
     free(q->logits);
     free(q->biases);
@@ -129,8 +145,9 @@ static void hand_out(struct sequence *q, const struct span *span, int row) {
     }
     q->tokens[q->request.n_prompt + q->timings.predicted_n++] = token;
     if (q->lookup) lookup_advance(q->lookup);
-    q->finish = finish_after(q, token);
-    struct token_event event = {.token = token, .finish = q->finish, .timings = q->timings};
+    enum loop loop = watch(q);
+    q->finish = loop == LOOP_ENDS ? FINISH_LOOP : finish_after(q, token);
+    struct token_event event = {.token = token, .finish = q->finish, .looped = loop, .timings = q->timings};
     if (span->logits)
         logprobs_fill(&event, span->logits + (size_t)row * q->vocabulary, q->vocabulary, q->request.n_best);
     q->request.sink(q->request.context, &event);

@@ -31,6 +31,8 @@ struct sequence {
     int n_masks;     /* the rows of its last span that steering could see ahead to */
     int vocabulary;
 
+    struct watchdog *watchdog; /* or NULL */
+
     struct slot *slot; /* NULL while it waits */
     struct swap *swap; /* set while it is preempted */
 

@@ -271,6 +271,11 @@ bool steer_accept(struct steer *steer, int token) {
     return true;
 }
 
+bool steer_cut_short(struct steer *steer) {
+    if (steer->phase == REASONING) steer->thinking_budget = steer->n_in_phase + 1;
+    return steer->phase == REASONING || steer->phase == CLOSING;
+}
+
 /* A new call restarts its grammar, which cannot be undone, and nothing follows a stop token. */
 static bool may_try(const struct steer *steer, const uint32_t *mask, int token) {
     const struct steering *s = steer->shared;

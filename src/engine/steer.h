@@ -46,3 +46,6 @@ void steer_mask(struct steer *steer, uint32_t *mask);
 int steer_masks(struct steer *steer, const int *drafts, int n, uint32_t *masks);
 
 bool steer_accept(struct steer *steer, int token); /* false if the reply cannot go on */
+
+/* Closes the reasoning after one more token, which may already be on its way. False if the reply is not reasoning. */
+bool steer_cut_short(struct steer *steer);

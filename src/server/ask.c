@@ -6,7 +6,8 @@ struct ask ask_default(void) {
     return (struct ask){.messages_field = "messages",
                         .think = THINK_DEFAULT,
                         .options = reply_options_default(),
-                        .thinking_budget = -1};
+                        .thinking_budget = -1,
+                        .watched = true};
 }
 
 void ask_free(struct ask *ask) {

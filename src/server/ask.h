@@ -33,6 +33,7 @@ struct ask {
     struct reply_options options;
     int min_tokens;      /* stop tokens are not drawn before this many */
     int thinking_budget; /* tokens of reasoning before it is closed, or -1 for no limit */
+    bool watched;        /* by the loop watchdog */
     bool cold;           /* reuse no cached prefix */
     struct str stops[ASK_MAX_STOPS];
     int n_stops;
@@ -94,6 +95,7 @@ struct reply_event {
     const struct token_event *token;
     struct str best[ENGINE_MAX_LOGPROBS]; /* the bytes of token->best */
     enum ending ending;
+    bool looped;            /* it is ENDED_LENGTH because the watchdog ended it */
     struct timings timings; /* so far */
     int n_reasoning;        /* of timings.predicted_n */
     const struct refusal *refusal;

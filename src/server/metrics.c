@@ -79,6 +79,7 @@ static void write_counts(struct metrics_page *p, const struct metrics *m, const 
     write_number(p, "counter", "ridge:instance_restarts_total", "Workers started again.", m->restarts);
     write_number(p, "counter", "ridge:request_resumptions_total", "Requests taken over from a lost worker.",
                  m->resumptions);
+    write_number(p, "counter", "ridge:loops_total", "Loops that ended a reply or its reasoning.", m->loops);
     const char *name = "vllm:request_success_total";
     struct buf *out = start_family(p, "counter", name, "Accepted requests that have ended.");
     for (int i = 0; i < N_OUTCOMES; i++)

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "engine/watchdog.h"
 #include "text/conversation.h"
 #include "text/utf8.h"
 
@@ -143,6 +144,9 @@ bool order_finish(struct order *order, const struct served *served, struct refus
         return refuse_length(job->prompt.tokens.n, served->capacity.context, refusal);
 
     job->options = ask->options;
+    /* Whoever asks for a long reply at any price, as benchmarks do, gets it. */
+    job->watched = ask->watched && !ask->options.ignore_eos && ask->min_tokens < WATCHDOG_TOKENS &&
+                   !served->llm->options.model.random_weights;
     job->cold = ask->cold || served->cold;
     struct str text = buf_str(&job->prompt.text);
     job->steer =

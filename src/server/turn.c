@@ -81,7 +81,7 @@ static void record(struct turn *turn, int status, enum outcome outcome, const ch
 }
 
 /* `whole` is false if the reply was cut off. Tokens that the engine made after this one are not counted. */
-static void finish(struct turn *turn, bool whole) {
+static void finish(struct turn *turn, bool whole, bool looped) {
     static const char *const names[] = {"stop token", "stop string", "tool calls", "length"};
     reply_end(turn->reply, whole);
     struct reply_tally tally = reply_tally(turn->reply);
@@ -89,8 +89,8 @@ static void finish(struct turn *turn, bool whole) {
                          : !whole || tally.in_call ? ENDED_LENGTH
                          : tally.n_calls           ? ENDED_CALLS
                                                    : ENDED_STOP_TOKEN;
-    tell(turn, &(struct reply_event){EVENT_END, tally.stop, .ending = ending});
-    record(turn, 200, ending == ENDED_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP, names[ending]);
+    tell(turn, &(struct reply_event){EVENT_END, tally.stop, .ending = ending, .looped = looped});
+    record(turn, 200, ending == ENDED_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP, looped ? "loop" : names[ending]);
     send_rest(turn);
 }
 
@@ -120,7 +120,7 @@ static void on_token(void *context, const struct token_event *token) {
         tell(turn, &event);
         whole = whole || !reply_add(turn->reply, id);
     }
-    if (whole || token->finish) finish(turn, whole);
+    if (whole || token->finish) finish(turn, whole, !whole && token->finish == FINISH_LOOP);
     else flush(turn);
 }
 

@@ -98,6 +98,7 @@ static void end_choice(struct writer *w, const struct reply_event *event, struct
                                           [ENDED_CALLS] = "tool_calls",
                                           [ENDED_LENGTH] = "length"};
     emit(out, ",'finish_reason':%s", event->kind == EVENT_END ? reasons[event->ending] : NULL);
+    if (event->looped) emit(out, ",'stop_reason':'loop'");
     emit_logprobs(out, w);
     if (w->form.token_ids) emit(out, ",'token_ids':[%r]", buf_str(&w->lists[IDS]));
     for (int list = 0; list < N_LISTS; list++) buf_cut(&w->lists[list], 0);

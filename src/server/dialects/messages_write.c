@@ -140,6 +140,7 @@ static void emit_stop(struct buf *out, const struct reply_event *event) {
                                           [ENDED_CALLS] = "tool_use",
                                           [ENDED_LENGTH] = "max_tokens"};
     bool ended = event->kind == EVENT_END;
+    if (event->looped) emit(out, "'ridge_stop_reason':'loop',");
     emit(out, "'stop_reason':%s,'stop_sequence':", ended ? reasons[event->ending] : NULL);
     if (ended && event->ending == ENDED_STOP_STRING) emit(out, "%q", event->text);
     else emit(out, "null");

@@ -62,6 +62,7 @@ bool read_generation(const struct field *body, struct ask *ask, struct error *er
     ask->options.no_drafts = !max_drafts;
     return field_bool(body, "stream", &ask->stream, err) &&
            field_bool(body, "ignore_eos", &ask->options.ignore_eos, err) &&
+           field_bool(body, "loop_watchdog", &ask->watched, err) &&
            field_int(body, "min_tokens", 0, INT_MAX, &ask->min_tokens, err) &&
            read_sampling(body, &ask->options.sampling, err);
 }

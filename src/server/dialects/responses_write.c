@@ -188,6 +188,7 @@ static void emit_response(struct buf *out, const struct writer *w, const char *s
     else emit(out, "null");
     emit(out, ended && event->ending == ENDED_LENGTH ? ",'incomplete_details':{'reason':'max_output_tokens'}"
                                                      : ",'incomplete_details':null");
+    if (event->looped) emit(out, ",'stop_reason':'loop'");
     if (ended) emit_usage(out, event);
     emit(out, "}");
 }

@@ -95,7 +95,9 @@ static struct ticket *take_back(struct fleet *fleet, struct instance *instance) 
 static void rescue(struct fleet *fleet, struct instance *lost) {
     while (lost->n_tickets) {
         struct ticket *ticket = take_back(fleet, lost);
-        if (++ticket->crashes <= SUSPECT_CRASHES) {
+        ticket->crashes += !lost->blameless;
+        if (ticket->crashes <= SUSPECT_CRASHES) {
+            ticket->resumptions++;
             fleet->station.metrics->resumptions++;
             continue;
         }

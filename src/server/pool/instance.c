@@ -14,6 +14,7 @@
 enum {
     STALL_TICKS = 4,     /* silence is counted in ticks, so that time in which the server stood still too is left out */
     STEADY_SECONDS = 10, /* a worker that lived this long was not lost in a loop of crashes */
+    MOST_LOOPS = 3,      /* replies in a row. More likely than chance is that the device has spoilt some state */
     FIRST_PAUSE_MS = 250,
     LONGEST_PAUSE_MS = 30000,
 };
@@ -99,6 +100,23 @@ static void go_down(struct instance *instance) {
 
 /* ---- What a worker says ---- */
 
+static void count_loops(struct instance *instance, const struct token_event *event) {
+    instance->station->metrics->loops += event->looped;
+    if (event->looped && !event->finish) note(instance, "closing the reasoning of a request, ", "which is in a loop");
+    if (event->finish) instance->n_loops = event->finish == FINISH_LOOP ? instance->n_loops + 1 : 0;
+    if (instance->n_loops < MOST_LOOPS) return;
+    instance->blameless = true;
+    instance_kill(instance, &(struct error){"several replies in a row were loops"});
+}
+
+static void take_token(struct instance *instance, struct ticket *ticket, const struct token_event *event) {
+    if (event->finish) ticket->id = 0; /* there is nothing left to cancel */
+    if (ticket->crashes) ring(instance);
+    instance->n_setbacks = 0;
+    ticket_receive(ticket, event);
+    count_loops(instance, event);
+}
+
 /* The jobs that run are the oldest, so the search is short. */
 static void pass_to_ticket(struct instance *instance, struct frame *frame) {
     struct ticket *ticket = TAILQ_FIRST(&instance->tickets);
@@ -106,13 +124,7 @@ static void pass_to_ticket(struct instance *instance, struct frame *frame) {
     if (!ticket) return; /* it was cancelled */
     if (frame->kind == FRAME_ACCEPTED) ticket_accept(ticket);
     else if (frame->kind == FRAME_REFUSED) ticket_fail(ticket, REFUSED_INVALID, wire_take(&frame->parts));
-    else {
-        const struct token_event *event = wire_take(&frame->parts);
-        if (event->finish) ticket->id = 0; /* there is nothing left to cancel */
-        if (ticket->crashes) ring(instance);
-        instance->n_setbacks = 0;
-        ticket_receive(ticket, event);
-    }
+    else take_token(instance, ticket, wire_take(&frame->parts));
 }
 
 static void take_claim(struct instance *instance, const struct claim *claim) {
@@ -198,7 +210,8 @@ static void start(struct instance *instance) {
     instance->state = INSTANCE_LOADING;
     instance->fault = (struct error){""};
     instance->ready_since = 0;
-    instance->silent_ticks = 0;
+    instance->silent_ticks = instance->n_loops = 0;
+    instance->blameless = false;
     if (spawn(instance, &instance->fault)) await_tick(instance);
     else go_down(instance);
 }
@@ -264,7 +277,6 @@ void instance_grant(struct instance *instance, size_t share, size_t budget, cons
 void instance_submit(struct instance *instance, struct ticket *ticket) {
     assert(instance->state == INSTANCE_READY && !ticket->list);
     ticket->instance = instance;
-    ticket->replica = instance->replica;
     ticket->id = ++instance->last_id;
     ticket->begun = ticket->timings;
     ticket->list = &instance->tickets;

@@ -36,6 +36,8 @@ struct instance {
     int n_restarts;
     int n_setbacks;      /* ends in a row, with neither a token nor a long life between them */
     int n_failed_starts; /* in a row */
+    int n_loops;         /* replies in a row */
+    bool blameless;      /* none of its tickets is the reason that this worker stops */
     int64_t n_served;
 
     /* Its memory, which it keeps through restarts. */

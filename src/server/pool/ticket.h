@@ -21,7 +21,6 @@ struct ticket {
     struct tickets *list;      /* that it is in: an instance's, a fleet's queue, or NULL */
     struct instance *instance; /* NULL unless one holds it */
     int64_t id;                /* with that instance */
-    int replica;               /* of the last instance that held it */
     TAILQ_ENTRY(ticket) link;
 
     bool started;           /* it has been accepted once */
@@ -29,6 +28,7 @@ struct ticket {
     struct timings timings; /* likewise */
     struct timings begun;   /* as they were when this instance took it */
     int crashes;            /* that it has been in since its last token */
+    int resumptions;
 };
 
 void ticket_free(struct ticket *ticket); /* cancels it if need be, and releases what it holds */

@@ -66,11 +66,13 @@ static void make_request(struct task *task) {
     struct str parts = buf_str(&errand->parts);
     bool steered = wire_job_is_steered(parts);
     struct job job = wire_take_job(&parts);
+    steered |= job.watched && (job.steer.in_reasoning || !job.steer.past_reasoning); /* to close reasoning that loops */
     struct request *request = &errand->request;
     *request = llm_request(errand->worker->llm, &job.prompt, &job.options);
     errand->prompt = job.prompt.tokens;
     request->cold = job.cold;
     request->n_resumed = job.n_resumed;
+    request->watched = job.watched ? errand->worker->llm->codec->tokenizer : NULL;
     request->sink = pass_event;
     request->context = errand;
     if (steered) request->steer = steer_create(errand->worker->steering, &job.steer, &errand->why);

@@ -1,0 +1,16 @@
+/* Notices a reply that has fallen into an exact cycle, from one token up to several paragraphs, in the same time for
+ * every token. A cycle is a loop once it has run for WATCHDOG_TOKENS, or four times round if that is longer, except:
+ *
+ *   - one without letters, such as an array of zeros, gets WATCHDOG_PLAIN_TOKENS;
+ *   - one that the prompt repeats too may run as long as it does there. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+enum { WATCHDOG_MAX_PERIOD = 2048, WATCHDOG_ROUNDS = 4, WATCHDOG_TOKENS = 360, WATCHDOG_PLAIN_TOKENS = 2000 };
+
+/* `tokens` are the prompt and, as it grows, the reply. They and the tokenizer outlive it. Release it with free(). */
+struct watchdog *watchdog_create(const struct tokenizer *t, const int *tokens, int n_prompt);
+
+/* Takes in the next of those tokens. True if the reply is now a loop; it then starts afresh. */
+bool watchdog_advance(struct watchdog *w);
