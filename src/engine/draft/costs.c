@@ -6,17 +6,19 @@
 
 enum {
     TABLES = 9,    /* for 1, 2-3, 4-7 and so on up to COSTS_MAX_ROWS sequences */
-    SAMPLES = 2,   /* make a size known. The least counts, since a first run may build a graph or fault pages in */
-    MEMORY = 1024, /* steps, after which a size that has not run is unknown again */
+    MEMORY = 1024, /* steps, after which a size that has not run is untried again */
 };
 
 static const double DOUBLING = 0.25; /* the guess at what twice the rows add to a cost, until more is seen */
 static const double RATE = 0.25;     /* of a step's error that is learned */
 static const double HICCUP = 1.25;   /* a step that is slower than expected counts as at most this much slower */
 
+/* A first run may build a graph or fault pages in, so one that is dearer than the guess is in doubt. */
+enum trust { UNTRIED, IN_DOUBT, KNOWN };
+
 struct cell {
     double cost;
-    int samples;
+    enum trust trust;
     int64_t last_step;
 };
 
@@ -47,24 +49,23 @@ static int table_of(int n_spans) {
     return i;
 }
 
-static bool is_fresh(const struct table *t, int rows) {
-    return t->n_steps - t->cells[rows].last_step < MEMORY;
+static enum trust trust_in(const struct table *t, int rows) {
+    return t->n_steps - t->cells[rows].last_step < MEMORY ? t->cells[rows].trust : UNTRIED;
 }
 
-static bool is_known(const struct table *t, int rows) {
-    return t->cells[rows].samples >= SAMPLES && is_fresh(t, rows);
-}
-
-/* Draws straight lines through the known sizes, and on to `max_rows`. Returns false if none is `n_spans` or below. */
+/* Draws straight lines through the known sizes, and on to `max_rows`. Returns false if none is `n_spans` or below.
+ * An untried power of two may be the far end of a stair, so it is guessed to cost little more than the size below. */
 static bool draw_curve(const struct table *t, int n_spans, int max_rows, double *cost) {
     int first = n_spans;
-    while (first && !is_known(t, first)) first--;
+    while (first && trust_in(t, first) != KNOWN) first--;
     if (!first) return false;
-    int last = first;
+    int last = first, top = COSTS_MAX_ROWS;
+    while (trust_in(t, top) != KNOWN) top--;
     cost[first] = t->cells[first].cost;
-    for (int next = first + 1; next <= COSTS_MAX_ROWS; next++) {
-        if (!is_known(t, next)) continue;
-        double slope = (t->cells[next].cost - cost[last]) / (next - last);
+    for (int next = first + 1; next <= MIN(2 * top - 1, COSTS_MAX_ROWS); next++) {
+        bool known = trust_in(t, next) == KNOWN, power_of_two = !(next & (next - 1));
+        if (!known && !power_of_two) continue;
+        double slope = known ? (t->cells[next].cost - cost[last]) / (next - last) : DOUBLING * cost[last] / last;
         for (; last < next; last++) cost[last + 1] = cost[last] + slope;
     }
     for (int rows = last - 1; rows >= first; rows--) cost[rows] = MIN(cost[rows], cost[rows + 1]);
@@ -80,20 +81,29 @@ bool costs_estimate(const struct costs *c, int n_spans, int max_rows, double *co
     return true;
 }
 
+/* Drafts vary in length, so a step of about the same size counts as a second run. */
+static bool has_doubt_near(const struct table *t, int rows) {
+    for (int near = rows - rows / 4; near <= MIN(rows + rows / 4, COSTS_MAX_ROWS); near++)
+        if (trust_in(t, near) == IN_DOUBT) return true;
+    return false;
+}
+
 /* While one size runs, a change in its time is the pace. Only a step of another size than the last tells how the two
  * compare. */
 void costs_learn(struct costs *c, int n_spans, int rows, double drafting, double seconds) {
     struct table *t = &c->tables[table_of(n_spans)];
     struct cell *cell = &t->cells[rows];
     double cost = seconds / t->pace, curve[COSTS_MAX_ROWS + 1];
-    if (drafting && draw_curve(t, n_spans, rows, curve)) cost /= 1 + drafting * curve[n_spans] / curve[rows];
-    if (!is_fresh(t, rows)) cell->samples = 0;
-    if (cell->samples < SAMPLES) {
-        cell->cost = cell->samples++ ? MIN(cell->cost, cost) : cost;
-    } else {
+    bool guessed = draw_curve(t, n_spans, rows, curve);
+    if (guessed) cost /= 1 + drafting * curve[n_spans] / curve[rows];
+    enum trust trust = trust_in(t, rows);
+    if (trust == KNOWN) {
         double change = 1 + RATE * (MIN(cost / cell->cost, HICCUP) - 1);
         t->pace *= change;
         if (cell->last_step < t->n_steps) cell->cost *= change;
+    } else {
+        cell->cost = trust == IN_DOUBT ? MIN(cell->cost, cost) : cost;
+        cell->trust = (guessed && cost <= curve[rows]) || has_doubt_near(t, rows) ? KNOWN : IN_DOUBT;
     }
     cell->last_step = ++t->n_steps;
 }
