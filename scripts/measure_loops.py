@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from serving import Server
+from serving import Server, events
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
 KINDS = {
@@ -60,23 +60,34 @@ def final_cycle(ids: list[int]) -> tuple[int, int]:
     return best
 
 
+def write(server: Server, path: str, body: dict[str, Any]) -> tuple[list[int], str]:
+    """A reply's tokens, and how it ended."""
+    choices = [event["choices"][0] for event in events(server.send(path, body | {"stream": True}).getresponse())]
+    ids = [token for choice in choices for token in choice["token_ids"]]
+    return ids, choices[-1].get("stop_reason") or choices[-1]["finish_reason"]
+
+
 def measure_loops(args: argparse.Namespace, options: list[str]) -> bool:
     shared = {"temperature": 0, "max_tokens": args.tokens, "return_token_ids": True, "enable_thinking": False}
     requests: list[tuple[str, dict[str, Any]]] = [("/v1/completions", {"prompt": text}) for text in OPENINGS]
-    requests += [("/v1/chat/completions", {"messages": [{"role": "user", "content": f"Say {w} forever"}]}) for w in WORDS]
-    with Server(args.ridge, args.model, *options) as server, ThreadPoolExecutor(len(requests)) as clients:
-        choices = list(clients.map(lambda it: server.json(it[0], it[1] | shared)["choices"][0], requests))
+    requests += [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": f"Say {w} forever"}]}) for w in WORDS
+    ]
+    with (
+        Server(args.ridge, args.model, "--parallel", len(requests), *options) as server,
+        ThreadPoolExecutor(len(requests)) as clients,
+    ):
+        replies = list(clients.map(lambda it: write(server, it[0], it[1] | shared), requests))
         caught = late = 0
         print(f"{'tokens':>6} {'period':>6} {'cycled':>6}  ending")
-        for choice in choices:
-            ids, ending = choice["token_ids"], choice.get("stop_reason") or choice["finish_reason"]
+        for ids, ending in replies:
             period, length = final_cycle(ids)
             text = server.json("/detokenize", {"tokens": ids[len(ids) - period :]})["content"]
             too_late = length > max(400 if any(map(str.isalpha, text)) else 2000, 4 * period)
             caught += ending == "loop"
             late += too_late
             print(f"{len(ids):6} {period:6} {length:6}  {ending:6} {'LATE ' * too_late}{text[:50]!r}")
-    print(f"\n{caught} of {len(choices)} replies were ended as loops; {late} cycles ran for too long")
+    print(f"\n{caught} of {len(replies)} replies were ended as loops; {late} cycles ran for too long")
     return not late
 
 

@@ -39,6 +39,7 @@ need_for_tests() {
     need libsimde-dev - has_header simde/simde-features.h
     need clang-tidy - command -v clang-tidy
     need haproxy haproxy env PATH="$PATH:/usr/sbin" haproxy -v
+    need chromium - command -v chromium
     need python3-venv - python3 -c "import ensurepip"
 }
 

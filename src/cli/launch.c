@@ -6,12 +6,10 @@
 #include <unistd.h>
 
 #include "base/buf.h"
-#include "cli/agents.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/remote.h"
-
-#define NO_KEY "none" /* the agents insist on one */
+#include "server/agents.h"
 
 /* Clients differ on whether an address ends in /v1, so both are taken. */
 static char *root_of(const char *url) {
@@ -22,7 +20,7 @@ static char *root_of(const char *url) {
 }
 
 /* Takes the first model unless target->model names one. */
-static bool choose_model(const json *models, struct target *target, struct error *err) {
+static bool choose_model(const json *models, struct agent_target *target, struct error *err) {
     for (int i = 0; i < json_count(models); i++) {
         const json *model = json_at(models, i), *id = json_get(model, "id");
         if (target->model && !json_equals(id, target->model)) continue;
@@ -36,39 +34,9 @@ static bool choose_model(const json *models, struct target *target, struct error
                 json_str(json_get(json_at(models, 0), "id")).p, target->model);
 }
 
-/* The program, its settings and the user's arguments, then NULL. Only the array is owned. */
-static char **command_line(const struct agent *agent, const struct call *call) {
-    char **line = allocate((size_t)agent->n_args + call->n_args + 1, sizeof *line);
-    line[0] = call->args[0];
-    memcpy(line + 1, agent->args, agent->n_args * sizeof *line);
-    memcpy(line + 1 + agent->n_args, call->args + 1, (call->n_args - 1) * sizeof *line);
-    return line;
-}
-
-static void add_shell_word(struct buf *out, const char *word) {
-    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:=";
-    bool quoted = !*word || word[strspn(word, plain)];
-    if (quoted) buf_add_byte(out, '\'');
-    for (; *word; word++) buf_add(out, *word == '\'' ? STR("'\\''") : (struct str){word, 1});
-    if (quoted) buf_add_byte(out, '\'');
-}
-
-/* As a command for a POSIX shell, which takes the key from the environment so that it is not shown. */
-static void print_settings(const struct agent *agent, char **line) {
+static void print_settings(const struct agent *agent, const struct call *call) {
     struct buf out = {.cap = SIZE_MAX};
-    buf_add(&out, STR("env"));
-    for (const char *const *name = agent->hidden; name && *name; name++) buf_printf(&out, " -u %s", *name);
-    buf_printf(&out, " \\\n  %s=\"${RIDGE_API_KEY:-" NO_KEY "}\" \\\n ", agent->key_variable);
-    for (int i = 0; i < agent->n_variables; i++) {
-        buf_printf(&out, " %s=", agent->variables[i].name);
-        add_shell_word(&out, agent->variables[i].value);
-        buf_add(&out, STR(" \\\n "));
-    }
-    for (; *line; line++) {
-        buf_add_byte(&out, ' ');
-        add_shell_word(&out, *line);
-    }
-    buf_add_byte(&out, '\n');
+    agent_write_command(agent, call->args, call->n_args, &out);
     output_text(stdout, buf_str(&out), false);
     buf_free(&out);
 }
@@ -76,7 +44,7 @@ static void print_settings(const struct agent *agent, char **line) {
 /* Returns only if it fails. */
 static bool become(const struct agent *agent, char **line, const char *key, struct error *err) {
     for (const char *const *name = agent->hidden; name && *name; name++) unsetenv(*name);
-    setenv(agent->key_variable, key ? key : NO_KEY, true);
+    setenv(agent->key_variable, key ? key : AGENT_NO_KEY, true);
     for (int i = 0; i < agent->n_variables; i++) setenv(agent->variables[i].name, agent->variables[i].value, true);
     signal(SIGPIPE, SIG_DFL); /* an ignored signal would stay ignored */
     execvp(line[0], line);
@@ -86,7 +54,7 @@ static bool become(const struct agent *agent, char **line, const char *key, stru
 
 bool command_launch(struct call *call, struct error *err) {
     const char *url = "http://127.0.0.1:8080", *key = getenv("RIDGE_API_KEY");
-    struct target target = {0};
+    struct agent_target target = {0};
     bool print = false;
     const struct option options[] = {
         {"--url", "URL", "the server (http://127.0.0.1:8080)", option_text, &url},
@@ -106,8 +74,8 @@ bool command_launch(struct call *call, struct error *err) {
     if (ok) {
         struct agent agent = {0};
         set_up(&agent, &target);
-        char **line = command_line(&agent, call);
-        if (print) print_settings(&agent, line);
+        char **line = agent_command_line(&agent, call->args, call->n_args);
+        if (print) print_settings(&agent, call);
         else ok = become(&agent, line, key, err);
         free(line);
         agent_free(&agent);

@@ -16,6 +16,7 @@ enum {
 };
 
 #define HTTP_JSON "application/json"
+#define HTTP_HTML "text/html; charset=utf-8"
 
 struct httpd;
 

@@ -24,6 +24,16 @@ void journal_add(struct journal *journal, const struct exchange *x, int status, 
     journal->log(line);
 }
 
+void journal_add_reply(struct journal *journal, const struct exchange *x, int status, const struct entry *entry) {
+    journal->recent[journal->n_entries++ % JOURNAL_RECENT] = *entry;
+    const struct timings *t = &entry->timings;
+    char detail[256];
+    snprintf(detail, sizeof detail, "%d prompt tokens (%d cached) in %.0f ms, %d generated at %.1f tok/s, %s",
+             entry->n_prompt, t->cache_n, t->prompt_ms, t->predicted_n,
+             t->predicted_ms > 0 ? 1e3 * (t->predicted_n - 1) / t->predicted_ms : 0, entry->ending);
+    journal_add(journal, x, status, detail);
+}
+
 void journal_refuse(struct journal *journal, struct exchange *x, const struct dialect *dialect,
                     const struct refusal *refusal) {
     int status = refusals[refusal->kind].status;

@@ -1,4 +1,5 @@
-/* The record of the server's requests: a line of the log for each, and their count by status. */
+/* The record of the server's requests: a line of the log for each, their count by status, and the figures of
+ * the latest replies. None of it holds a request's text. */
 #pragma once
 
 #include "server/ask.h"
@@ -7,12 +8,27 @@
 
 enum { STATUS_HUNG_UP = 499 }; /* only logged, as nginx does */
 
+enum { JOURNAL_RECENT = 50 };
+
+/* A request that an engine accepted. Its texts outlive the server. */
+struct entry {
+    const char *route, *model;
+    const char *ending;
+    int n_prompt, resumptions;
+    struct timings timings;
+    double first_token_seconds; /* from its arrival */
+    int64_t time;               /* of its end, in seconds since 1970 */
+};
+
 struct journal {
     void (*log)(const char *line);
     int64_t statuses[N_STATUSES];
+    struct entry recent[JOURNAL_RECENT]; /* a ring */
+    int64_t n_entries;
 };
 
 /* Each request is logged once, by one of these. `detail` holds nothing that the client wrote. */
 void journal_add(struct journal *journal, const struct exchange *x, int status, const char *detail);
+void journal_add_reply(struct journal *journal, const struct exchange *x, int status, const struct entry *entry);
 void journal_refuse(struct journal *journal, struct exchange *x, const struct dialect *dialect,
                     const struct refusal *refusal); /* also sends the refusal */

@@ -14,6 +14,12 @@ static void observe(struct histogram *h, const double *bounds, double value) {
     h->sum += value;
 }
 
+int64_t histogram_count(const struct histogram *h) {
+    int64_t count = 0;
+    for (int i = 0; i < COUNT(h->counts); i++) count += h->counts[i];
+    return count;
+}
+
 void metrics_add_token(struct metrics *m, const struct timings *so_far, double seconds) {
     m->generated_tokens++;
     if (so_far->predicted_n > 1) return;

@@ -11,6 +11,8 @@ struct histogram {
     double sum;
 };
 
+int64_t histogram_count(const struct histogram *h);
+
 enum outcome { OUTCOME_STOP, OUTCOME_LENGTH, OUTCOME_ABORT, OUTCOME_ERROR, N_OUTCOMES };
 
 /* Start from {0}. */
@@ -23,7 +25,7 @@ struct metrics {
     struct histogram prompt_length, reply_length;                           /* tokens */
 };
 
-/* `seconds` have passed since the request arrived. */
+/* `seconds` are from the request's arrival: to its first token, and to its end. */
 void metrics_add_token(struct metrics *m, const struct timings *so_far, double seconds);
 void metrics_add_reply(struct metrics *m, enum outcome outcome, const struct timings *timings, double seconds);
 

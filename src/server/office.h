@@ -1,6 +1,7 @@
 /* What every request of a server works with. It belongs to the event loop. */
 #pragma once
 
+#include "server/dashboard/benchmark.h"
 #include "server/journal.h"
 #include "server/pool/pool.h"
 
@@ -8,6 +9,7 @@ struct office {
     struct pool *pool;
     struct crew *crew;
     struct journal journal;
+    struct benchmark benchmark;
     int64_t opened; /* in seconds since 1970 */
     int n_turns;    /* requests that are being prepared, waiting or running */
 };

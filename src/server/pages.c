@@ -80,7 +80,8 @@ bool service_load(const struct served *served, json *body, struct buf *out, stru
     return true;
 }
 
-bool command_unload(struct served *served, struct buf *out, struct refusal *refusal) {
+bool command_unload(struct office *office, struct served *served, json *body, struct buf *out,
+                    struct refusal *refusal) {
     emit(out, "{'success':true}");
     return pool_unload(served, refusal);
 }

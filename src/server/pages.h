@@ -12,5 +12,6 @@ typedef bool service_call(const struct served *served, json *body, struct buf *o
 service_call service_tokenize, service_detokenize, service_apply_template, service_load;
 
 /* For a POST, on the event loop, whether its model is loaded or not. */
-typedef bool command_call(struct served *served, struct buf *out, struct refusal *refusal);
+typedef bool command_call(struct office *office, struct served *served, json *body, struct buf *out,
+                          struct refusal *refusal);
 command_call command_unload;

@@ -3,6 +3,7 @@
 #include <event2/http.h>
 #include <stdlib.h>
 
+#include "server/dashboard/dashboard.h"
 #include "server/pool/names.h"
 #include "server/turn.h"
 
@@ -32,6 +33,9 @@ static const struct route {
     {"/apply-template", {&chat_dialect, service_apply_template}},
     {"/models/load", {&chat_dialect, service_load}},
     {"/models/unload", {&chat_dialect, .command = command_unload}},
+    {"/agents", {&chat_dialect, .command = command_agents}},
+    {"/benchmark", {&chat_dialect, .command = command_benchmark}},
+    {"/benchmark/report", .page = page_report, HTTP_HTML},
     {"/v1/models", .page = page_models, HTTP_JSON},
     {"/v1/models/", .page = page_model, HTTP_JSON, SUBTREE},
     {"/health", .page = page_health, HTTP_JSON, OPEN | POLLED | HEALTH},
@@ -108,9 +112,14 @@ static bool answer(struct router *router, const struct route *route, struct exch
         exchange_reply(x, 204, NULL, STR(""));
         return true;
     }
+    const struct asset *asset = exchange_method(x) == METHOD_GET ? asset_find(exchange_path(x)) : NULL;
+    if (asset) {
+        asset_send(asset, x);
+        return true;
+    }
     if (!admit(router, route, x, refusal)) return false;
     if (route->page) return show_page(&router->office, route, x, refusal);
-    turn_start(&router->office, x, &route->handler);
+    turn_start(&router->office, x, route->path, &route->handler);
     return true;
 }
 

@@ -10,6 +10,7 @@ struct server {
     const struct server_options *options;
     struct event_base *loop;
     struct httpd *httpd;
+    char *url;
     struct router router;
     struct event *events[3]; /* the crew, and two signals */
     bool interrupted;
@@ -31,12 +32,12 @@ static void on_task_done(evutil_socket_t descriptor, short what, void *crew) {
     crew_collect(crew);
 }
 
-static void announce(const struct server *s) {
+static void announce(struct server *s) {
     const char *host = s->options->guard.address;
     bool bracket = strchr(host, ':');
-    char *url = format("http://%s%s%s:%d", bracket ? "[" : "", host, bracket ? "]" : "", httpd_port(s->httpd));
-    s->options->listening(url);
-    free(url);
+    s->url = format("http://%s%s%s:%d", bracket ? "[" : "", host, bracket ? "]" : "", httpd_port(s->httpd));
+    s->router.office.benchmark.url = s->url;
+    s->options->listening(s->url);
 }
 
 static bool start(struct server *s, struct error *err) {
@@ -66,7 +67,9 @@ static bool run_loop(struct server *s, int flags, struct error *err) {
 static void end_requests(struct server *s) {
     httpd_free(s->httpd);
     if (s->events[0]) event_del(s->events[0]);
+    benchmark_cancel(&s->router.office.benchmark);
     crew_free(s->router.office.crew);
+    benchmark_free(&s->router.office.benchmark);
 }
 
 static bool dismiss_workers(struct server *s, struct error *err) {
@@ -78,11 +81,13 @@ static bool dismiss_workers(struct server *s, struct error *err) {
 }
 
 bool server_run(const struct server_options *options, struct error *err) {
-    struct server s = {.options = options,
-                       .loop = event_base_new(),
-                       .router = {.guard = options->guard,
-                                  .office = {.journal.log = options->pool.log, .opened = time(NULL)},
-                                  .queue = options->queue}};
+    struct server s = {
+        .options = options,
+        .loop = event_base_new(),
+        .router = {
+            .guard = options->guard,
+            .office = {.journal.log = options->pool.log, .benchmark.key = options->guard.key, .opened = time(NULL)},
+            .queue = options->queue}};
     if (!s.loop) return fail(err, "cannot start an event loop");
     bool ok = start(&s, err) && run_loop(&s, 0, err);
     end_requests(&s);
@@ -91,5 +96,6 @@ bool server_run(const struct server_options *options, struct error *err) {
     for (int i = 0; i < COUNT(s.events); i++)
         if (s.events[i]) event_free(s.events[i]);
     event_base_free(s.loop);
+    free(s.url);
     return ok;
 }

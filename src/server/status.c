@@ -1,4 +1,5 @@
-/* GET /status: the instances, and the models with their running totals. */
+/* GET /status: the instances, the models with their running totals, and the latest replies. */
+#include "llm/timings.h"
 #include "server/dialects/emit.h"
 #include "server/pages.h"
 
@@ -15,6 +16,26 @@ static void write_instance(const struct instance *instance, struct buf *list) {
     emit(list, ",'device':%s,'context':%d,'parallel':%d}", capacity->device, capacity->context, capacity->slots);
 }
 
+static void write_totals(const struct served *served, struct buf *out) {
+    const struct metrics *m = &served->metrics;
+    struct engine_stats stats = fleet_stats(served->fleet);
+    emit(out, "{'running':%d,'waiting':%d,'memory':%l", stats.running, stats.waiting,
+         (int64_t)fleet_memory(served->fleet));
+    emit(out, ",'prompt_tokens':%l,'cached_tokens':%l,'generated_tokens':%l,'drafts':%l,'accepted_drafts':%l",
+         m->prompt_tokens, m->cached_tokens, m->generated_tokens, m->drafts, m->accepted_drafts);
+    emit(out, ",'first_tokens':%l,'first_token_seconds':%f,'prefill_seconds':%f}", histogram_count(&m->first_token),
+         m->first_token.sum, m->prefill.sum);
+}
+
+static void write_entry(const struct entry *entry, struct buf *list) {
+    emit_comma(list);
+    emit(list, "{'time':%l,'route':%s,'model':%s,'ending':%s", entry->time, entry->route, entry->model, entry->ending);
+    emit(list, ",'prompt_tokens':%d,'first_token_seconds':%f,'resumptions':%d,'cache':'','timings':", entry->n_prompt,
+         entry->first_token_seconds, entry->resumptions);
+    timings_write(&entry->timings, list);
+    emit(list, "}");
+}
+
 static void write_model(const struct served *served, struct buf *list) {
     static const char *const states[] = {[SERVED_UNLOADED] = "unloaded",
                                          [SERVED_OPENING] = "loading",
@@ -25,19 +46,28 @@ static void write_model(const struct served *served, struct buf *list) {
     emit_comma(list);
     emit(list, "{'id':%s,'aliases':[", offer->id);
     for (int i = 0; i < offer->n_aliases; i++) emit(list, i ? ",%s" : "%s", offer->aliases[i]);
-    emit(list, "],'state':%s,'pinned':%r,'error':%s}", states[served->state],
+    emit(list, "],'state':%s,'pinned':%r,'error':%s,'totals':", states[served->state],
          offer->pinned ? STR("true") : STR("false"), served->fault.text[0] ? served->fault.text : NULL);
+    write_totals(served, list);
+    emit(list, "}");
 }
 
 void page_status(const struct office *office, const struct served *named, struct buf *out) {
     const struct pool *pool = office->pool;
-    struct buf instances = {.cap = SIZE_MAX}, models = {.cap = SIZE_MAX};
+    struct buf instances = {.cap = SIZE_MAX}, models = {.cap = SIZE_MAX}, requests = {.cap = SIZE_MAX};
     for (const struct served *served = pool->models; served < pool->models + pool->n; served++) {
         write_model(served, &models);
         for (int i = 0; served->fleet && i < served->fleet->n; i++)
             write_instance(served->fleet->instances[i], &instances);
     }
-    emit(out, "{'version':%s,'instances':[%r],'models':[%r]}", RIDGE_VERSION, buf_str(&instances), buf_str(&models));
+    const struct journal *journal = &office->journal;
+    for (int64_t i = journal->n_entries - 1; i >= MAX(0, journal->n_entries - JOURNAL_RECENT); i--)
+        write_entry(&journal->recent[i % JOURNAL_RECENT], &requests);
+    emit(out, "{'version':%s,'started':%l,'instances':[%r],'models':[%r],'requests':[%r],'benchmark':", RIDGE_VERSION,
+         office->opened, buf_str(&instances), buf_str(&models), buf_str(&requests));
+    benchmark_write_state(&office->benchmark, out);
+    emit(out, "}");
+    buf_free(&requests);
     buf_free(&instances);
     buf_free(&models);
 }

@@ -1,7 +1,7 @@
 #include "server/turn.h"
 
-#include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "server/dialects/field.h"
 #include "server/pool/names.h"
@@ -12,6 +12,7 @@ enum { KEEP_ALIVE_SECONDS = 10 };
 struct turn {
     struct task task;
     struct office *office;
+    const char *route;
     const struct handler *handler;
     struct exchange *exchange; /* not for the crew, and not once the task is unwanted */
     bool with_crew;
@@ -28,6 +29,7 @@ struct turn {
 
     /* From its acceptance on. */
     struct reply *reply;
+    double first_token_seconds;
     struct event *keep_alive; /* only of a stream */
     struct buf out;           /* not yet handed to the exchange */
 };
@@ -73,11 +75,10 @@ static void send_rest(struct turn *turn) {
 static void record(struct turn *turn, int status, enum outcome outcome, const char *ending) {
     const struct timings *t = &turn->ticket.timings;
     metrics_add_reply(&turn->served->metrics, outcome, t, exchange_seconds(turn->exchange));
-    char detail[256];
-    snprintf(detail, sizeof detail, "%d prompt tokens (%d cached) in %.0f ms, %d generated at %.1f tok/s, %s",
-             turn->order.job.prompt.tokens.n, t->cache_n, t->prompt_ms, t->predicted_n,
-             t->predicted_ms > 0 ? 1e3 * (t->predicted_n - 1) / t->predicted_ms : 0, ending);
-    journal_add(&turn->office->journal, turn->exchange, status, detail);
+    struct entry entry = {
+        turn->route, turn->served->offer->id,   ending,    turn->order.job.prompt.tokens.n, turn->ticket.resumptions,
+        *t,          turn->first_token_seconds, time(NULL)};
+    journal_add_reply(&turn->office->journal, turn->exchange, status, &entry);
 }
 
 /* `whole` is false if the reply was cut off. Tokens that the engine made after this one are not counted. */
@@ -113,7 +114,8 @@ static void on_token(void *context, const struct token_event *token) {
     const struct tokenizer *tokenizer = turn->served->llm->codec->tokenizer;
     bool whole = token->finish == FINISH_STOP;
     if (token->token >= 0) {
-        metrics_add_token(&turn->served->metrics, &token->timings, exchange_seconds(turn->exchange));
+        if (token->timings.predicted_n == 1) turn->first_token_seconds = exchange_seconds(turn->exchange);
+        metrics_add_token(&turn->served->metrics, &token->timings, turn->first_token_seconds);
         int id = spoken(turn->served, token->token);
         struct reply_event event = {EVENT_TOKEN, tokenizer_piece(tokenizer, id), .token = token};
         for (int i = 0; i < token->n_best; i++) event.best[i] = tokenizer_piece(tokenizer, token->best[i].token);
@@ -246,7 +248,8 @@ static void on_parsed(struct task *task) {
     const char *name = json_object_get_string(json_get(turn->body, "model"));
     struct served *served = pool_find(turn->office->pool, name, &turn->refusal);
     command_call *command = turn->handler->command;
-    if (!served || (command && !command(served, &turn->out, &turn->refusal))) on_failed(turn, &turn->refusal);
+    if (!served || (command && !command(turn->office, served, turn->body, &turn->out, &turn->refusal)))
+        on_failed(turn, &turn->refusal);
     else if (command) answer_at_once(turn);
     else {
         turn->served = served;
@@ -254,9 +257,10 @@ static void on_parsed(struct task *task) {
     }
 }
 
-void turn_start(struct office *office, struct exchange *x, const struct handler *handler) {
+void turn_start(struct office *office, struct exchange *x, const char *route, const struct handler *handler) {
     struct turn *turn = allocate(1, sizeof *turn);
     *turn = (struct turn){.office = office,
+                          .route = route,
                           .handler = handler,
                           .exchange = x,
                           .waiter = {on_loaded, turn},

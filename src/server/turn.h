@@ -11,4 +11,4 @@ struct handler {
     command_call *command;
 };
 
-void turn_start(struct office *office, struct exchange *x, const struct handler *handler);
+void turn_start(struct office *office, struct exchange *x, const char *route, const struct handler *handler);

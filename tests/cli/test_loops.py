@@ -39,7 +39,11 @@ def test_a_request_may_turn_it_off(looper):
     assert reply["usage"]["completion_tokens"] == 420 and "stop_reason" not in reply["choices"][0]
 
 
-@pytest.mark.parametrize("more", [{}, {"tool_choice": "none", "tools": [{"type": "function", "function": {"name": "f"}}]}], ids=["free", "masked"])
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"tool_choice": "none", "tools": [{"type": "function", "function": {"name": "f"}}]}],
+    ids=["free", "masked"],
+)
 def test_a_loop_in_reasoning_closes_the_thought(looper, more):
     """The bias leaves the model one word. A token after the 360th is already on its way, and then the closing is due."""
     word = TOKENIZER.encode(" left").ids[0]

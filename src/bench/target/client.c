@@ -14,6 +14,7 @@ struct client {
     char *url, *query; /* the URL as given, in two parts; a route goes between them */
     char *public_url;
     double timeout;
+    bool direct;
     const atomic_bool *cancel;
 };
 
@@ -74,7 +75,7 @@ static bool add_headers(struct client *c, const char *key, struct error *err) {
 
 struct client *client_create(const struct remote_options *options, const atomic_bool *cancel, struct error *err) {
     struct client *c = allocate(1, sizeof *c);
-    *c = (struct client){curl_multi_init(), .timeout = options->timeout, .cancel = cancel};
+    *c = (struct client){curl_multi_init(), .timeout = options->timeout, .direct = options->direct, .cancel = cancel};
     if (read_url(c, options->url, err) && add_headers(c, options->key, err)) return c;
     client_free(c);
     return NULL;
@@ -117,6 +118,7 @@ static void prepare(const struct client *c, const char *route, struct batch_cloc
     *t = (struct transfer){curl_easy_init(), clock, .plain.cap = MAX_PLAIN_BODY};
     char *url = format("%s/%s%s%s", c->url, route, *c->query ? "?" : "", c->query);
     curl_easy_setopt(t->curl, CURLOPT_URL, url);
+    if (c->direct) curl_easy_setopt(t->curl, CURLOPT_PROXY, "");
     curl_easy_setopt(t->curl, CURLOPT_USERAGENT, "ridge/" RIDGE_VERSION);
     curl_easy_setopt(t->curl, CURLOPT_HTTPHEADER, c->headers);
     curl_easy_setopt(t->curl, CURLOPT_NOSIGNAL, 1L);

@@ -38,6 +38,7 @@ struct remote_options {
     int context;       /* 0 for what the server says */
     float timeout;     /* seconds without a token after which a request has failed */
     bool raw;          /* the grid goes to /completions, and not through a chat template */
+    bool direct;       /* through no proxy, whatever the environment says */
 };
 
 /* A server that does not answer opens all the same, and its runs fail. It needs libcurl. */

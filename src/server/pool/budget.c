@@ -28,9 +28,11 @@ static size_t bytes_for(struct backend *backend, const struct program *program, 
 struct claim claim_measure(struct backend *backend, const struct program *program, const struct engine_options *options,
                            bool context_given, int n_replicas) {
     int context = options->context, slots = options->slots, most_slots = MAX(slots, USUAL_SLOTS);
+    struct footprint smallest = measure(backend, program, 1, PAGE_TOKENS);
     struct claim claim = {
         .free = backend->calls->free_memory(backend),
-        .weights = measure(backend, program, 1, PAGE_TOKENS).weights,
+        .weights = smallest.weights,
+        .page = smallest.page,
         .least = bytes_for(backend, program, slots, PAGE_TOKENS, 1),
         .usual = bytes_for(backend, program, slots, context_given ? context : MIN(context, USUAL_CONTEXT), 1),
         .most = bytes_for(backend, program, most_slots, context, most_slots),

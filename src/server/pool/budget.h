@@ -5,11 +5,11 @@
 
 #include "engine/engine.h"
 
-/* Bytes of one instance, each with the weights. */
+/* Bytes of one instance. The last three include the weights. */
 struct claim {
     char device[16];
     size_t free; /* on the device */
-    size_t weights;
+    size_t weights, page;
     size_t least;   /* to run at all */
     size_t usual;   /* for one long conversation */
     size_t most;    /* for a whole context in every slot */

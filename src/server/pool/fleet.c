@@ -150,3 +150,15 @@ struct engine_stats fleet_stats(const struct fleet *fleet) {
     for (struct ticket *ticket = TAILQ_FIRST(&fleet->queue); ticket; ticket = TAILQ_NEXT(ticket, link)) sum.waiting++;
     return sum;
 }
+
+size_t fleet_memory(const struct fleet *fleet) {
+    size_t shared = 0, own = 0;
+    for (int i = 0; fleet && i < fleet->n; i++) {
+        const struct instance *instance = fleet->instances[i];
+        if (!instance->proven) continue;
+        if (instance->claim.shared) shared = instance->claim.weights;
+        else own += instance->claim.weights;
+        own += instance->claim.page * instance->stats.pages_used;
+    }
+    return shared + own;
+}

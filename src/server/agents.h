@@ -1,12 +1,13 @@
 /* The settings that point each coding agent at a server. They are variables and flags alone, so no file is written. */
 #pragma once
 
-#include "base/common.h"
+#include "base/buf.h"
 
 #define AGENT_NAMES "claude|codex|opencode"
+#define AGENT_NO_KEY "none" /* the agents insist on one */
 
 /* What an agent must be told. The texts are UTF-8. */
-struct target {
+struct agent_target {
     const char *url; /* without /v1 */
     const char *model;
     int context;
@@ -26,7 +27,14 @@ struct agent {
     int n_variables, n_args;
 };
 
-typedef void agent_setup(struct agent *agent, const struct target *target);
+typedef void agent_setup(struct agent *agent, const struct agent_target *target);
 
 agent_setup *agent_find(const char *name); /* by the name of its program; or NULL */
 void agent_free(struct agent *agent);
+
+/* `args` are the program and the user's arguments. Returns them with the settings between, and then NULL; only the
+ * array is owned. */
+char **agent_command_line(const struct agent *agent, char *const *args, int n_args);
+
+/* The same for a POSIX shell, with the variables. It takes the key from the environment, so that it is not shown. */
+void agent_write_command(const struct agent *agent, char *const *args, int n_args, struct buf *out);

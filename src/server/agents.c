@@ -1,4 +1,4 @@
-#include "cli/agents.h"
+#include "server/agents.h"
 
 #include <stdlib.h>
 
@@ -33,7 +33,7 @@ static char *escaped(const char *text) {
     return out.p;
 }
 
-static void set_up_claude(struct agent *agent, const struct target *target) {
+static void set_up_claude(struct agent *agent, const struct agent_target *target) {
     static const char *const hidden[] = {"ANTHROPIC_API_KEY", "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX",
                                          "CLAUDE_CODE_USE_FOUNDRY", NULL};
     static const char *const models[] = {"ANTHROPIC_MODEL", "ANTHROPIC_DEFAULT_OPUS_MODEL",
@@ -49,7 +49,7 @@ static void set_up_claude(struct agent *agent, const struct target *target) {
     add_option(agent, "--permission-mode", format("default")); /* auto relies on the server to judge each call */
 }
 
-static void set_up_codex(struct agent *agent, const struct target *target) {
+static void set_up_codex(struct agent *agent, const struct agent_target *target) {
     char *url = escaped(target->url), *model = escaped(target->model);
     agent->key_variable = "RIDGE_API_KEY";
     add_option(agent, "-c",
@@ -61,7 +61,7 @@ static void set_up_codex(struct agent *agent, const struct target *target) {
     free(model);
 }
 
-static void set_up_opencode(struct agent *agent, const struct target *target) {
+static void set_up_opencode(struct agent *agent, const struct agent_target *target) {
     char *url = escaped(target->url), *model = escaped(target->model);
     agent->key_variable = "RIDGE_API_KEY";
     add_variable(agent, "OPENCODE_CONFIG_CONTENT",
@@ -83,4 +83,38 @@ agent_setup *agent_find(const char *name) {
 void agent_free(struct agent *agent) {
     for (int i = 0; i < agent->n_variables; i++) free(agent->variables[i].value);
     for (int i = 0; i < agent->n_args; i++) free(agent->args[i]);
+}
+
+char **agent_command_line(const struct agent *agent, char *const *args, int n_args) {
+    char **line = allocate((size_t)agent->n_args + n_args + 1, sizeof *line);
+    line[0] = args[0];
+    memcpy(line + 1, agent->args, agent->n_args * sizeof *line);
+    memcpy(line + 1 + agent->n_args, args + 1, (n_args - 1) * sizeof *line);
+    return line;
+}
+
+static void add_shell_word(struct buf *out, const char *word) {
+    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:=";
+    bool quoted = !*word || word[strspn(word, plain)];
+    if (quoted) buf_add_byte(out, '\'');
+    for (; *word; word++) buf_add(out, *word == '\'' ? STR("'\\''") : (struct str){word, 1});
+    if (quoted) buf_add_byte(out, '\'');
+}
+
+void agent_write_command(const struct agent *agent, char *const *args, int n_args, struct buf *out) {
+    buf_add(out, STR("env"));
+    for (const char *const *name = agent->hidden; name && *name; name++) buf_printf(out, " -u %s", *name);
+    buf_printf(out, " \\\n  %s=\"${RIDGE_API_KEY:-" AGENT_NO_KEY "}\" \\\n ", agent->key_variable);
+    for (int i = 0; i < agent->n_variables; i++) {
+        buf_printf(out, " %s=", agent->variables[i].name);
+        add_shell_word(out, agent->variables[i].value);
+        buf_add(out, STR(" \\\n "));
+    }
+    char **line = agent_command_line(agent, args, n_args);
+    for (char **word = line; *word; word++) {
+        buf_add_byte(out, ' ');
+        add_shell_word(out, *word);
+    }
+    buf_add_byte(out, '\n');
+    free(line);
 }

@@ -1,0 +1,68 @@
+#include "server/dashboard/dashboard.h"
+
+#include "server/agents.h"
+#include "server/dialects/emit.h"
+#include "server/dialects/field.h"
+
+#define SCRIPT "text/javascript; charset=utf-8"
+
+extern const struct str web_index_html, web_style_css, web_main_js, web_common_js, web_charts_js, web_tables_js,
+    web_chat_js;
+
+static const struct asset assets[] = {
+    {"/", HTTP_HTML, &web_index_html},
+    {"/dashboard/style.css", "text/css; charset=utf-8", &web_style_css},
+    {"/dashboard/main.js", SCRIPT, &web_main_js},
+    {"/dashboard/common.js", SCRIPT, &web_common_js},
+    {"/dashboard/charts.js", SCRIPT, &web_charts_js},
+    {"/dashboard/tables.js", SCRIPT, &web_tables_js},
+    {"/dashboard/chat.js", SCRIPT, &web_chat_js},
+};
+
+const struct asset *asset_find(const char *path) {
+    for (int i = 0; i < COUNT(assets); i++)
+        if (!strcmp(path, assets[i].path)) return &assets[i];
+    return NULL;
+}
+
+/* The browser is told to run only these scripts and to talk to nobody else. The report's styles are inline. */
+void asset_send(const struct asset *asset, struct exchange *x) {
+    exchange_add_header(x, "Content-Security-Policy",
+                        "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self' 'unsafe-inline'; "
+                        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'");
+    exchange_add_header(x, "X-Content-Type-Options", "nosniff");
+    exchange_add_header(x, "Cache-Control", "no-cache");
+    exchange_reply(x, 200, asset->type, *asset->text);
+}
+
+void page_report(const struct office *office, const struct served *named, struct buf *out) {
+    const struct benchmark *b = &office->benchmark;
+    buf_add(out, b->n_reports ? buf_str(&b->report) : STR("<!doctype html>No benchmark has been run yet."));
+}
+
+bool command_benchmark(struct office *office, struct served *served, json *body, struct buf *out,
+                       struct refusal *refusal) {
+    refusal->kind = REFUSED_CONFLICT;
+    emit(out, "{'success':true}");
+    return benchmark_start(&office->benchmark, office->crew, served->offer->id, &refusal->why);
+}
+
+/* Only the browser knows by what address this server is reached. */
+bool command_agents(struct office *office, struct served *served, json *body, struct buf *out,
+                    struct refusal *refusal) {
+    static char *const names[] = {"claude", "codex", "opencode"};
+    struct field url;
+    if (!field_member(&(struct field){body}, "url", STRING, &url, &refusal->why)) return false;
+    struct agent_target target = {json_str(url.value).p, served->offer->id, served->capacity.context};
+    for (int i = 0; i < COUNT(names); i++) {
+        struct agent agent = {0};
+        struct buf command = {.cap = SIZE_MAX};
+        agent_find(names[i])(&agent, &target);
+        agent_write_command(&agent, &names[i], 1, &command);
+        emit(out, i ? ",%s:%q" : "{%s:%q", names[i], buf_str(&command));
+        buf_free(&command);
+        agent_free(&agent);
+    }
+    emit(out, "}");
+    return true;
+}
