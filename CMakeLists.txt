@@ -44,12 +44,13 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc)
+pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc libxxhash)
 
 # Everything but the server, the command line and the CUDA module.
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
-  src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/draft/*.c src/llm/*.c
+  src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/cache/*.c src/engine/draft/*.c
+  src/llm/*.c
   src/weights/hub/builds.c src/weights/hub/cache.c src/weights/hub/snapshot.c
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)
 add_library(ridge_core STATIC ${core_sources})

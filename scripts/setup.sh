@@ -26,6 +26,7 @@ need_for_build() {
     need libjson-c-dev json-c pkg-config --exists json-c
     need libpcre2-dev pcre2 pkg-config --exists libpcre2-8
     need libutf8proc-dev utf8proc pkg-config --exists libutf8proc
+    need libxxhash-dev xxhash pkg-config --exists libxxhash
     need - python python3 -c "import tomllib" # macOS comes with 3.9
     need python3-pip - python3 -m pip --version
     need libevent-dev libevent pkg-config --exists libevent_extra

@@ -26,7 +26,7 @@ struct limits {
 struct footprint {
     size_t weights;
     size_t scratch;
-    size_t state;    /* for each slot; also the size of what seq_save writes. 0 without deltanet, recall or join */
+    size_t state;    /* for each slot; 0 without deltanet, recall or join */
     size_t page;     /* for each KV page; also the size of what page_save writes */
     size_t snapshot; /* for each snapshot; also the size of what snapshot_save writes. 0 exactly if `state` is */
 };
@@ -46,6 +46,8 @@ struct backend {
 
     /* One other thread may call page_save and snapshot_save at any time, for what is reserved and no longer written. */
     bool saves_aside;
+    bool own_memory;  /* the device's memory is not the host's */
+    bool marks_round; /* a mark inside a span may change how the span rounds */
 
     /* A back end that `shares_weights` keeps them in `weights_file`, if that is set before any call: a file for
      * base/shared.h that only this program on this kind of back end uses. Then all its processes hold one copy. */
@@ -71,10 +73,6 @@ struct backend_calls {
     bool (*submit)(struct backend *b, const struct batch *batch, struct error *err);
     bool (*wait)(struct backend *b, struct error *err);
 
-    /* A slot's recurrent state, pending drafts included, as bytes that only this compiled back end reads. After
-     * seq_load, any slot goes on as the saved one would have, given the same KV and its `n` tokens so far. */
-    bool (*seq_save)(struct backend *b, int slot, void *state, struct error *err);
-    bool (*seq_load)(struct backend *b, int slot, const void *state, const int *tokens, int n, struct error *err);
     bool (*page_save)(struct backend *b, int page, void *kv, struct error *err);
     bool (*page_load)(struct backend *b, int page, const void *kv, struct error *err);
     bool (*page_copy)(struct backend *b, int from, int to, struct error *err);

@@ -25,6 +25,7 @@ struct engine {
     double last_retired; /* by clock_seconds() */
     int64_t last_id;
     int n_cancelling; /* cancelled sequences whose sinks have not been told */
+    bool broken; /* the device has failed, and may not be called again */
 };
 
 static bool validate_options(const struct engine_options *o, struct error *err) {
@@ -34,25 +35,34 @@ static bool validate_options(const struct engine_options *o, struct error *err) 
     return o->chunk_rows >= 0 || fail(err, "a prompt chunk cannot have %d rows", o->chunk_rows);
 }
 
-bool engine_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
-                 struct limits *out, struct error *err) {
+static bool make_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
+                 struct plan *plan, struct error *err) {
     if (!validate_options(options, err)) return false;
     int chunk_rows = options->chunk_rows ? options->chunk_rows : backend->chunk_rows;
     chunk_rows = (int)MIN(chunk_rows, (int64_t)options->context * options->slots);
-    *out = (struct limits){.slots = options->slots,
+    plan->limits = (struct limits){.slots = options->slots,
                            .context = options->context,
                            .rows = chunk_rows + options->slots - 1,
                            .out_rows = options->slots};
-    draft_widen(options->drafts, backend, program, options->memory, out);
-    return plan_memory(backend, program, options->memory, 1, out, err);
+    draft_widen(options->drafts, backend, program, options->memory, &plan->limits);
+    return plan_with_cache(backend, program, options->memory, &options->cache, plan, err);
+}
+
+bool engine_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
+                 struct limits *out, struct error *err) {
+    struct plan plan = {0};
+    bool fits = make_plan(backend, program, options, &plan, err);
+    *out = plan.limits;
+    return fits;
 }
 
 struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
                            struct error *err) {
-    struct limits limits;
-    if (!engine_plan(backend, program, options, &limits, err)) return NULL;
+    struct plan plan;
+    if (!make_plan(backend, program, options, &plan, err)) return NULL;
+    struct limits limits = plan.limits;
     if (!backend->calls->compile(backend, program, &limits, err)) return NULL;
-    struct slots *slots = slots_create(backend, program, &limits, err);
+    struct slots *slots = slots_create(backend, program, &plan, &options->cache, err);
     if (!slots) return NULL;
 
     struct engine *e = allocate(1, sizeof *e);
@@ -72,14 +82,14 @@ struct engine *engine_open(struct backend *backend, const struct program *progra
 void engine_close(struct engine *e) {
     if (!e) return;
     struct error ignored; /* a step in flight writes into its sequences, so it has to end first */
-    while (e->n_queued > 0 && e->backend->calls->wait(e->backend, &ignored)) e->n_queued--;
+    for (; !e->broken && e->n_queued; e->n_queued--) e->broken = !e->backend->calls->wait(e->backend, &ignored);
     for (struct step *step = e->steps; step < e->steps + BACKEND_QUEUE; step++) {
         free(step->spans);
         free(step->sequences);
     }
     scheduler_free(&e->scheduler);
     policy_free(e->scheduler.policy);
-    slots_free(e->scheduler.slots);
+    slots_free(e->scheduler.slots, !e->broken);
     free(e);
 }
 
@@ -95,14 +105,20 @@ bool engine_idle(const struct engine *e) {
     return !e->scheduler.n;
 }
 
+bool engine_tidy(struct engine *e) {
+    assert(engine_idle(e));
+    return cache_tidy(e->scheduler.slots->cache);
+}
+
 struct engine_stats engine_stats(const struct engine *e) {
     const struct scheduler *s = &e->scheduler;
-    struct engine_stats stats = {.running = s->n_running,
+    const struct page_pool *pool = &s->slots->cache->pool;
+    return (struct engine_stats){.running = s->n_running,
                                  .waiting = s->n - s->n_running,
-                                 .pages_total = s->slots->pool.limit,
+                                 .pages_used = pool->n_held[BY_SEQUENCE],
+                                 .pages_total = pool->limit,
+                                 .pages_cached = pool->n_held[BY_TREE],
                                  .preemptions = s->n_preemptions};
-    for (int i = 0; i < s->n_running; i++) stats.pages_used += s->sequences[i]->slot->table.n;
-    return stats;
 }
 
 int64_t engine_add(struct engine *e, const struct request *request, struct error *err) {
@@ -124,15 +140,16 @@ void engine_cancel(struct engine *e, int64_t id) {
     }
 }
 
-/* Goes round until none is left, since a sink may cancel a request that has been passed. */
-static void finish_cancelled(struct engine *e) {
+/* Ends the cancelled requests, going round until none is left, since a sink may cancel one that has been passed. Those
+ * that have ended then leave, if their states can be kept now. */
+static bool settle(struct engine *e, struct error *err) {
     for (int i = 0; e->n_cancelling; i = (i + 1) % e->scheduler.n) {
         struct sequence *q = e->scheduler.sequences[i];
         if (!q->cancelling || q->finish) continue;
         e->n_cancelling--;
         sequence_finish_cancelled(q);
     }
-    scheduler_sweep(&e->scheduler);
+    return e->n_queued || scheduler_sweep(&e->scheduler, err);
 }
 
 static struct step *next_step(struct engine *e) {
@@ -166,7 +183,7 @@ static bool retire_oldest(struct engine *e, struct error *err) {
     e->n_queued--;
     if (!e->backend->calls->wait(e->backend, err)) return false;
     for (int i = 0; step->has_prompt && i < step->n; i++)
-        if (!slots_checkpoint(e->scheduler.slots, step->sequences[i], err)) return false;
+        if (!slots_keep_marks(e->scheduler.slots, step->sequences[i], err)) return false;
     double now = clock_seconds();
     policy_learn(e->scheduler.policy, step->spans, step->sequences, step->n, now - MAX(step->started, e->last_retired));
     e->last_retired = now;
@@ -174,13 +191,12 @@ static bool retire_oldest(struct engine *e, struct error *err) {
     return true;
 }
 
+static bool advance(struct engine *e, struct error *err) {
+    if (e->n_cancelling && !settle(e, err)) return false;
+    return engine_idle(e) || (fill_queue(e, err) && retire_oldest(e, err) && settle(e, err));
+}
+
 bool engine_step(struct engine *e, struct error *err) {
-    if (e->n_cancelling) finish_cancelled(e);
-    if (engine_idle(e)) return true;
-    if (!fill_queue(e, err) || !retire_oldest(e, err)) {
-        e->n_queued = 0; /* the back end may not be waited for again */
-        return false;
-    }
-    finish_cancelled(e);
-    return true;
+    e->broken = !advance(e, err);
+    return !e->broken;
 }

@@ -5,6 +5,8 @@
  * on its neighbours. When KV pages run short a request waits, or is saved to the host and resumed, and never fails. */
 #pragma once
 
+#include "engine/cache/forks.h"
+#include "engine/cache/options.h"
 #include "engine/draft/setup.h"
 
 enum { ENGINE_MAX_STOP_TOKENS = 16, ENGINE_MAX_LOGPROBS = 20 };
@@ -13,8 +15,9 @@ struct engine_options {
     int slots;      /* requests that run at once; more wait their turn */
     int context;    /* positions in a request, prompt and reply together */
     int chunk_rows; /* prompts are cut at multiples of this, whatever the load; 0 for the back end's choice */
-    size_t memory;  /* device bytes for weights, state, scratch and KV; 0 for nearly all that is free */
+    size_t memory;  /* device bytes for weights, state, scratch, KV and snapshots; 0 for nearly all that is free */
 
+    struct cache_options cache;
     struct draft_setup drafts;
     void (*warn)(const char *text); /* NULL, or told in one line if the head is switched off */
 };
@@ -32,6 +35,7 @@ struct timings {
     int prompt_n, predicted_n;      /* prompt tokens computed; tokens generated */
     double prompt_ms, predicted_ms; /* from the first chunk to the first token; from there to the last */
     int draft_n, draft_n_accepted;  /* drafts that were verified; those that spared a step */
+    struct cache_report cache;
 };
 
 /* Under the model's own distribution, before temperature, penalties and masks. */
@@ -63,9 +67,8 @@ struct request {
     int n_best; /* alternatives wanted with each log-probability */
     bool no_drafts;
 
-    /* A slot remembers its last request, so a prompt that extends it costs only its new tokens. Chat templates rewrite
-     * the last reply and recurrent state cannot rewind, so the state after this many prompt tokens is kept too. */
-    int checkpoint;
+    /* Where later prompts may leave this one. The engine adds the prompt's end and the reply's, so it may be empty. */
+    struct forks forks;
     bool cold; /* reuse nothing */
 
     /* To go on with a reply that another engine began: the prompt's last n_resumed tokens are that reply so far. They
@@ -91,7 +94,9 @@ bool engine_plan(struct backend *backend, const struct program *program, const s
 /* Checks that the program fits before allocating anything, then compiles it. Both arguments outlive the engine. */
 struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
                            struct error *err);
-void engine_close(struct engine *e); /* accepts NULL; unfinished requests get no more events */
+
+/* Accepts NULL. Unfinished requests get no more events. It waits for what the cache is writing. */
+void engine_close(struct engine *e);
 
 int engine_context(const struct engine *e); /* as asked for, or less if no more KV than that fits in memory */
 struct draft_setup engine_drafts(const struct engine *e); /* as it is now, with `max` settled */
@@ -106,9 +111,14 @@ void engine_cancel(struct engine *e, int64_t id);
 bool engine_step(struct engine *e, struct error *err);
 bool engine_idle(const struct engine *e);
 
+/* For an idle engine: does a little of the writing to the cache's lower tiers, where the device lets no other thread do
+ * that. Returns false once there is none left. */
+bool engine_tidy(struct engine *e);
+
 struct engine_stats {
     int running, waiting;        /* requests; one that is preempted waits */
     int pages_used, pages_total; /* of KV: held by running requests, and the most there can be */
+    int pages_cached;  /* held by the prefix cache, whether or not by requests too */
     int64_t preemptions;         /* since engine_open */
 };
 

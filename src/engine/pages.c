@@ -5,11 +5,16 @@
 enum { RESERVE_AHEAD = 4096 / PAGE_TOKENS }; /* reserve() may stall the device, so it is called this rarely */
 
 struct page_pool pool_create(struct backend *backend, int limit) {
-    return (struct page_pool){.backend = backend, .limit = limit, .free = allocate(limit, sizeof(int))};
+    return (struct page_pool){.backend = backend,
+                              .limit = limit,
+                              .free = allocate(limit, sizeof(int)),
+                              .holds = allocate(limit, sizeof(int[N_HOLDERS]))};
 }
 
 void pool_free(struct page_pool *pool) {
+    assert(pool->n_free == pool->reserved);
     free(pool->free);
+    free(pool->holds);
 }
 
 static bool reserve_more(struct page_pool *pool, int n) {
@@ -23,17 +28,44 @@ static bool reserve_more(struct page_pool *pool, int n) {
     return true;
 }
 
-void pool_grow(struct page_pool *pool, int n) {
-    int more = n - pool->n_free + RESERVE_AHEAD;
-    while (pool->n_free < n) {
-        more = MIN(more, pool->limit - pool->reserved);
-        if (!more) return;
+void pool_grow(struct page_pool *pool, int n, int ceiling) {
+    int more = n - pool->reserved + RESERVE_AHEAD;
+    while (pool->reserved < n) {
+        more = MIN(more, MIN(ceiling, pool->limit) - pool->reserved);
+        if (more <= 0) return;
         if (!reserve_more(pool, more)) more /= 2;
     }
 }
 
-void pool_resize(struct page_pool *pool, struct page_table *table, int n) {
-    assert(n - table->n <= pool->n_free);
-    while (table->n > n) pool->free[pool->n_free++] = table->pages[--table->n];
-    while (table->n < n) table->pages[table->n++] = pool->free[--pool->n_free];
+int pool_take(struct page_pool *pool) {
+    assert(pool->n_free > 0);
+    int page = pool->free[--pool->n_free];
+    pool->holds[page][BY_SEQUENCE] = 1;
+    pool->n_held[BY_SEQUENCE]++;
+    return page;
+}
+
+int pool_count_holds(const struct page_pool *pool, int page) {
+    const int *holds = pool->holds[page];
+    return holds[BY_SEQUENCE] + holds[BY_TREE] + holds[BY_WRITER];
+}
+
+void pool_hold(struct page_pool *pool, const int *pages, int n, enum holder holder) {
+    for (int i = 0; i < n; i++) {
+        assert(pool_count_holds(pool, pages[i]) > 0);
+        pool->n_held[holder] += !pool->holds[pages[i]][holder]++;
+    }
+}
+
+void pool_drop(struct page_pool *pool, const int *pages, int n, enum holder holder) {
+    for (int i = n - 1; i >= 0; i--) {
+        assert(pool->holds[pages[i]][holder] > 0);
+        pool->n_held[holder] -= !--pool->holds[pages[i]][holder];
+        if (!pool_count_holds(pool, pages[i])) pool->free[pool->n_free++] = pages[i];
+    }
+}
+
+void pool_empty_table(struct page_pool *pool, struct page_table *table) {
+    pool_drop(pool, table->pages, table->n, BY_SEQUENCE);
+    table->n = 0;
 }

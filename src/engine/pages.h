@@ -1,7 +1,10 @@
-/* The pool of KV pages. It hands out their numbers, and has the back end put memory behind them as use grows. */
+/* The pool of KV pages. It hands out their numbers, counts who holds each, and has the back end put memory behind them
+ * as use grows. A page is free when nobody holds it. */
 #pragma once
 
 #include "backend/backend.h"
+
+enum holder { BY_SEQUENCE, BY_TREE, BY_WRITER, N_HOLDERS };
 
 struct page_pool {
     struct backend *backend;
@@ -9,6 +12,8 @@ struct page_pool {
     int reserved; /* pages [0, reserved) are usable */
     int *free;    /* [limit]: a stack, so that memory already touched is used again first */
     int n_free;
+    int (*holds)[N_HOLDERS]; /* [limit] */
+    int n_held[N_HOLDERS];   /* pages that each kind of holder has */
 };
 
 /* The pages of one sequence, in order of position. */
@@ -18,10 +23,14 @@ struct page_table {
 };
 
 struct page_pool pool_create(struct backend *backend, int limit);
-void pool_free(struct page_pool *pool);
+void pool_free(struct page_pool *pool); /* asserts that every page has come back */
 
-/* Reserves until `n` pages are free, or as near to that as the limit and the back end allow. */
-void pool_grow(struct page_pool *pool, int n);
+/* Reserves until there are `n` pages, or as near to that as the back end allows, and some ahead up to `ceiling`. */
+void pool_grow(struct page_pool *pool, int n, int ceiling);
 
-/* Makes the table `n` pages long, giving back its last ones or taking free ones, of which there must be enough. */
-void pool_resize(struct page_pool *pool, struct page_table *table, int n);
+int pool_take(struct page_pool *pool); /* a free page, of which there must be one, held BY_SEQUENCE */
+void pool_hold(struct page_pool *pool, const int *pages, int n, enum holder holder);
+void pool_drop(struct page_pool *pool, const int *pages, int n, enum holder holder);
+int pool_count_holds(const struct page_pool *pool, int page);
+
+void pool_empty_table(struct page_pool *pool, struct page_table *table);

@@ -2,6 +2,15 @@
 
 #include <limits.h>
 
+#include "engine/cache/tiers.h"
+
+enum {
+    CACHED_CONTEXTS = 4,  /* pages for this many beyond those of the slots, where they fit */
+    SNAPSHOTS_A_CONTEXT = 4, /* a turn keeps two, and shares the others */
+    FEW_SNAPSHOTS = 8,    /* what one agent needs, with its side requests */
+    REST_OF_PROCESS = 384 << 20, /* bytes, for tokenizers, grammars and requests */
+};
+
 /* Leaves a margin for the driver, the rest of this process and the other programs of the machine. */
 size_t plan_budget(size_t free_bytes, size_t memory) {
     return MIN(memory ? memory : SIZE_MAX, free_bytes - MIN(free_bytes / 16, (size_t)2 << 30));
@@ -15,7 +24,7 @@ static struct limits with_pages(struct limits limits, int pages) {
 
 static size_t bytes_needed(struct backend *backend, const struct program *program, struct limits limits) {
     struct footprint size = backend->calls->footprint(backend, program, &limits);
-    return size.weights + size.scratch + size.state * limits.slots + size.page * limits.pages;
+    return size.weights + size.scratch + size.state * limits.slots + size.snapshot * limits.snapshots + size.page * limits.pages;
 }
 
 static int pages_for(int slots, int context) {
@@ -38,16 +47,26 @@ static void add_remedies(struct error *err, const char *const *remedies, int n) 
     }
 }
 
-bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
-                 struct limits *limits, struct error *err) {
-    size_t budget = plan_budget(backend->calls->free_memory(backend), memory);
-    int low = pages_for(1, min_context), high = pages_for(limits->slots, limits->context);
-    size_t least = bytes_needed(backend, program, with_pages(*limits, low));
-    if (least > budget) {
+struct budget {
+    size_t bytes;
+    bool given;   /* by the user, rather than by what is free */
+    size_t aside; /* of the bytes, for what the back end does not count */
+};
+
+static struct budget budget_of(struct backend *backend, size_t memory) {
+    size_t bytes = plan_budget(backend->calls->free_memory(backend), memory);
+    return (struct budget){bytes, bytes == memory};
+}
+
+/* Gives `limits` from `low` to `high` pages. */
+static bool fit_pages(struct backend *backend, const struct program *program, struct budget budget, int low, int high,
+                      struct limits *limits, struct error *err) {
+    size_t least = budget.aside + bytes_needed(backend, program, with_pages(*limits, low));
+    if (least > budget.bytes) {
         error_set(err, "the model needs %.2f GB of memory on %s and %.2f GB is %s", (double)least / 1e9, backend->name,
-                  (double)budget / 1e9, budget == memory ? "allowed" : "free");
+                  (double)budget.bytes / 1e9, budget.given ? "allowed" : "free");
         const char *remedies[] = {
-            budget == memory ? "a larger --memory" : NULL, could_quantize(program) ? "--quant q4" : NULL,
+            budget.given ? "a larger --memory" : NULL, could_quantize(program) ? "--quant q4" : NULL,
             limits->slots > 1 ? "fewer slots" : NULL, low > 1 ? "a shorter --context" : NULL, "a smaller model"};
         add_remedies(err, remedies, COUNT(remedies));
         return false;
@@ -56,9 +75,53 @@ bool plan_memory(struct backend *backend, const struct program *program, size_t 
     /* Scratch may grow with the context and the pages too, so search instead of dividing. */
     while (low < high) {
         int middle = high - (high - low) / 2;
-        if (bytes_needed(backend, program, with_pages(*limits, middle)) <= budget) low = middle;
+        if (bytes_needed(backend, program, with_pages(*limits, middle)) <= budget.bytes - budget.aside) low = middle;
         else high = middle - 1;
     }
     *limits = with_pages(*limits, low);
+    return true;
+}
+
+bool plan_memory(struct backend *backend, const struct program *program, size_t memory, int min_context,
+                 struct limits *limits, struct error *err) {
+    return fit_pages(backend, program, budget_of(backend, memory), pages_for(1, min_context),
+                     pages_for(limits->slots, limits->context), limits, err);
+}
+
+/* What is left beside all but the pages. */
+static size_t room_for_pages(struct backend *backend, const struct program *program, struct budget budget,
+                             struct limits limits) {
+    size_t taken = budget.aside + bytes_needed(backend, program, with_pages(limits, 1));
+    return budget.bytes - MIN(budget.bytes, taken);
+}
+
+/* Snapshots get an eighth of the room, or up to a quarter to make a few. */
+static int count_snapshots(size_t room, size_t snapshot_bytes, int contexts) {
+    size_t fit = room / snapshot_bytes;
+    return (int)MIN(MAX(fit / 8, MIN(fit / 4, FEW_SNAPSHOTS)), (size_t)SNAPSHOTS_A_CONTEXT * contexts);
+}
+
+/* In the host's memory, a budget is also for the rest of the process, and what is free is also for other programs. */
+static size_t idle_bytes(const struct backend *backend, struct budget budget, size_t room) {
+    if (backend->own_memory) return SIZE_MAX;
+    return budget.given ? room - MIN(room / 4, REST_OF_PROCESS) : room / 2;
+}
+
+bool plan_with_cache(struct backend *backend, const struct program *program, size_t memory,
+                     const struct cache_options *cache, struct plan *plan, struct error *err) {
+    struct limits *limits = &plan->limits, least = with_pages(*limits, 1);
+    struct footprint size = backend->calls->footprint(backend, program, &least);
+    struct budget budget = budget_of(backend, memory);
+    if (tiers_wanted(backend, cache) && !backend->own_memory) budget.aside = 2 * tiers_staging_bytes(size);
+    int contexts = limits->slots + (cache->off ? 0 : CACHED_CONTEXTS);
+
+    limits->snapshots = size.snapshot > 0; /* the spare */
+    size_t room = room_for_pages(backend, program, budget, *limits);
+    if (size.snapshot && !cache->off)
+        limits->snapshots += cache->snapshots ? cache->snapshots : count_snapshots(room, size.snapshot, contexts);
+    if (!fit_pages(backend, program, budget, 1, pages_for(contexts, limits->context), limits, err)) return false;
+
+    size_t idle = idle_bytes(backend, budget, room_for_pages(backend, program, budget, *limits));
+    plan->idle_pages = (int)MIN(idle / MAX(size.page, 1), (size_t)limits->pages);
     return true;
 }

@@ -1,7 +1,9 @@
-/* The memory plan: how much context and KV fit beside a program's weights, state and scratch. It allocates nothing. */
+/* The memory plan: how much context, KV and cache fit beside a program's weights, state and scratch. It allocates
+ * nothing. */
 #pragma once
 
 #include "backend/backend.h"
+#include "engine/cache/options.h"
 
 /* `limits` comes with all but its pages set. This gives it pages for every slot's whole context, or as many as fit, and
  * lowers its context until one sequence can fill it. It refuses if not even `min_context` positions fit.
@@ -10,3 +12,12 @@ bool plan_memory(struct backend *backend, const struct program *program, size_t 
                  struct limits *limits, struct error *err);
 
 size_t plan_budget(size_t free_bytes, size_t memory); /* what may be used; `memory` is as in struct engine_options */
+
+struct plan {
+    struct limits limits;
+    int idle_pages; /* the most that the pool grows to for the cache's sake */
+};
+
+/* The same for an engine, with snapshots and further pages for its cache out of the same budget. */
+bool plan_with_cache(struct backend *backend, const struct program *program, size_t memory,
+                     const struct cache_options *cache, struct plan *plan, struct error *err);

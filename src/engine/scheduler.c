@@ -16,22 +16,24 @@ static void discard(struct sequence *q) {
     sequence_free(q);
 }
 
-void scheduler_sweep(struct scheduler *s) {
+bool scheduler_sweep(struct scheduler *s, struct error *err) {
+    bool ok = true;
     int kept = 0;
     for (int i = 0; i < s->n; i++) {
         struct sequence *q = s->sequences[i];
-        if (!q->finish || q->in_flight) {
+        if (!q->finish || !ok) {
             s->sequences[kept++] = q;
             continue;
         }
         if (q->slot) {
-            slots_release(s->slots, q);
+            ok = slots_release(s->slots, q, err);
             s->n_running--;
         }
         discard(q);
         s->may_admit = true;
     }
     s->n = kept;
+    return ok;
 }
 
 void scheduler_free(struct scheduler *s) {
@@ -69,16 +71,23 @@ static bool could_admit(const struct scheduler *s) {
     return s->may_admit && s->n_running < MIN(s->n, s->slots->n);
 }
 
+static bool catch_up(struct scheduler *s, struct error *err) {
+    for (int i = 0; i < s->n_running; i++) {
+        s->may_admit |= s->sequences[i]->slot->awaited > 0;
+        if (!slots_catch_up(s->slots, s->sequences[i], err)) return false;
+    }
+    return true;
+}
+
 static bool admit(struct scheduler *s, struct error *err) {
     for (; could_admit(s); s->n_running++) {
         struct sequence *q = s->sequences[s->n_running];
-        int positions = positions_needed(q);
-        /* A spare page for each that runs keeps the newcomer from being preempted at once. */
-        if (!slots_have_pages(s->slots, DIV_UP(positions, PAGE_TOKENS) + s->n_running)) {
-            if (!s->n_running) return fail_alone(s, q, err);
-            break;
-        }
-        if (!(q->swap ? swap_in(s->slots, q, positions, err) : slots_start(s->slots, q, err))) return false;
+        int spare = s->n_running; /* a page for each that runs keeps the newcomer from being preempted at once */
+        if (!(q->swap ? swap_in(s->slots, q, positions_needed(q), spare, err) : slots_start(s->slots, q, spare, err)))
+            return false;
+        if (q->slot) continue;
+        if (!s->n_running) return fail_alone(s, q, err);
+        break;
     }
     s->may_admit = false;
     return true;
@@ -120,24 +129,26 @@ static int prompt_left(const struct sequence *q) {
 
 /* The cuts depend on the request alone, so that a back end which rounds by chunk gives the same text under any load. */
 static int chunk_end(const struct scheduler *s, const struct sequence *q) {
-    int end = q->pos + MIN(s->chunk_rows - q->pos % s->chunk_rows, prompt_left(q));
-    return s->slots->size.state && q->request.checkpoint > q->pos ? MIN(end, q->request.checkpoint) : end;
+    return q->pos + MIN(s->chunk_rows - q->pos % s->chunk_rows, prompt_left(q));
 }
 
+/* Or the one that it waits for. */
 static struct sequence *nearest_its_reply(const struct scheduler *s) {
     struct sequence *nearest = NULL;
     for (int i = 0; i < s->n_running; i++) {
         struct sequence *q = s->sequences[i];
         if (sequence_in_prompt(q) && (!nearest || prompt_left(q) < prompt_left(nearest))) nearest = q;
     }
+    while (nearest && nearest->slot->leader) nearest = nearest->slot->leader;
     return nearest;
 }
 
 /* Returns the rows that are then left. */
 static int add_chunk_if_it_fits(struct scheduler *s, struct step *step, struct sequence *q, int rows_left) {
     int n_rows = chunk_end(s, q) - q->pos;
-    if (n_rows > rows_left) return rows_left;
+    if (n_rows > rows_left || q->slot->leader) return rows_left;
     add_span(step, q, n_rows);
+    slots_mark(s->slots, q, &step->spans[step->n - 1]);
     step->has_prompt = true;
     return rows_left - n_rows;
 }
@@ -155,7 +166,7 @@ static void add_prompt_chunks(struct scheduler *s, struct step *step) {
 }
 
 bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err) {
-    if (!extend_or_preempt(s, err) || !admit(s, err)) return false;
+    if (!catch_up(s, err) || !extend_or_preempt(s, err) || !admit(s, err)) return false;
     int n = list_decoding(s, step);
     policy_choose(s->policy, step->sequences, n);
     start_with_decode_rows(s, step, n);
@@ -165,6 +176,8 @@ bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err) {
 
 bool scheduler_plan_ahead(struct scheduler *s, struct step *step) {
     if (could_admit(s)) return false;
+    for (int i = 0; i < s->n; i++)
+        if (s->sequences[i]->finish) return false; /* it leaves only when nothing is in flight */
     for (int i = 0; i < s->n_running; i++) {
         struct sequence *q = s->sequences[i];
         if (!sequence_wants_rows(q)) continue;

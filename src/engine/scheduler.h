@@ -16,7 +16,7 @@ struct scheduler {
     struct sequence **sequences; /* oldest first, and owned: n_running with a slot, then those that wait */
     int n, n_running, room;
     bool shortest_first; /* in the next step with prompts */
-    bool may_admit;      /* a sequence has come or gone since admission was last tried */
+    bool may_admit;      /* a sequence has come, gone or given up pages since admission was last tried */
     int64_t n_preemptions;
 };
 
@@ -30,8 +30,10 @@ struct step {
 };
 
 void scheduler_add(struct scheduler *s, struct sequence *q);
-void scheduler_sweep(struct scheduler *s); /* frees the sequences that have finished and have nothing in flight */
 void scheduler_free(struct scheduler *s);
+
+/* With nothing in flight: frees the sequences that have finished. */
+bool scheduler_sweep(struct scheduler *s, struct error *err);
 
 /* With nothing in flight and at least one sequence: preempts and admits, then fills the step. */
 bool scheduler_plan(struct scheduler *s, struct step *step, struct error *err);

@@ -62,7 +62,7 @@ struct sequence *sequence_create(const struct request *request, const struct pro
     if (r.steer) q->masks = allocate(1 + q->max_draft, sizeof *q->masks * DIV_UP(q->vocabulary, 32));
     q->request = r;
     q->request.prompt = q->tokens;
-    q->request.checkpoint = MIN(r.checkpoint, r.n_prompt);
+    q->request.forks = forks_complete(&r.forks, r.n_prompt);
     q->request.sampling.biases = q->biases;
     q->request.sampling.reply_start = r.n_prompt - r.n_resumed;
     if (r.watched) q->watchdog = watchdog_create(r.watched, q->tokens, r.n_prompt - r.n_resumed);
@@ -111,7 +111,7 @@ void sequence_fill_masks(struct sequence *q, const struct span *span) {
 static void update_timings(struct sequence *q, const struct span *span, double started, double ended) {
     struct timings *t = &q->timings;
     if (span->pos < q->request.n_prompt) {
-        if (!t->prompt_n) q->prompt_start = started;
+        if (!t->prompt_n) q->prompt_start = started - q->resume_seconds;
         q->reply_start = ended;
         t->prompt_n += span->n_rows;
         t->prompt_ms = 1e3 * (ended - q->prompt_start);

@@ -4,141 +4,186 @@
 
 #include "base/platform.h"
 
-struct slots *slots_create(struct backend *backend, const struct program *program, const struct limits *limits,
-                           struct error *err) {
-    struct footprint size = backend->calls->footprint(backend, program, limits);
-    char *states = size.state ? memory_map(size.state * limits->slots, "checkpoints", err) : NULL;
-    if (size.state && !states) return NULL;
+struct slots *slots_create(struct backend *backend, const struct program *program, const struct plan *plan,
+                           const struct cache_options *options, struct error *err) {
+    struct cache *cache = cache_create(backend, program, plan, options, err);
+    if (!cache) return NULL;
     struct slots *s = allocate(1, sizeof *s);
-    *s = (struct slots){.backend = backend,
-                        .size = size,
-                        .pool = pool_create(backend, limits->pages),
-                        .all = allocate(limits->slots, sizeof *s->all),
-                        .n = limits->slots,
-                        .checkpoint_states = states};
+    *s = (struct slots){backend, cache, allocate(plan->limits.slots, sizeof *s->all), plan->limits.slots};
     for (int i = 0; i < s->n; i++)
-        s->all[i] = (struct slot){.index = i,
-                                  .table.pages = allocate(DIV_UP(limits->context, PAGE_TOKENS), sizeof(int)),
-                                  .checkpoint_state = states ? states + size.state * i : NULL};
+        s->all[i] = (struct slot){i, .table.pages = allocate(DIV_UP(plan->limits.context, PAGE_TOKENS), sizeof(int))};
     return s;
 }
 
-void slots_free(struct slots *s) {
-    if (!s) return;
-    int pages = s->pool.n_free;
+void slots_free(struct slots *s, bool device_works) {
     for (struct slot *slot = s->all; slot < s->all + s->n; slot++) {
-        pages += slot->table.n;
+        for (int i = 0; i < slot->n_marks; i++) cache_drop_snapshot(s->cache, slot->marks[i].snapshot);
+        pool_empty_table(&s->cache->pool, &slot->table);
         free(slot->table.pages);
-        free(slot->tokens);
     }
-    assert(pages == s->pool.reserved);
-    memory_unmap(s->checkpoint_states, s->size.state * s->n);
-    pool_free(&s->pool);
+    cache_free(s->cache, device_works);
     free(s->all);
     free(s);
 }
 
-/* Forgets all but the first `n` positions, which only a sequence that takes the slot can then use. */
-static void cut(struct slots *s, struct slot *slot, int n) {
-    pool_resize(&s->pool, &slot->table, DIV_UP(n, PAGE_TOKENS));
-    if (slot->checkpoint > n) slot->checkpoint = 0;
-    free(slot->tokens);
-    slot->tokens = NULL;
-    slot->n_tokens = 0;
-    slot->last_used = 0;
-}
-
-/* Of the idle slots with at least this many pages. */
-static struct slot *least_recently_used(struct slots *s, int min_pages) {
-    struct slot *oldest = NULL;
-    for (struct slot *slot = s->all; slot < s->all + s->n; slot++)
-        if (!slot->busy && slot->table.n >= min_pages && (!oldest || slot->last_used < oldest->last_used))
-            oldest = slot;
-    assert(oldest);
-    return oldest;
-}
-
-bool slots_have_pages(struct slots *s, int n) {
-    for (struct slot *slot = s->all; slot < s->all + s->n; slot++)
-        if (!slot->busy) n -= slot->table.n;
-    pool_grow(&s->pool, n);
-    return s->pool.n_free >= n;
-}
-
-/* New memory comes first; only when there is none do idle slots lose what they hold. */
-static void take_pages(struct slots *s, struct slot *slot, int positions) {
-    int pages = DIV_UP(positions, PAGE_TOKENS), missing = pages - slot->table.n;
-    pool_grow(&s->pool, missing);
-    while (s->pool.n_free < missing) cut(s, least_recently_used(s, 1), 0);
-    pool_resize(&s->pool, &slot->table, pages);
-}
-
 bool slots_extend(struct slots *s, struct slot *slot, int positions) {
-    int missing = DIV_UP(positions, PAGE_TOKENS) - slot->table.n;
-    if (missing <= 0) return true;
-    if (!slots_have_pages(s, missing)) return false;
-    take_pages(s, slot, positions);
+    int pages = DIV_UP(positions, PAGE_TOKENS);
+    if (pages <= slot->table.n) return true;
+    if (!cache_has_pages(s->cache, pages - slot->table.n)) return false;
+    cache_grow_table(s->cache, &slot->table, pages);
     return true;
 }
 
-/* How much of the prompt an idle slot spares. The last token is always computed, since its logits are needed. */
-static int reusable(const struct slots *s, const struct slot *slot, const struct request *r) {
-    int most = r->cold ? 0 : MIN(slot->n_tokens, r->n_prompt - 1), common = 0;
-    while (common < most && slot->tokens[common] == r->prompt[common]) common++;
-    if (!s->size.state || common == slot->n_tokens) return common;
-    return slot->checkpoint <= common ? slot->checkpoint : 0;
-}
-
-static void occupy(struct slots *s, struct slot *slot, struct sequence *q, int kept, int positions) {
-    cut(s, slot, kept);
-    slot->busy = true;
-    q->slot = slot;
-    take_pages(s, slot, positions);
-}
-
-bool slots_start(struct slots *s, struct sequence *q, struct error *err) {
-    struct slot *best = least_recently_used(s, 0);
-    int reused = 0;
-    for (struct slot *slot = s->all; slot < s->all + s->n; slot++) {
-        int n = reusable(s, slot, &q->request);
-        if (n <= reused) continue;
-        best = slot;
-        reused = n;
-    }
-    bool from_checkpoint = s->size.state && reused && reused < best->n_tokens;
-    occupy(s, best, q, reused, q->request.n_prompt);
-    q->pos = q->timings.cache_n = reused;
-    if (!from_checkpoint) return slots_checkpoint(s, q, err);
-    return s->backend->calls->seq_load(s->backend, best->index, best->checkpoint_state, q->tokens, reused, err);
-}
-
-void slots_take_empty(struct slots *s, struct sequence *q, int positions) {
-    occupy(s, least_recently_used(s, 0), q, 0, positions);
-}
-
-bool slots_checkpoint(struct slots *s, const struct sequence *q, struct error *err) {
-    struct slot *slot = q->slot;
-    if (!s->size.state || q->pos != q->request.checkpoint || q->pos == slot->checkpoint) return true;
-    slot->checkpoint = q->pos;
-    return s->backend->calls->seq_save(s->backend, slot->index, slot->checkpoint_state, err);
-}
-
-static struct slot *leave(struct slots *s, struct sequence *q, int kept) {
-    struct slot *slot = q->slot;
-    cut(s, slot, kept);
-    slot->busy = false;
-    q->slot = NULL;
-    return slot;
-}
-
-void slots_release(struct slots *s, struct sequence *q) {
-    struct slot *slot = leave(s, q, q->pos);
-    slot->tokens = q->tokens;
-    slot->n_tokens = q->pos;
-    slot->last_used = q->pos ? ++s->clock : 0;
-    q->tokens = NULL;
+void slots_occupy(struct slots *s, struct sequence *q) {
+    assert(s->cache->n_running < s->n);
+    for (q->slot = s->all; q->slot->user;) q->slot++;
+    q->slot->user = q;
+    s->cache->n_running++;
 }
 
 void slots_vacate(struct slots *s, struct sequence *q) {
-    leave(s, q, 0);
+    for (struct slot *slot = s->all; slot < s->all + s->n; slot++)
+        if (slot->leader == q) slot->leader = NULL;
+    pool_empty_table(&s->cache->pool, &q->slot->table);
+    *q->slot = (struct slot){q->slot->index, .table = q->slot->table};
+    q->slot = NULL;
+    s->cache->n_running--;
+}
+
+static struct strand strand_of(const struct sequence *q) {
+    return (struct strand){q->slot->index, &q->slot->table, q->tokens};
+}
+
+bool slots_release(struct slots *s, struct sequence *q, struct error *err) {
+    bool ok = !q->pos || cache_finish(s->cache, strand_of(q), q->pos, &q->request.forks, err);
+    slots_vacate(s, q);
+    return ok;
+}
+
+/* ---- Starting ---- */
+
+static bool reuses(const struct slots *s, const struct sequence *q) {
+    return !s->cache->off && !q->request.cold;
+}
+
+static struct hit find_hit(struct slots *s, const struct sequence *q) {
+    return cache_find(s->cache, q->tokens, reuses(s, q) ? q->request.n_prompt : 1);
+}
+
+/* The last position up to `most` at which the sequence will add to the cache; or where it is, if there is none. */
+static int last_fork(const struct sequence *q, int most) {
+    int pos = q->pos;
+    for (const struct fork *f = q->request.forks.at; f < q->request.forks.at + q->request.forks.n; f++)
+        if (f->pos <= most) pos = MAX(pos, f->pos);
+    return pos;
+}
+
+/* Two prompts part here, so a third may too. */
+static void add_fork_if_far(struct sequence *q, int pos) {
+    if (pos - last_fork(q, pos) >= FORK_NEAR) forks_add(&q->request.forks, pos, true);
+}
+
+static int common_length(const struct sequence *q, const struct sequence *other) {
+    int most = MIN(q->request.n_prompt - 1, other->request.n_prompt), n = 0;
+    while (n < most && q->tokens[n] == other->tokens[n]) n++;
+    return n;
+}
+
+/* Only older sequences lead, so the oldest never waits. */
+static void choose_leader(struct slots *s, struct sequence *q) {
+    struct sequence *leader = NULL;
+    int common = q->pos + CACHE_LEAST_GAIN + 1;
+    for (const struct slot *slot = s->all; slot < s->all + s->n; slot++) {
+        struct sequence *other = slot->user;
+        int n = other && other->id < q->id && sequence_in_prompt(other) ? common_length(q, other) : 0;
+        if (n < common || n <= other->pos) continue;
+        if (leader && n == common && last_fork(other, n) <= last_fork(leader, n)) continue;
+        leader = other;
+        common = n;
+    }
+    if (!leader) return;
+    if (!s->backend->marks_round) add_fork_if_far(leader, common);
+    int pos = last_fork(leader, common);
+    if (common - pos >= FORK_NEAR) add_fork_if_far(q, common);
+    if (pos == leader->pos || pos <= q->pos + CACHE_LEAST_GAIN) return;
+    forks_add(&leader->request.forks, pos, true);
+    q->slot->awaited = pos;
+    q->slot->leader = leader;
+}
+
+static bool resume(struct slots *s, struct sequence *q, struct hit hit, struct error *err) {
+    struct match m = hit.match;
+    q->pos = q->timings.cache_n = hit.pos;
+    q->timings.cache.common = m.n;
+    q->timings.cache.diverged = m.n < q->request.n_prompt - 1 && (m.n < m.node->end || !LIST_EMPTY(&m.node->children));
+    add_fork_if_far(q, m.n);
+    return cache_resume(s->cache, strand_of(q), q->request.n_prompt, hit, err);
+}
+
+static bool has_room(struct slots *s, const struct sequence *q, struct hit hit, int more) {
+    return cache_has_pages(s->cache, cache_pages_needed(s->cache, q->request.n_prompt, hit) + more);
+}
+
+bool slots_start(struct slots *s, struct sequence *q, int spare, struct error *err) {
+    if (!has_room(s, q, find_hit(s, q), spare)) return true;
+    double began = clock_seconds();
+    s->cache->clock++;
+    slots_occupy(s, q);
+    if (reuses(s, q) && !cache_fetch(s->cache, strand_of(q), q->request.n_prompt, &q->timings.cache.tier, err))
+        return false;
+    struct hit hit = find_hit(s, q);
+    if (!has_room(s, q, hit, 0)) { /* fetching has evicted what it would have shared */
+        slots_vacate(s, q);
+        return true;
+    }
+    if (!resume(s, q, hit, err)) return false;
+    if (reuses(s, q)) choose_leader(s, q);
+    q->resume_seconds = clock_seconds() - began;
+    return true;
+}
+
+bool slots_catch_up(struct slots *s, struct sequence *q, struct error *err) {
+    struct slot *slot = q->slot;
+    if (!slot->awaited || (slot->leader && slot->leader->pos < slot->awaited)) return true;
+    slot->awaited = 0;
+    slot->leader = NULL;
+    struct hit hit = find_hit(s, q);
+    int own_pages = slot->table.n - q->pos / PAGE_TOKENS;
+    if (hit.pos > q->pos && has_room(s, q, hit, -own_pages)) {
+        pool_empty_table(&s->cache->pool, &slot->table);
+        if (!resume(s, q, hit, err)) return false;
+    }
+    choose_leader(s, q);
+    return true;
+}
+
+/* ---- Forks ---- */
+
+/* A fork with no place for its state is marked all the same, since marks may change the rounding. One at the chunk's
+ * end needs no mark: the slot has that state. */
+void slots_mark(struct slots *s, const struct sequence *q, struct span *span) {
+    struct slot *slot = q->slot;
+    const struct forks *forks = &q->request.forks;
+    for (int i = 0, end = span->pos + span->n_rows; !s->cache->off && i < forks->n; i++) {
+        struct fork fork = forks->at[i];
+        if (fork.pos <= span->pos || fork.pos > end) continue;
+        int gap = fork.pos - (i ? forks->at[i - 1].pos : 0);
+        slot->marks[slot->n_marks++] = (struct state_mark){fork.pos, cache_place_for(s->cache, q->tokens, fork, gap)};
+        span->n_marks += s->cache->size.snapshot && fork.pos < end;
+    }
+    span->marks = slot->marks;
+}
+
+bool slots_keep_marks(struct slots *s, const struct sequence *q, struct error *err) {
+    struct slot *slot = q->slot;
+    if (!slot->n_marks) return true;
+    struct state_mark last = slot->marks[slot->n_marks - 1];
+    if (last.pos == q->pos && last.snapshot != SPARE_SNAPSHOT &&
+        !s->backend->calls->keep(s->backend, slot->index, last.pos, last.snapshot, err))
+        return false;
+    for (const struct state_mark *m = slot->marks; m < slot->marks + slot->n_marks; m++)
+        cache_add(s->cache, strand_of(q), (struct fork){m->pos, forks_has_major(&q->request.forks, m->pos)},
+                  m->snapshot);
+    slot->n_marks = 0;
+    return true;
 }

@@ -1,23 +1,19 @@
 #include "engine/swap.h"
 
-#include <string.h>
-
 #include "base/platform.h"
 
-/* It heads one mapping that holds all three parts. */
+/* It heads one mapping that holds both parts. */
 struct swap {
     size_t bytes;
-    int checkpoint, n_pages;
-    char *state, *checkpoint_state; /* [size.state] */
-    char *kv;                       /* [n_pages, size.page] */
+    int n_pages;
+    char *state; /* [size.snapshot] */
+    char *kv;    /* [n_pages, size.page] */
 };
 
-static struct swap *swap_create(struct footprint size, int checkpoint, int n_pages, struct error *err) {
-    size_t head = ROUND_UP(sizeof(struct swap), 64), bytes = head + 2 * size.state + size.page * n_pages;
+static struct swap *swap_create(struct footprint size, int n_pages, struct error *err) {
+    size_t head = ROUND_UP(sizeof(struct swap), 64), bytes = head + size.snapshot + size.page * n_pages;
     struct swap *swap = memory_map(bytes, "a preempted request", err);
-    if (!swap) return NULL;
-    char *state = (char *)swap + head;
-    *swap = (struct swap){bytes, checkpoint, n_pages, state, state + size.state, state + 2 * size.state};
+    if (swap) *swap = (struct swap){bytes, n_pages, (char *)swap + head, (char *)swap + head + size.snapshot};
     return swap;
 }
 
@@ -25,34 +21,42 @@ void swap_free(struct swap *swap) {
     if (swap) memory_unmap(swap, swap->bytes);
 }
 
-static bool save(struct slots *s, const struct slot *slot, struct swap *swap, struct error *err) {
+static bool save(struct slots *s, const struct sequence *q, struct error *err) {
     struct backend *b = s->backend;
-    if (swap->checkpoint) memcpy(swap->checkpoint_state, slot->checkpoint_state, s->size.state);
-    for (int i = 0; i < swap->n_pages; i++)
-        if (!b->calls->page_save(b, slot->table.pages[i], swap->kv + s->size.page * i, err)) return false;
-    return b->calls->seq_save(b, slot->index, swap->state, err);
+    struct footprint size = s->cache->size;
+    for (int i = 0; i < q->swap->n_pages; i++)
+        if (!b->calls->page_save(b, q->slot->table.pages[i], q->swap->kv + size.page * i, err)) return false;
+    return !size.snapshot || (b->calls->keep(b, q->slot->index, q->pos, SPARE_SNAPSHOT, err) &&
+                              b->calls->snapshot_save(b, SPARE_SNAPSHOT, q->swap->state, err));
+}
+
+static bool load(struct slots *s, const struct sequence *q, struct error *err) {
+    struct backend *b = s->backend;
+    struct footprint size = s->cache->size;
+    for (int i = 0; i < q->swap->n_pages; i++)
+        if (!b->calls->page_load(b, q->slot->table.pages[i], q->swap->kv + size.page * i, err)) return false;
+    return (!size.snapshot || b->calls->snapshot_load(b, SPARE_SNAPSHOT, q->swap->state, err)) &&
+           b->calls->restore(b, q->slot->index, SPARE_SNAPSHOT, q->tokens, q->pos, err);
 }
 
 bool swap_out(struct slots *s, struct sequence *q, struct error *err) {
-    if (q->pos) {
-        q->swap = swap_create(s->size, q->slot->checkpoint, DIV_UP(q->pos, PAGE_TOKENS), err);
-        if (!q->swap || !save(s, q->slot, q->swap, err)) return false;
+    if (q->timings.prompt_n) {
+        q->swap = swap_create(s->cache->size, DIV_UP(q->pos, PAGE_TOKENS), err);
+        if (!q->swap || !save(s, q, err)) return false;
+    } else {
+        q->pos = 0;
     }
     slots_vacate(s, q);
     return true;
 }
 
-bool swap_in(struct slots *s, struct sequence *q, int positions, struct error *err) {
-    slots_take_empty(s, q, positions);
-    struct backend *b = s->backend;
-    struct slot *slot = q->slot;
-    struct swap *swap = q->swap;
-    slot->checkpoint = swap->checkpoint;
-    if (swap->checkpoint) memcpy(slot->checkpoint_state, swap->checkpoint_state, s->size.state);
-    for (int i = 0; i < swap->n_pages; i++)
-        if (!b->calls->page_load(b, slot->table.pages[i], swap->kv + s->size.page * i, err)) return false;
-    if (!b->calls->seq_load(b, slot->index, swap->state, q->tokens, q->pos, err)) return false;
-    swap_free(swap);
+bool swap_in(struct slots *s, struct sequence *q, int positions, int spare, struct error *err) {
+    int n_pages = DIV_UP(positions, PAGE_TOKENS);
+    if (!cache_has_pages(s->cache, n_pages + spare)) return true;
+    slots_occupy(s, q);
+    cache_grow_table(s->cache, &q->slot->table, n_pages);
+    if (!load(s, q, err)) return false;
+    swap_free(q->swap);
     q->swap = NULL;
     return true;
 }

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "llm/turns.h"
 #include "text/reply.h"
-#include "text/utf8.h"
 #include "weights/gguf/gguf.h"
 #include "weights/package.h"
 
@@ -79,41 +79,6 @@ bool prompt_tokenize(const struct codec *codec, struct prompt *prompt, struct er
            fail_in(err, "the prompt");
 }
 
-/* How many of a prompt's tokens another text starts with. Nothing merges across a special token, so only the stretch
- * from the last one that the texts share to a little past their first difference is encoded. */
-static int shared_tokens(const struct tokenizer *t, const struct prompt *now, struct str next) {
-    enum { LOOK_AHEAD = 256 };
-    size_t same = 0, begin = now->text.n;
-    while (same < MIN(now->text.n, next.n) && now->text.p[same] == next.p[same]) same++;
-    int at = now->tokens.n;
-    while (at > 0) {
-        int id = now->tokens.ids[--at];
-        begin -= MIN(begin, tokenizer_piece(t, id).n); /* only nearly right, if the rest was not in NFC */
-        if (begin < same && tokenizer_is_special(t, id)) break;
-    }
-    struct str stretch = str_slice(next, at ? begin : 0, MIN(next.n, same + LOOK_AHEAD));
-    struct tokens ids = {0};
-    struct error ignored;
-    tokenizer_encode(t, str_slice(stretch, 0, utf8_valid_length(stretch)), false, &ids, &ignored);
-    for (int i = 0; i < ids.n && at < now->tokens.n && ids.ids[i] == now->tokens.ids[at]; i++) at++;
-    free(ids.ids);
-    return at;
-}
-
-/* Only the template knows what it will rewrite, so it is shown a made-up next turn. If it refuses that, the cost is
- * only that nothing is kept. */
-void prompt_find_checkpoint(const struct codec *codec, const struct chat *chat, struct prompt *prompt) {
-    int n_messages = json_count(chat->messages);
-    messages_add(chat->messages, "assistant", STR("Yes."), prompt->thinks ? STR("Well.") : STR(""));
-    messages_add(chat->messages, "user", STR("Go on."), STR(""));
-    struct buf next = {.cap = PROMPT_MAX_BYTES};
-    struct error ignored;
-    if (chat_render(codec->template, chat, &next, &ignored))
-        prompt->checkpoint = shared_tokens(codec->tokenizer, prompt, buf_str(&next));
-    buf_free(&next);
-    messages_cut(chat->messages, n_messages);
-}
-
 bool prompt_of_text(const struct codec *codec, struct str text, struct prompt *out, struct error *err) {
     return prompt_start_text(text, out, err) && prompt_tokenize(codec, out, err);
 }
@@ -124,7 +89,7 @@ bool prompt_of_chat(const struct codec *codec, json *messages, enum think think,
     if (think != THINK_DEFAULT)
         json_object_object_add(chat.variables, "enable_thinking", json_object_new_boolean(think == THINK_ON));
     bool ok = prompt_start_chat(codec, &chat, out, err) && prompt_tokenize(codec, out, err);
-    if (ok && goes_on) prompt_find_checkpoint(codec, &chat, out);
+    if (ok && goes_on) prompt_find_forks(codec, &chat, out);
     json_object_put(chat.variables);
     return ok;
 }

@@ -2,6 +2,7 @@
  * it can live in another process than the runner. Once loaded it is read-only. */
 #pragma once
 
+#include "engine/cache/forks.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 #include "text/tools.h"
@@ -29,21 +30,20 @@ struct prompt {
     struct tokens tokens;
     bool raw;       /* no template made it, so its reply is not split into reasoning and text */
     bool thinks;    /* the reply is expected to start with reasoning */
-    int checkpoint; /* for struct request */
+    struct forks forks; /* for struct request */
 };
 
 bool prompt_of_text(const struct codec *codec, struct str text, struct prompt *out, struct error *err);
 
-/* If the chat `goes_on`, this also finds how many of the tokens the next turn's prompt will start with. */
+/* If the chat `goes_on`, this also finds where later prompts may leave this one. */
 bool prompt_of_chat(const struct codec *codec, json *messages, enum think think, bool goes_on, struct prompt *out,
                     struct error *err);
 void prompt_free(struct prompt *prompt);
 
-/* The stages of those two, for a caller that looks in between: one of the first two, the third, and maybe the last. */
+/* The stages of those two, for a caller that looks in between: one of the first two, the third, and maybe turns.h. */
 bool prompt_start_text(struct str text, struct prompt *out, struct error *err);
 bool prompt_start_chat(const struct codec *codec, const struct chat *chat, struct prompt *out, struct error *err);
 bool prompt_tokenize(const struct codec *codec, struct prompt *prompt, struct error *err);
-void prompt_find_checkpoint(const struct codec *codec, const struct chat *chat, struct prompt *prompt);
 
 /* Appends {role, content} to an array of messages. Empty `reasoning` is left out. */
 void messages_add(json *messages, const char *role, struct str content, struct str reasoning);

@@ -38,7 +38,7 @@ struct reply_options {
 struct reply_options reply_options_default(void); /* with a fresh seed */
 
 /* What a started model's engine is asked, with the model's defaults and stop tokens, but no sink. It reads only the
- * prompt's tokens, `thinks` and `checkpoint`, and borrows the tokens and the biases. */
+ * prompt's tokens, `thinks` and `forks`, and borrows the tokens and the biases. */
 struct request llm_request(const struct llm *llm, const struct prompt *prompt, const struct reply_options *options);
 
 /* Where a reply goes as it is made. */

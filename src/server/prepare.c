@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "engine/watchdog.h"
+#include "llm/turns.h"
 #include "text/conversation.h"
 #include "text/utf8.h"
 
@@ -156,6 +157,6 @@ bool order_finish(struct order *order, const struct served *served, struct refus
                                .min_tokens = ask->min_tokens};
     snprintf(job->steer.schema_field, sizeof job->steer.schema_field, "%s", ask->schema_field);
     if (ask->messages && served->capacity.recurrent && !served->cold)
-        prompt_find_checkpoint(served->llm->codec, &order->chat, &job->prompt);
+        prompt_find_forks(served->llm->codec, &order->chat, &job->prompt);
     return make_rules(ask, served->form, &job->steer.rules, &refusal->why);
 }

@@ -1,8 +1,10 @@
 /* Seeded traffic against engines with few slots and tiny pools. Each request must get the tokens and log-probabilities
- * that a plain loop over a second back end gives it alone. engine_close() asserts that the pages balance. */
+ * that a plain loop over a second back end gives it alone. The fake proves that a span has its own KV and state, and
+ * engine_close() asserts that the holds on pages and snapshots balance. */
 #include "engine/logprobs.h"
 #include "engine_client.h"
 #include "fake_backend.h"
+#include "scratch.h"
 
 enum { CONTEXT = 4 * PAGE_TOKENS, CLIENTS = 9 };
 
@@ -25,7 +27,8 @@ struct simulation {
     struct backend *backend, *alone;
     struct engine *engine;
     struct client clients[CLIENTS];
-    int requests_left, step, n_reused, n_cancelled;
+    int requests_left, step, n_operations, n_cancelled;
+    int n_reused[TIER_DISK + 1];
 };
 
 static int draw(struct simulation *sim, int n) {
@@ -48,10 +51,10 @@ static void run_alone(struct backend *b, struct client *c) {
     }
 }
 
-/* Goes on from some client's last reply, its checkpoint, a random point of its text or nothing. */
+/* Goes on from some client's last reply, its first fork, a random point of its text or nothing. */
 static int write_prompt(struct simulation *sim, struct client *c) {
     const struct client *from = draw(sim, 3) ? c : &sim->clients[draw(sim, CLIENTS)];
-    int starts[] = {from->request.n_prompt + from->answer.n, MIN(from->request.checkpoint, from->n_text),
+    int starts[] = {from->request.n_prompt + from->answer.n, MIN(from->request.forks.at[0].pos, from->n_text),
                     draw(sim, from->n_text + 1), 0};
     int n = starts[draw(sim, COUNT(starts))];
     if (n >= CONTEXT - 1) n = 0;
@@ -75,7 +78,8 @@ static void add(struct simulation *sim, struct client *c) {
     r->stop_tokens[0] = draw(sim, TINY_TOKENS);
     r->n_stop_tokens = !draw(sim, 3);
     r->logprobs = draw(sim, 2);
-    r->checkpoint = draw(sim, 2) ? MAX(n_prompt - 3, 0) : draw(sim, n_prompt + 3);
+    for (int i = draw(sim, 4); i > 0; i--)
+        forks_add(&r->forks, draw(sim, 2) ? n_prompt - 3 : draw(sim, n_prompt + 3), draw(sim, 2));
     r->cold = !draw(sim, 10);
     r->sink = on_event;
     r->context = c;
@@ -93,6 +97,7 @@ static void add(struct simulation *sim, struct client *c) {
 /* Between steps, and from inside sinks. */
 static void act(struct simulation *sim) {
     struct client *c = &sim->clients[draw(sim, CLIENTS)];
+    sim->n_operations++;
     if (!draw(sim, 200)) {
         engine_cancel(sim->engine, c->id);
         if (!c->cancelled_at) c->cancelled_at = sim->step;
@@ -111,7 +116,7 @@ static void check_end(struct client *c, const struct token_event *event) {
         assert_int_equal(event->finish,
                          r->n_stop_tokens && event->token == r->stop_tokens[0] ? FINISH_STOP : FINISH_LENGTH);
     }
-    c->sim->n_reused += event->timings.cache_n > 0;
+    c->sim->n_reused[event->timings.cache.tier] += event->timings.cache_n > 0;
     c->active = false;
 }
 
@@ -130,22 +135,21 @@ static void on_event(void *context, const struct token_event *event) {
     if (event->finish || !draw(c->sim, 4)) act(c->sim);
 }
 
-/* Wherever a prompt is cut short, a chunk ends or a request has its checkpoint. */
+/* Wherever a prompt is cut short, a chunk ends. */
 static void check_cuts(void *context, const struct batch *batch) {
     struct simulation *sim = context;
     int chunk = sim->options.chunk_rows, prompt_rows = 0;
     for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
         int end = s->pos + s->n_rows;
-        bool fixed = s->n_out || end % chunk == 0;
-        for (int i = 0; i < CLIENTS; i++) fixed |= sim->clients[i].active && sim->clients[i].request.checkpoint == end;
-        assert_true(fixed && s->pos / chunk == (end - 1) / chunk);
+        assert_true((s->n_out || end % chunk == 0) && s->pos / chunk == (end - 1) / chunk);
         if (!s->n_out || s->pos < s->sampling->reply_start) prompt_rows += s->n_rows;
     }
     assert_true(prompt_rows <= chunk);
 }
 
-/* The low bits of the seed choose running ahead and recurrent state. */
-static struct simulation *simulation_create(uint64_t seed, struct backend *backend, struct backend *alone) {
+/* The low bits of the seed choose running ahead and recurrent state. `folder` is NULL for no cache on disk. */
+static struct simulation *simulation_create(uint64_t seed, struct backend *backend, struct backend *alone,
+                                            const char *folder) {
     struct simulation *sim = allocate(1, sizeof *sim);
     *sim = (struct simulation){.seed = seed, .program = tiny_program(seed & 2), .backend = backend, .alone = alone};
     backend->runs_ahead = seed & 1;
@@ -155,7 +159,9 @@ static struct simulation *simulation_create(uint64_t seed, struct backend *backe
     sim->options.slots = 1 + draw(sim, FAKE_SLOTS);
     sim->options.chunk_rows = 1 + draw(sim, 100);
     sim->options.context = CONTEXT;
-    sim->options.memory = memory_for_pages(backend, &sim->program, sim->options, 4 + draw(sim, 7));
+    sim->options.cache = (struct cache_options){.off = !draw(sim, 20), .snapshots = 1 + draw(sim, 12),
+        .host_bytes = (size_t)draw(sim, 2) * draw(sim, 30000), .disk_bytes = folder ? 2000000 : 0, .folder = folder, .name = "tiny"};
+    sim->options.memory = memory_for_pages(backend, &sim->program, sim->options, 4 + draw(sim, draw(sim, 3) ? 7 : 30));
     assert_ok(sim->engine = engine_open(backend, &sim->program, &sim->options, &err));
     return sim;
 }
@@ -174,36 +180,44 @@ static bool simulate(struct simulation *sim, int requests, struct error *err) {
         assert_true(sim->step < requests * CONTEXT);
         act(sim);
         if (!engine_step(sim->engine, err)) return false;
+        while (engine_idle(sim->engine) && engine_tidy(sim->engine) && draw(sim, 30)) sim->n_operations++;
+        sim->n_operations++;
     }
     for (int i = 0; i < CLIENTS; i++) assert_false(sim->clients[i].active);
     return true;
 }
 
+/* Every fifth engine has a disk, which it shares with those before it. */
 static void random_traffic_on_the_fake(void **state) {
-    int reused = 0, cancelled = 0, saved = 0, refused = 0, ahead = 0;
-    for (uint64_t seed = 0; seed < 100; seed++) {
+    int operations = 0, reused[TIER_DISK + 1] = {0}, cancelled = 0, preempted = 0, refused = 0, ahead = 0;
+    for (uint64_t seed = 0; operations < 1000000; seed++) {
         struct fake *f = fake_open(false);
-        struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base);
+        f->base.saves_aside = seed & 8;
+        f->base.marks_round = seed & 16;
+        struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base, seed % 5 ? NULL : *state);
         f->observe = check_cuts;
         f->context = sim;
         if (seed & 4) f->reserve_limit = 4 + draw(sim, 3);
         assert_ok(simulate(sim, 100, &err));
-        reused += sim->n_reused;
+        operations += sim->n_operations;
+        for (int tier = 0; tier < COUNT(reused); tier++) reused[tier] += sim->n_reused[tier];
         cancelled += sim->n_cancelled;
-        saved += f->n_pages_saved;
+        preempted += (int)engine_stats(sim->engine).preemptions;
         refused += f->n_refusals;
         ahead += f->n_queued_behind;
         simulation_free(sim);
     }
     /* The traffic reached what it is meant to test. */
-    assert_true(reused > 500 && cancelled > 500 && saved > 500 && refused > 500 && ahead > 500);
+    print_message("%d %d %d %d %d %d %d\n", reused[0], reused[1], reused[2], cancelled, preempted, refused, ahead);
+    assert_true(reused[TIER_DEVICE] > 500 && reused[TIER_HOST] > 20 && reused[TIER_DISK] > 20);
+    assert_true(cancelled > 500 && preempted > 200 && refused > 500 && ahead > 500);
 }
 
 static void random_traffic_on_ref(void **state) {
     for (uint64_t seed = 0; seed < 8; seed++) {
         struct backend *backend, *alone;
         assert_ok((backend = backend_open("ref", 1, &err)) && (alone = backend_open("ref", 1, &err)));
-        struct simulation *sim = simulation_create(seed, backend, alone);
+        struct simulation *sim = simulation_create(seed, backend, alone, NULL);
         assert_ok(simulate(sim, 30, &err));
         simulation_free(sim);
     }
@@ -212,7 +226,7 @@ static void random_traffic_on_ref(void **state) {
 static void any_device_failure_leaves_an_engine_that_closes(void **state) {
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct fake *f = fake_open(false);
-        struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base);
+        struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base, NULL);
         f->calls_left = 1 + draw(sim, 300);
         assert_fails(simulate(sim, 1000, &err), "the fake has failed");
         simulation_free(sim);
@@ -221,7 +235,7 @@ static void any_device_failure_leaves_an_engine_that_closes(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(random_traffic_on_the_fake),
+        scratch_test(random_traffic_on_the_fake),
         cmocka_unit_test(random_traffic_on_ref),
         cmocka_unit_test(any_device_failure_leaves_an_engine_that_closes),
     };

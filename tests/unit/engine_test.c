@@ -1,60 +1,7 @@
 /* The engine's policies, one at a time, on the fake back end. The simulation checks that they never change a token. */
 #include <limits.h>
 
-#include "engine_client.h"
-#include "fake_backend.h"
-
-enum { RECURRENT = 1, AHEAD = 2 };
-
-struct rig {
-    struct program program;
-    struct fake *fake;
-    struct engine *engine;
-    int text[FAKE_CONTEXT]; /* prompts are cut from it */
-};
-
-static struct rig *rig_create(int features) {
-    struct rig *r = allocate(1, sizeof *r);
-    r->program = tiny_program(features & RECURRENT);
-    r->fake = fake_open(features & AHEAD);
-    for (int i = 0; i < COUNT(r->text); i++) r->text[i] = (int)(random_bits(1, i) % TINY_TOKENS);
-    return r;
-}
-
-static struct rig *rig_open(int features, int slots, int context, int pages) {
-    struct rig *r = rig_create(features);
-    struct engine_options options = {.slots = slots, .context = context, .chunk_rows = 32};
-    options.memory = memory_for_pages(&r->fake->base, &r->program, options, pages);
-    assert_ok(r->engine = engine_open(&r->fake->base, &r->program, &options, &err));
-    return r;
-}
-
-static void rig_free(struct rig *r) {
-    engine_close(r->engine);
-    backend_close(&r->fake->base);
-    program_free(&r->program);
-    free(r);
-}
-
-static int64_t add(struct rig *r, struct request request) {
-    int64_t id;
-    assert_ok(id = engine_add(r->engine, &request, &err));
-    return id;
-}
-
-static void step(struct rig *r, int times) {
-    for (int i = 0; i < times; i++) assert_ok(engine_step(r->engine, &err));
-}
-
-/* Runs a request for one token, and returns how much of its prompt was reused. */
-static int reused_by(struct rig *r, const int *prompt, int n_prompt, int checkpoint) {
-    struct answer a;
-    struct request request = greedy_request(prompt, n_prompt, 1, &a);
-    request.checkpoint = checkpoint;
-    add(r, request);
-    run_until_idle(r->engine);
-    return a.last.timings.cache_n;
-}
+#include "engine_rig.h"
 
 static void a_model_too_large_is_refused_before_compiling(void **state) {
     struct rig *r = rig_create(RECURRENT);
@@ -193,55 +140,18 @@ static void a_surplus_row_counts_as_consumed(void **state) {
     rig_free(r);
 }
 
-static void recurrent_state_is_reused_live_or_from_its_checkpoint(void **state) {
-    struct rig *r = rig_open(RECURRENT, 1, 512, 8);
-    assert_int_equal(reused_by(r, r->text, 100, 90), 0);
-    assert_int_equal(reused_by(r, r->text, 120, 0), 100);
-    assert_int_equal(r->fake->n_states_loaded, 0);
-    assert_int_equal(reused_by(r, r->text, 120, 0), 90);
-    assert_int_equal(reused_by(r, r->text, 150, 120), 120);
-    assert_int_equal(reused_by(r, r->text, 130, 0), 120);
-    assert_int_equal(reused_by(r, r->text, 120, 0), 0);
-    rig_free(r);
-}
-
-static void kv_alone_is_reused_up_to_any_point(void **state) {
-    struct rig *r = rig_open(0, 1, 512, 8);
-    assert_int_equal(reused_by(r, r->text, 100, 0), 0);
-    assert_int_equal(reused_by(r, r->text, 100, 0), 99);
-    r->text[37] ^= 1;
-    assert_int_equal(reused_by(r, r->text, 100, 0), 37);
-    rig_free(r);
-}
-
-static void the_least_recently_used_slot_gives_up_its_pages(void **state) {
-    struct rig *r = rig_open(RECURRENT, 3, 256, 5);
-    const int *a = r->text, *b = r->text + 1000, *c = r->text + 2000;
-    reused_by(r, a, 100, 0);
-    reused_by(r, b, 100, 0);
-    assert_int_equal(reused_by(r, a, 101, 0), 100);
-    reused_by(r, c, 100, 0);
-    assert_int_equal(reused_by(r, a, 102, 0), 101);
-    assert_int_equal(reused_by(r, c, 101, 0), 100);
-    assert_int_equal(reused_by(r, b, 101, 0), 0);
-    rig_free(r);
-}
-
 static void the_youngest_is_preempted_and_computes_nothing_twice(void **state) {
     struct rig *r = rig_open(RECURRENT | AHEAD, 2, 256, 4);
     struct answer old, young, late;
     add(r, greedy_request(r->text, 10, 200, &old));
-    struct request request = greedy_request(r->text + 1000, 10, 200, &young);
-    request.checkpoint = 7;
-    add(r, request);
+    add(r, greedy_request(r->text + 1000, 10, 200, &young));
     add(r, greedy_request(r->text + 2000, 1, 1, &late));
     step(r, 200);
     assert_int_equal(old.n, 200);
-    assert_int_equal(young.n, 2 * PAGE_TOKENS - 10); /* it had come so far when the old one needed a third page */
+    assert_int_equal(young.n, 2 * PAGE_TOKENS - 9); /* it had come so far when the old one needed a third page */
     assert_int_equal(late.n, 0);
     run_until_idle(r->engine);
     assert_int_equal(r->fake->n_rows, 2 * 209 + 1);
-    assert_int_equal(reused_by(r, r->text + 1000, 10, 0), 7);
     rig_free(r);
 }
 
@@ -269,9 +179,6 @@ int main(void) {
         cmocka_unit_test(a_newcomer_waits_only_for_the_step_in_flight),
         cmocka_unit_test(a_cancelled_prompt_stops_at_once_and_keeps_its_work),
         cmocka_unit_test(a_surplus_row_counts_as_consumed),
-        cmocka_unit_test(recurrent_state_is_reused_live_or_from_its_checkpoint),
-        cmocka_unit_test(kv_alone_is_reused_up_to_any_point),
-        cmocka_unit_test(the_least_recently_used_slot_gives_up_its_pages),
         cmocka_unit_test(the_youngest_is_preempted_and_computes_nothing_twice),
         cmocka_unit_test(a_device_without_room_for_one_request_is_an_error),
     };

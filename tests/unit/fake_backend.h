@@ -4,12 +4,13 @@
  * and state hold exactly its sequence's history. Results are garbage until their batch has been waited for. */
 #pragma once
 
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "backend/backend.h"
 #include "engine_client.h"
 
-enum { FAKE_SLOTS = 8, FAKE_CONTEXT = 8192, FAKE_PAGES = 512, FAKE_WEIGHTS = 1 << 30 };
+enum { FAKE_SLOTS = 8, FAKE_CONTEXT = 8192, FAKE_PAGES = 512, FAKE_SNAPSHOTS = 64, FAKE_WEIGHTS = 1 << 30 };
 
 struct fake_result {
     uint64_t hash;
@@ -23,16 +24,18 @@ struct fake {
     int reserve_limit; /* reserve() fails beyond this many pages */
     int calls_left;    /* when it counts down to 0, that call on the device fails */
     bool failed;
+    pthread_t owner; /* of all calls but those that save aside */
 
     /* For tests to read. */
     const struct program *program; /* NULL until compiled */
     struct limits limits;
-    int reserved, n_reserves, n_refusals, n_queued, n_batches, n_queued_behind, n_rows, n_pages_saved, n_states_loaded;
+    int reserved, n_reserves, n_refusals, n_queued, n_batches, n_queued_behind, n_rows, n_pages_saved, n_pages_loaded;
     void (*observe)(void *context, const struct batch *batch);
     void *context;
 
     bool recurrent;
     uint64_t kv[FAKE_PAGES][PAGE_TOKENS];
+    uint64_t snapshots[FAKE_SNAPSHOTS];
     struct {
         uint64_t state;
         int tokens[FAKE_CONTEXT], n, last_sampled; /* -1 unless the slot's last span sampled */
@@ -44,7 +47,7 @@ struct fake {
 static inline struct footprint fake_footprint(struct backend *b, const struct program *p, const struct limits *limits) {
     struct footprint size = {FAKE_WEIGHTS, sizeof(int) * limits->slots * limits->context, 0, 8 * PAGE_TOKENS};
     for (int i = 0; i < p->n_ops; i++)
-        if (p->ops[i].kind == OP_DELTANET) size.state = sizeof(uint64_t);
+        if (p->ops[i].kind == OP_DELTANET) size.state = size.snapshot = sizeof(uint64_t);
     return size;
 }
 
@@ -57,6 +60,7 @@ static inline bool fake_compile(struct backend *b, const struct program *p, cons
     struct fake *f = (struct fake *)b;
     assert_null(f->program);
     assert_true(limits->slots <= FAKE_SLOTS && limits->context <= FAKE_CONTEXT && limits->pages <= FAKE_PAGES);
+    assert_true(limits->snapshots <= FAKE_SNAPSHOTS);
     f->program = p;
     f->limits = *limits;
     f->recurrent = fake_footprint(b, p, limits).state;
@@ -104,6 +108,7 @@ static inline void fake_run_span(struct fake *f, const struct span *s, int queue
         f->slots[s->slot].tokens[s->pos + i] = token;
         *fake_kv(f, s, s->pos + i) = hash = random_bits(hash, token);
     }
+    for (int i = 0; i < s->n_marks; i++) f->snapshots[s->marks[i].snapshot] = *fake_kv(f, s, s->marks[i].pos - 1);
     f->slots[s->slot].state = hash;
     f->slots[s->slot].n = s->pos + s->n_rows;
     f->slots[s->slot].last_sampled = -1;
@@ -118,6 +123,20 @@ static inline void fake_run_span(struct fake *f, const struct span *s, int queue
     for (int i = 0; s->logits && i < TINY_TOKENS; i++) s->logits[i] = NAN;
 }
 
+/* Spans may share a page only if none of them writes to it. */
+static inline void fake_check_pages(const struct fake *f, const struct batch *batch) {
+    enum { UNUSED, READ, WRITTEN };
+    char use[FAKE_PAGES] = {0};
+    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
+        for (int i = 0; i < DIV_UP(s->pos + s->n_rows, PAGE_TOKENS); i++) {
+            int page = s->pages[i];
+            char now = i < s->pos / PAGE_TOKENS ? READ : WRITTEN;
+            assert_true(page >= 0 && page < f->reserved && (use[page] == UNUSED || (use[page] == READ && now == READ)));
+            use[page] = now;
+        }
+    }
+}
+
 static inline bool fake_submit(struct backend *b, const struct batch *batch, struct error *err) {
     struct fake *f = (struct fake *)b;
     if (!fake_call(f, err)) return false;
@@ -128,14 +147,8 @@ static inline bool fake_submit(struct backend *b, const struct batch *batch, str
     f->n_queued_behind += f->n_queued++;
     int queue_at = f->n_batches++ % BACKEND_QUEUE;
     f->n_results[queue_at] = 0;
-    bool taken[FAKE_PAGES] = {0};
-    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
-        for (int i = 0; i < DIV_UP(s->pos + s->n_rows, PAGE_TOKENS); i++) {
-            assert_true(s->pages[i] >= 0 && s->pages[i] < f->reserved && !taken[s->pages[i]]);
-            taken[s->pages[i]] = true;
-        }
-        fake_run_span(f, s, queue_at);
-    }
+    fake_check_pages(f, batch);
+    for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) fake_run_span(f, s, queue_at);
     return true;
 }
 
@@ -152,37 +165,67 @@ static inline bool fake_wait(struct backend *b, struct error *err) {
 }
 
 static inline bool fake_move(struct fake *f, void *to, const void *from, size_t bytes, struct error *err) {
-    assert_int_equal(f->n_queued, 0);
-    if (bytes) memcpy(to, from, bytes);
+    assert_true(pthread_equal(pthread_self(), f->owner) && !f->n_queued);
+    memcpy(to, from, bytes);
     return fake_call(f, err);
 }
 
-static inline bool fake_seq_save(struct backend *b, int slot, void *state, struct error *err) {
-    struct fake *f = (struct fake *)b;
-    return fake_move(f, state, &f->slots[slot].state, f->recurrent * sizeof(uint64_t), err);
+static inline uint64_t *fake_page(struct fake *f, int page) {
+    assert_true(page >= 0 && page < f->reserved);
+    return f->kv[page];
 }
 
-static inline bool fake_seq_load(struct backend *b, int slot, const void *state, const int *tokens, int n,
-                                 struct error *err) {
-    struct fake *f = (struct fake *)b;
-    memcpy(f->slots[slot].tokens, tokens, sizeof *tokens * n);
-    f->slots[slot].n = n;
-    f->slots[slot].last_sampled = -1;
-    f->n_states_loaded++;
-    return fake_move(f, &f->slots[slot].state, state, f->recurrent * sizeof(uint64_t), err);
+static inline uint64_t *fake_snapshot(struct fake *f, int snapshot) {
+    assert_true(snapshot >= 0 && snapshot < f->limits.snapshots);
+    return &f->snapshots[snapshot];
+}
+
+static inline bool fake_is_aside(const struct fake *f) {
+    return f->base.saves_aside && !pthread_equal(pthread_self(), f->owner);
 }
 
 static inline bool fake_page_save(struct backend *b, int page, void *kv, struct error *err) {
     struct fake *f = (struct fake *)b;
-    assert_true(page >= 0 && page < f->reserved);
+    if (fake_is_aside(f)) return memcpy(kv, f->kv[page], sizeof *f->kv);
     f->n_pages_saved++;
-    return fake_move(f, kv, f->kv[page], sizeof *f->kv, err);
+    return fake_move(f, kv, fake_page(f, page), sizeof *f->kv, err);
 }
 
 static inline bool fake_page_load(struct backend *b, int page, const void *kv, struct error *err) {
     struct fake *f = (struct fake *)b;
-    assert_true(page >= 0 && page < f->reserved);
-    return fake_move(f, f->kv[page], kv, sizeof *f->kv, err);
+    f->n_pages_loaded++;
+    return fake_move(f, fake_page(f, page), kv, sizeof *f->kv, err);
+}
+
+static inline bool fake_page_copy(struct backend *b, int from, int to, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    return fake_move(f, fake_page(f, to), fake_page(f, from), sizeof *f->kv, err);
+}
+
+static inline bool fake_keep(struct backend *b, int slot, int pos, int snapshot, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    assert_int_equal(pos, f->slots[slot].n);
+    return fake_move(f, fake_snapshot(f, snapshot), &f->slots[slot].state, sizeof(uint64_t), err);
+}
+
+static inline bool fake_restore(struct backend *b, int slot, int snapshot, const int *tokens, int n,
+                                struct error *err) {
+    struct fake *f = (struct fake *)b;
+    f->slots[slot].n = n;
+    f->slots[slot].last_sampled = -1;
+    if (f->recurrent) f->slots[slot].state = *fake_snapshot(f, snapshot);
+    return fake_move(f, f->slots[slot].tokens, tokens, sizeof *tokens * n, err);
+}
+
+static inline bool fake_snapshot_save(struct backend *b, int snapshot, void *state, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    if (fake_is_aside(f)) return memcpy(state, &f->snapshots[snapshot], sizeof(uint64_t));
+    return fake_move(f, state, fake_snapshot(f, snapshot), sizeof(uint64_t), err);
+}
+
+static inline bool fake_snapshot_load(struct backend *b, int snapshot, const void *state, struct error *err) {
+    struct fake *f = (struct fake *)b;
+    return fake_move(f, fake_snapshot(f, snapshot), state, sizeof(uint64_t), err);
 }
 
 static inline void fake_close(struct backend *b) {
@@ -192,11 +235,15 @@ static inline void fake_close(struct backend *b) {
 }
 
 static inline struct fake *fake_open(bool runs_ahead) {
-    static const struct backend_calls calls = {fake_close,    fake_free_memory, NULL,           fake_footprint,
-                                               fake_compile,  fake_reserve,     fake_submit,    fake_wait,
-                                               fake_seq_save, fake_seq_load,    fake_page_save, fake_page_load};
+    static const struct backend_calls calls = {.close = fake_close, .free_memory = fake_free_memory,
+        .footprint = fake_footprint, .compile = fake_compile, .reserve = fake_reserve, .submit = fake_submit,
+        .wait = fake_wait, .page_save = fake_page_save, .page_load = fake_page_load, .page_copy = fake_page_copy,
+        .keep = fake_keep, .restore = fake_restore, .snapshot_save = fake_snapshot_save,
+        .snapshot_load = fake_snapshot_load};
     struct fake *f = allocate(1, sizeof *f);
-    f->base = (struct backend){.calls = &calls, .name = "fake", .chunk_rows = 32, .runs_ahead = runs_ahead};
+    f->base = (struct backend){.calls = &calls, .name = "fake", .chunk_rows = 32, .runs_ahead = runs_ahead,
+        .state_format = "fake 1", .own_memory = true};
+    f->owner = pthread_self();
     f->free_memory = 2 * (size_t)FAKE_WEIGHTS;
     f->reserve_limit = FAKE_PAGES;
     return f;

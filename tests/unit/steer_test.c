@@ -218,7 +218,7 @@ static void add_case(struct engine *e, const char *name, struct steer *steer, st
     for (; r.n_stop_tokens < toy.model->n_stop_tokens; r.n_stop_tokens++)
         r.stop_tokens[r.n_stop_tokens] = toy.model->stop_tokens[r.n_stop_tokens];
     r.sampling = sampling;
-    r.checkpoint = sampling.temperature > 0 ? r.n_prompt - 1 : 540;
+    forks_add(&r.forks, 540, true);
     r.steer = steer;
     assert_ok(engine_add(e, &r, &err));
 }

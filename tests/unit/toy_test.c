@@ -54,7 +54,7 @@ static bool finished(const json *toy_case) {
     return json_object_get_boolean(json_get(toy_case, "finished"));
 }
 
-/* The checkpoint is before the last token, so a request that is not cold computes only that. */
+/* The state before the last token is kept, so a request that is not cold computes only that. */
 static void add_case(struct toy *t, int i, bool cold, struct answer *a) {
     const json *toy_case = json_at(t->cases, i);
     int prompt[CONTEXT], n_prompt = read_ids(toy_case, "prompt_ids", prompt);
@@ -62,7 +62,6 @@ static void add_case(struct toy *t, int i, bool cold, struct answer *a) {
     struct request r = greedy_request(prompt, n_prompt, max_tokens, a);
     for (; r.n_stop_tokens < t->model->n_stop_tokens; r.n_stop_tokens++)
         r.stop_tokens[r.n_stop_tokens] = t->model->stop_tokens[r.n_stop_tokens];
-    r.checkpoint = n_prompt - 1;
     r.cold = cold;
     assert_ok(engine_add(t->engine, &r, &err));
 }
@@ -88,7 +87,7 @@ static void one_by_one(void **state) {
     }
 }
 
-static void all_at_once_and_again_from_checkpoints(void **state) {
+static void all_at_once_and_again_from_the_cache(void **state) {
     struct toy *t = *state;
     struct answer answers[MAX_CASES] = {0};
     for (int again = 0; again < 2; again++) {
@@ -104,7 +103,7 @@ static void all_at_once_and_again_from_checkpoints(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(one_by_one, open_toy, close_toy),
-        cmocka_unit_test_setup_teardown(all_at_once_and_again_from_checkpoints, open_toy, close_toy),
+        cmocka_unit_test_setup_teardown(all_at_once_and_again_from_the_cache, open_toy, close_toy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -119,19 +119,6 @@ static bool reserve(struct backend *b, int n, struct error *err) {
     return true;
 }
 
-static bool seq_save(struct backend *b, int slot, void *state, struct error *err) {
-    struct cpu *c = (struct cpu *)b;
-    if (c->needs.state) memcpy(state, c->states.at + c->needs.state * slot, c->needs.state);
-    return true;
-}
-
-static bool seq_load(struct backend *b, int slot, const void *state, const int *tokens, int n, struct error *err) {
-    struct cpu *c = (struct cpu *)b;
-    if (c->needs.state) memcpy(c->states.at + c->needs.state * slot, state, c->needs.state);
-    memcpy(cpu_tokens(c, slot), tokens, sizeof(int) * n);
-    return true;
-}
-
 static bool page_save(struct backend *b, int page, void *kv, struct error *err) {
     struct cpu *c = (struct cpu *)b;
     memcpy(kv, c->pages.at + c->needs.page * page, c->needs.page);
@@ -192,8 +179,7 @@ static void close_cpu(struct backend *b) {
 
 struct backend *cpu_open(const struct backend_options *options, struct error *err) {
     static const struct backend_calls calls = {
-        close_cpu, free_memory, cpu_read_bandwidth, footprint, compile, reserve, cpu_submit,    wait_done,    seq_save,
-        seq_load,  page_save,   page_load,          page_copy, keep,    restore, snapshot_save, snapshot_load};
+        close_cpu, free_memory, cpu_read_bandwidth, footprint, compile, reserve, cpu_submit,    wait_done,    page_save,   page_load,          page_copy, keep,    restore, snapshot_save, snapshot_load};
     const struct kernels *kernels = kernels_choose(options->kernels, err);
     struct team *team = kernels ? team_create(options->threads, err) : NULL;
     if (!team) return NULL;

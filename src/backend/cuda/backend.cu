@@ -147,7 +147,7 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.calls = &calls;
     c.kv_type = "bf16";
     c.chunk_rows = CHUNK_ROWS;
-    c.runs_ahead = c.saves_aside = true;
+    c.runs_ahead = c.saves_aside = c.own_memory = c.marks_round = true;
     strcpy(c.state_format, "cuda 1");
     snprintf(c.name, sizeof c.name, "cuda:%d", c.index);
     snprintf(c.description, sizeof c.description, "%.100s, sm%d kernels%s", card.name, compiled.ptxVersion,

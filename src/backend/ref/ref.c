@@ -186,19 +186,6 @@ static bool reserve(struct backend *b, int n, struct error *err) {
     return true;
 }
 
-static bool seq_save(struct backend *b, int slot, void *state, struct error *err) {
-    struct ref *r = (struct ref *)b;
-    if (r->size.state) memcpy(state, r->states + r->size.state * slot, r->size.state);
-    return true;
-}
-
-static bool seq_load(struct backend *b, int slot, const void *state, const int *tokens, int n, struct error *err) {
-    struct ref *r = (struct ref *)b;
-    if (r->size.state) memcpy(r->states + r->size.state * slot, state, r->size.state);
-    memcpy(r->tokens + (size_t)slot * r->limits.context, tokens, sizeof(int) * n);
-    return true;
-}
-
 static bool page_save(struct backend *b, int page, void *kv, struct error *err) {
     struct ref *r = (struct ref *)b;
     memcpy(kv, page_at(r, page), r->size.page);
@@ -267,8 +254,6 @@ struct backend *ref_open(const struct backend_options *options, struct error *er
                                                .reserve = reserve,
                                                .submit = submit,
                                                .wait = wait_done,
-                                               .seq_save = seq_save,
-                                               .seq_load = seq_load,
                                                .page_save = page_save,
                                                .page_load = page_load,
                                                .page_copy = page_copy,

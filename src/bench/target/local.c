@@ -97,7 +97,7 @@ static bool take_off(const struct local *l, const struct errand *e, bool priming
     request.sink = take_token;
     request.context = f;
     if (priming) {
-        request.n_prompt = request.checkpoint = MAX(primed_tokens(e, f), 1);
+        request.n_prompt = MAX(primed_tokens(e, f), 1);
         request.max_tokens = 1;
     }
     f->stream->prompt_tokens = request.n_prompt;

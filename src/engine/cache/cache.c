@@ -1,0 +1,124 @@
+#include "engine/cache/cache.h"
+
+#include <stdlib.h>
+
+enum { MAX_JOBS = 32 }; /* when the disk falls further behind, the least valuable are never written */
+
+struct cache *cache_create(struct backend *backend, const struct program *program, const struct plan *plan,
+                           const struct cache_options *options, struct error *err) {
+    struct cache *c = allocate(1, sizeof *c);
+    *c = (struct cache){.backend = backend,
+                        .size = backend->calls->footprint(backend, program, &plan->limits),
+                        .off = options->off,
+                        .pool = pool_create(backend, plan->limits.pages),
+                        .idle_pages = plan->idle_pages,
+                        .snapshot_holds = allocate(plan->limits.snapshots, sizeof(int)),
+                        .n_snapshots = plan->limits.snapshots,
+                        .tree.pool = &c->pool,
+.scratch = allocate(DIV_UP(plan->limits.context, PAGE_TOKENS), sizeof(int))};
+    if (!tiers_wanted(backend, options)) return c;
+    c->tiers = tiers_open(backend, c->size, options, err);
+    c->writer = c->tiers ? writer_create(c->tiers, err) : NULL;
+    if (c->writer) return c;
+    cache_free(c, true);
+    return NULL;
+}
+
+void cache_free(struct cache *c, bool works) {
+    if (!c) return;
+    while (cache_take_back_job(c, works ? WHEN_DONE : AT_ONCE)) {}
+    writer_free(c->writer);
+    tiers_close(c->tiers);
+    for (struct node *node = &c->tree.root; c->tree.n_nodes;) {
+        while (!LIST_EMPTY(&node->children)) node = LIST_FIRST(&node->children);
+        struct node *leaf = node;
+        node = leaf->parent;
+        cache_evict(c, leaf);
+    }
+    for (int i = 0; i < c->n_snapshots; i++) assert(!c->snapshot_holds[i]);
+    pool_free(&c->pool);
+    free(c->snapshot_holds);
+    free(c->scratch);
+    free(c);
+}
+
+bool cache_tidy(struct cache *c) {
+    return c->writer && writer_step(c->writer);
+}
+
+int cache_place_for(struct cache *c, const int *tokens, struct fork fork, int gap) {
+    struct match m = tree_match(&c->tree, tokens, fork.pos);
+    if (m.n < fork.pos || m.node->end > fork.pos || !m.node->snapshot) return cache_take_snapshot(c, fork.major, gap);
+    m.node->used = c->clock;
+    return SPARE_SNAPSHOT;
+}
+
+struct node *cache_add(struct cache *c, struct strand s, struct fork fork, int snapshot) {
+    cache_limit_nodes(c);
+    struct node *node = tree_insert(&c->tree, s.tokens, fork.pos, s.table->pages);
+    if (node->snapshot) cache_drop_snapshot(c, snapshot);
+    else node->snapshot = snapshot;
+    node->major |= fork.major;
+    node->used = c->clock;
+    return node;
+}
+
+/* A state is large, so it is stored only if the KV that it saves weighs at least an eighth as much. */
+static void store(struct cache *c, struct strand s, int n, int snapshot, int worth) {
+    if (!c->writer || n <= CACHE_LEAST_GAIN || 8 * c->size.page * worth < c->size.snapshot * PAGE_TOKENS) return;
+    if (writer_count(c->writer) == MAX_JOBS) cache_take_back_job(c, AT_ONCE);
+    int n_pages = DIV_UP(n, PAGE_TOKENS);
+    struct write_job *job = allocate(1, sizeof *job);
+    *job = (struct write_job){copy_ints(s.tokens, n), n, copy_ints(s.table->pages, n_pages),
+                              snapshot, worth};
+    pool_hold(&c->pool, job->pages, n_pages, BY_WRITER);
+    if (snapshot) c->snapshot_holds[snapshot]++;
+    writer_add(c->writer, job);
+}
+
+/* The conversation has moved on from here, and from a reply that ended here and was then rewritten. */
+static void demote(struct node *node, const struct node *on_path) {
+    node->major = false;
+    for (struct node *child = LIST_FIRST(&node->children); child; child = LIST_NEXT(child, sibling))
+        if (child != on_path && LIST_EMPTY(&child->children)) child->major = false;
+}
+
+static void settle_path(struct cache *c, struct strand s, struct node *tip, const struct forks *forks) {
+    for (struct node *child = tip, *node = tip->parent; node->parent; child = node, node = node->parent) {
+        if (node->end % PAGE_TOKENS) tree_replace_last_page(&c->tree, node, s.table->pages[node->end / PAGE_TOKENS]);
+        if (!forks_has_major(forks, node->end)) {
+            demote(node, child);
+            continue;
+        }
+        node->major = true;
+        node->used = c->clock;
+    }
+}
+
+static void store_forks(struct cache *c, struct strand s, const struct node *tip, const struct forks *forks) {
+    const struct node *node = tip;
+    store(c, s, tip->end, tip->snapshot, tip->end);
+    for (int i = forks->n - 1; i >= 0; i--) {
+        struct fork fork = forks->at[i];
+        if (fork.pos >= tip->end) continue;
+        while (node->start >= fork.pos) node = node->parent;
+        int snapshot = node->end == fork.pos ? node->snapshot : 0;
+        if (fork.major) store(c, s, fork.pos, snapshot, fork.pos);
+        else if (snapshot) store(c, s, fork.pos, snapshot, cache_worth(c, node));
+    }
+}
+
+bool cache_finish(struct cache *c, struct strand s, int n, const struct forks *forks, struct error *err) {
+    if (c->off) return true;
+    struct fork end = {n, true};
+    int snapshot = cache_place_for(c, s.tokens, end, n);
+    if (snapshot && !c->backend->calls->keep(c->backend, s.slot, n, snapshot, err)) {
+        cache_drop_snapshot(c, snapshot);
+        return false;
+    }
+    struct node *tip = cache_add(c, s, end, snapshot);
+    settle_path(c, s, tip, forks);
+    while (cache_take_back_job(c, IF_DONE)) {}
+    store_forks(c, s, tip, forks);
+    return true;
+}

@@ -1,0 +1,131 @@
+/* The store on disk. A file is a blob's label, the digest of its bytes, and the bytes. It gets its name only once it is
+ * whole. It is not synced: what a power cut spoils fails its digest, and is only a miss. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/private.h"
+#include "engine/cache/folder.h"
+#include "engine/cache/store.h"
+
+struct header {
+    struct label label;
+    struct digest checksum;
+};
+
+struct disk {
+    struct store base;
+    char *folder, *shelf, *name;
+    size_t allowance; /* bytes that may be written before the folder is measured again: others write there too */
+};
+
+static char *path_of(const struct store *s, const struct blob *blob) {
+    const struct disk *d = (const struct disk *)s;
+    return format("%s/%s%s", d->shelf, digest_text(blob->name).text, BLOB_SUFFIXES[blob->label.kind]);
+}
+
+static bool has(struct store *s, const struct blob *blob) {
+    char *path = path_of(s, blob);
+    bool found = file_exists(path);
+    free(path);
+    return found;
+}
+
+static bool read_exactly(int fd, char *to, size_t n) {
+    for (ssize_t got; n; to += got, n -= got)
+        if ((got = read(fd, to, n)) <= 0) return false;
+    return true;
+}
+
+static bool is_sound(int fd, const struct blob *blob, void *bytes) {
+    struct header header;
+    return read_exactly(fd, (char *)&header, sizeof header) &&
+           !memcmp(&header.label, &blob->label, sizeof blob->label) && read_exactly(fd, bytes, blob->bytes) &&
+           digest_equal(digest_of(bytes, blob->bytes), header.checksum);
+}
+
+static bool read_blob(struct store *s, const struct blob *blob, void *bytes, struct error *err) {
+    char *path = path_of(s, blob);
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool ok = fd >= 0 ? is_sound(fd, blob, bytes) || fail(err, "%s is damaged", path)
+                      : fail(err, "%s: %s", path, strerror(errno));
+    if (fd >= 0) close(fd);
+    if (!ok) unlink(path);
+    free(path);
+    return ok;
+}
+
+static void set_rank(const char *path, int64_t rank) {
+    utimensat(AT_FDCWD, path, (struct timespec[]){{.tv_nsec = UTIME_OMIT}, {.tv_sec = rank}}, 0);
+}
+
+static bool raise_rank(struct store *s, const struct blob *blob, int64_t rank) {
+    char *path = path_of(s, blob);
+    struct stat info;
+    bool found = stat(path, &info) == 0;
+    if (found && info.st_mtime < rank) set_rank(path, rank);
+    free(path);
+    return found;
+}
+
+/* How much the folder can hold without taking the last of the disk. */
+static size_t disk_allows(const char *folder, size_t used) {
+    struct statvfs info;
+    if (statvfs(folder, &info) != 0) return SIZE_MAX;
+    size_t spared = MIN((size_t)info.f_blocks * info.f_frsize / 20, (size_t)2 << 30);
+    size_t total = used + (size_t)info.f_bavail * info.f_frsize;
+    return total - MIN(total, spared);
+}
+
+static bool trim_for(struct disk *d, struct listing *listing, size_t bytes, struct error *err) {
+    size_t capacity = MIN(d->base.capacity, disk_allows(d->folder, listing->bytes));
+    if (bytes > capacity) return fail(err, "%s has no room for %.1f MB", d->folder, (double)bytes / 1e6);
+    size_t allowance = MAX(bytes, capacity / STORE_SLACK);
+    if (!folder_trim(listing, capacity - allowance, err)) return false;
+    d->allowance = allowance;
+    return true;
+}
+
+static bool make_room(struct store *s, size_t bytes, struct error *err) {
+    struct disk *d = (struct disk *)s;
+    if (bytes <= d->allowance) return true;
+    struct listing listing;
+    bool ok = folder_list(d->folder, &listing, err) && trim_for(d, &listing, bytes, err);
+    listing_free(&listing);
+    return ok;
+}
+
+static bool write_blob(struct store *s, const struct blob *blob, const void *bytes, int64_t rank, struct error *err) {
+    struct disk *d = (struct disk *)s;
+    size_t size = folder_bytes(sizeof(struct header) + blob->bytes);
+    if (!make_room(s, size, err) || !shelf_make(d->shelf, d->name, err)) return false; /* it may have been cleared */
+    d->allowance -= size;
+    struct header header = {blob->label, digest_of(bytes, blob->bytes)};
+    char *path = path_of(s, blob);
+    bool ok = file_replace(path, (struct str[]){{(char *)&header, sizeof header}, {bytes, blob->bytes}}, 2, err);
+    if (ok) set_rank(path, rank);
+    free(path);
+    return ok;
+}
+
+static void close_disk(struct store *s) {
+    struct disk *d = (struct disk *)s;
+    free(d->folder);
+    free(d->shelf);
+    free(d->name);
+    free(d);
+}
+
+struct store *disk_store_open(const char *folder, struct digest key, const char *name, size_t capacity,
+                              struct error *err) {
+    static const struct store_calls calls = {close_disk, has, read_blob, raise_rank, make_room, write_blob};
+    struct disk *d = allocate(1, sizeof *d);
+    *d = (struct disk){{&calls, TIER_DISK, capacity}, format("%s", folder), shelf_path(folder, key), format("%s", name)};
+    if (shelf_make(d->shelf, name, err)) return &d->base;
+    close_disk(&d->base);
+    return NULL;
+}

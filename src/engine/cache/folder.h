@@ -1,0 +1,54 @@
+/* The cache's folder, which any number of processes share without locks. Each model has a shelf in it:
+ *
+ *     v1-KEY/model          what it is called
+ *     v1-KEY/NAME.page      a blob, whose rank (store.h) is its modification time
+ *     v1-KEY/NAME.state
+ *     v1-KEY/NAME.*.XXXXXX  being written, or left by a process that was killed
+ *
+ * Nothing else in the folder is ever listed or removed. */
+#pragma once
+
+#include "base/error.h"
+#include "base/str.h"
+#include "engine/cache/blob.h"
+
+enum { CACHE_VERSION = 1 }; /* of this layout, of labels and of the files of disk.c */
+
+extern const char *const BLOB_SUFFIXES[2]; /* by kind */
+
+/* A file counts for whole blocks, as a disk stores it, and never for nothing. */
+static inline size_t folder_bytes(size_t size) {
+    return ROUND_UP(size + 1, 4096);
+}
+
+char *shelf_path(const char *folder, struct digest key); /* the caller frees it */
+
+/* Makes the shelf and what leads to it, if need be. Fails unless it is this user's alone. */
+bool shelf_make(const char *path, const char *name, struct error *err);
+
+struct shelf {
+    char *path, *name;
+    size_t bytes;
+    int n_blobs[2]; /* by kind */
+};
+
+struct stored {
+    int shelf;
+    char name[DIGEST_DIGITS + 16];
+    size_t bytes;
+    int64_t rank;
+};
+
+struct listing {
+    struct shelf *shelves;
+    struct stored *files;
+    int n_shelves, n_files, shelves_room, files_room;
+    size_t bytes;
+};
+
+/* A folder that does not exist is empty. Release the listing even after a failure. */
+bool folder_list(const char *folder, struct listing *out, struct error *err);
+void listing_free(struct listing *listing);
+
+/* Removes files, the lowest rank first, until at most `keep` bytes are left; and then the shelves that are empty. */
+bool folder_trim(struct listing *listing, size_t keep, struct error *err);

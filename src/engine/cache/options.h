@@ -1,0 +1,29 @@
+/* What the users of an engine see of its prefix cache. */
+#pragma once
+
+#include "base/digest.h"
+
+/* Zero is the default of every field: a cache on the device alone. */
+struct cache_options {
+    bool off;
+    int snapshots; /* recurrent states that the device keeps; 0 for the memory plan's choice */
+
+    /* The tiers below the device. Each is left out if its size is 0, and the host's unless the device has memory of its
+     * own. Trouble with them costs a miss and a line to `warn`, which any thread may call. */
+    size_t host_bytes, disk_bytes;
+    const char *folder;
+    void (*warn)(const char *text);
+
+    /* For the disk: changes whenever the model computes anything differently; and what `ridge cache` calls it. */
+    struct digest model;
+    const char *name;
+};
+
+enum tier { TIER_DEVICE, TIER_HOST, TIER_DISK };
+
+/* How a prompt compared with what was cached. */
+struct cache_report {
+    enum tier tier; /* the lowest that it took anything from */
+    int common;     /* tokens that it shared with the nearest cached prompt */
+    bool diverged;  /* that prompt went on differently from there */
+};

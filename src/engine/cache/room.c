@@ -1,0 +1,138 @@
+/* Eviction. What goes first is what has been idle longest for each token that it saves, so that many short requests
+ * pass before a long conversation gives way, and yet nothing stays for ever. */
+#include <stdlib.h>
+
+#include "engine/cache/cache.h"
+
+enum { MAX_NODES = 4096 }; /* choosing a victim looks at each */
+
+/* A major node stands for its whole prefix. Another saves only the way from where a prompt would start without it. */
+int cache_worth(const struct cache *c, const struct node *node) {
+    if (node->major) return node->end;
+    const struct node *before = node->parent;
+    while (c->size.snapshot && before->parent && !before->snapshot) before = before->parent;
+    return node->end - before->end;
+}
+
+/* The latest request's major nodes are all but fresh, so that even a short conversation keeps its end. */
+static double staleness(int64_t age, bool major, int worth) {
+    return ((double)age + (major ? 0x1p-20 : 1)) / worth;
+}
+
+static double staleness_of(const struct cache *c, const struct node *node) {
+    return staleness(c->clock - node->used, node->major, cache_worth(c, node));
+}
+
+void cache_drop_snapshot(struct cache *c, int snapshot) {
+    if (snapshot != SPARE_SNAPSHOT) c->snapshot_holds[snapshot]--;
+}
+
+bool cache_take_back_job(struct cache *c, enum urgency urgency) {
+    struct write_job *job = c->writer ? writer_give_back(c->writer, urgency) : NULL;
+    if (!job) return false;
+    pool_drop(&c->pool, job->pages, DIV_UP(job->n, PAGE_TOKENS), BY_WRITER);
+    cache_drop_snapshot(c, job->snapshot);
+    free(job->tokens);
+    free(job->pages);
+    free(job);
+    return true;
+}
+
+/* A request that has the device to itself can wait for the disk. Several never do. */
+static bool press_writer(struct cache *c) {
+    return cache_take_back_job(c, c->n_running <= 1 && c->backend->saves_aside ? WHEN_DONE : AT_ONCE);
+}
+
+void cache_evict(struct cache *c, struct node *leaf) {
+    cache_drop_snapshot(c, leaf->snapshot);
+    tree_remove_leaf(&c->tree, leaf);
+}
+
+/* One that a running sequence lies on would free nothing, so it comes last. */
+static struct node *stalest_leaf(const struct cache *c) {
+    struct node *stalest = NULL;
+    double most = -1;
+    for (struct node *node = LIST_FIRST(&c->tree.nodes); node; node = LIST_NEXT(node, link)) {
+        if (!LIST_EMPTY(&node->children)) continue;
+        double score = c->pool.holds[node_last_page(node)][BY_SEQUENCE] ? 0 : staleness_of(c, node);
+        if (score <= most) continue;
+        stalest = node;
+        most = score;
+    }
+    return stalest;
+}
+
+void cache_limit_nodes(struct cache *c) {
+    while (c->tree.n_nodes > MAX_NODES) cache_evict(c, stalest_leaf(c));
+}
+
+/* One step towards a free page. */
+static void release_something(struct cache *c) {
+    if (cache_take_back_job(c, IF_DONE)) return;
+    struct node *leaf = stalest_leaf(c);
+    if (leaf && !c->pool.holds[node_last_page(leaf)][BY_WRITER]) cache_evict(c, leaf);
+    else if (!press_writer(c)) assert(!"every page is held by a sequence");
+}
+
+bool cache_has_pages(struct cache *c, int n) {
+    int all = c->pool.n_held[BY_SEQUENCE] + n;
+    pool_grow(&c->pool, all, MAX(all, c->idle_pages));
+    return c->pool.reserved >= all;
+}
+
+/* New memory comes first; only when there is none does the cache lose anything. */
+static void grow_pool_for(struct cache *c, int n) {
+    pool_grow(&c->pool, c->pool.reserved - c->pool.n_free + n, c->idle_pages);
+}
+
+void cache_grow_table(struct cache *c, struct page_table *table, int n) {
+    grow_pool_for(c, n - table->n);
+    while (c->pool.n_free < n - table->n) release_something(c);
+    while (table->n < n) table->pages[table->n++] = pool_take(&c->pool);
+}
+
+bool cache_own_last_page(struct cache *c, struct page_table *table, struct error *err) {
+    int *last = &table->pages[table->n - 1], shared = *last;
+    grow_pool_for(c, 1);
+    while (!c->pool.n_free && pool_count_holds(&c->pool, shared) > 1) release_something(c);
+    if (pool_count_holds(&c->pool, shared) == 1) return true;
+    *last = pool_take(&c->pool);
+    pool_drop(&c->pool, &shared, 1, BY_SEQUENCE);
+    return c->backend->calls->page_copy(c->backend, shared, *last, err);
+}
+
+/* The lowest, since memory that has never been used may cost nothing. */
+static int free_snapshot(const struct cache *c) {
+    for (int i = SPARE_SNAPSHOT + 1; i < c->n_snapshots; i++)
+        if (!c->snapshot_holds[i]) return i;
+    return SPARE_SNAPSHOT;
+}
+
+static struct node *stalest_snapshot(const struct cache *c, double above) {
+    struct node *stalest = NULL;
+    for (struct node *node = LIST_FIRST(&c->tree.nodes); node; node = LIST_NEXT(node, link)) {
+        double score = node->snapshot ? staleness_of(c, node) : 0;
+        if (score <= above) continue;
+        stalest = node;
+        above = score;
+    }
+    return stalest;
+}
+
+/* A node that loses its state keeps its pages: the lower tiers may still have the state. */
+int cache_take_snapshot(struct cache *c, bool major, int worth) {
+    if (!c->size.snapshot) return SPARE_SNAPSHOT;
+    while (cache_take_back_job(c, IF_DONE)) {}
+    int snapshot;
+    while ((snapshot = free_snapshot(c)) == SPARE_SNAPSHOT) {
+        struct node *victim = stalest_snapshot(c, major ? 0 : staleness(0, false, worth));
+        if (victim && c->snapshot_holds[victim->snapshot] == 1) {
+            cache_drop_snapshot(c, victim->snapshot);
+            victim->snapshot = 0;
+        } else if (!major || !press_writer(c)) {
+            return SPARE_SNAPSHOT;
+        }
+    }
+    c->snapshot_holds[snapshot] = 1;
+    return snapshot;
+}

@@ -1,0 +1,147 @@
+#include "engine/cache/tiers.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/parallel.h"
+#include "base/platform.h"
+
+/* One thread reads and checks a few GB/s, which is less than a GPU takes in. So several fill the staging memory, and
+ * then the engine's own thread empties it. */
+enum { MAX_READERS = 8, STAGED_PAGES = 16 };
+
+static bool wants_host(const struct backend *backend, const struct cache_options *options) {
+    return options->host_bytes && backend->own_memory;
+}
+
+bool tiers_wanted(const struct backend *backend, const struct cache_options *options) {
+    return !options->off && (wants_host(backend, options) || options->disk_bytes);
+}
+
+size_t tiers_staging_bytes(struct footprint size) {
+    return MAX(size.snapshot, STAGED_PAGES * size.page);
+}
+
+static struct digest key_of(const struct backend *backend, struct footprint size, struct digest model) {
+    size_t sizes[] = {size.page, size.snapshot};
+    return digest_after(digest_after(model, sizes, sizeof sizes), backend->state_format, strlen(backend->state_format));
+}
+
+void tiers_warn(const struct tiers *t, const char *consequence, struct error *why) {
+    error_prefix(why, "%s", consequence);
+    if (t->warn) t->warn(why->text);
+}
+
+static void add_disk(struct tiers *t, const struct cache_options *options) {
+    char *name = format("%s on %s", options->name, t->backend->state_format);
+    struct error why;
+    struct store *disk = disk_store_open(options->folder, t->key, name, options->disk_bytes, &why);
+    if (disk) t->stores[t->n_stores++] = disk;
+    else tiers_warn(t, "prompts will not be cached on disk", &why);
+    free(name);
+}
+
+struct tiers *tiers_open(struct backend *backend, struct footprint size, const struct cache_options *options,
+                         struct error *err) {
+    char *staging = memory_map(tiers_staging_bytes(size), "loading from the cache", err);
+    if (!staging) return NULL;
+    memory_prefer_huge_pages(staging, tiers_staging_bytes(size));
+    struct tiers *t = allocate(1, sizeof *t);
+    *t = (struct tiers){.backend = backend,
+                        .size = size,
+                        .key = key_of(backend, size, options->model),
+                        .readers = MIN(platform_cores(), MAX_READERS),
+                        .staging = staging,
+                        .warn = options->warn};
+    if (wants_host(backend, options)) t->stores[t->n_stores++] = host_store_open(options->host_bytes);
+    if (options->disk_bytes) add_disk(t, options);
+    return t;
+}
+
+void tiers_close(struct tiers *t) {
+    if (!t) return;
+    for (int i = 0; i < t->n_stores; i++) t->stores[i]->calls->close(t->stores[i]);
+    memory_unmap(t->staging, tiers_staging_bytes(t->size));
+    free(t);
+}
+
+struct chain tiers_chain(const struct tiers *t, const int *tokens, int n) {
+    return chain_create(t->key, tokens, n, t->size.page, t->size.snapshot);
+}
+
+static bool has(const struct tiers *t, const struct chain *chain, enum blob_kind kind, int end) {
+    struct blob blob = chain_blob(chain, kind, end);
+    for (int i = 0; i < t->n_stores; i++)
+        if (t->stores[i]->calls->has(t->stores[i], &blob)) return true;
+    return false;
+}
+
+/* Asking after a position takes far less time than computing it, so every one is tried. */
+int tiers_find(const struct tiers *t, const struct chain *chain, int have, int above, int most) {
+    int whole = have - have % PAGE_TOKENS;
+    while (whole + PAGE_TOKENS <= most && has(t, chain, BLOB_PAGE, whole + PAGE_TOKENS)) whole += PAGE_TOKENS;
+    for (int pos = MIN(most, whole + PAGE_TOKENS - 1); pos > above; pos--)
+        if ((!t->size.snapshot || has(t, chain, BLOB_STATE, pos)) &&
+            (pos <= MAX(have, whole) || has(t, chain, BLOB_PAGE, pos)))
+            return pos;
+    return 0;
+}
+
+/* Blobs of one kind that share the staging memory. */
+struct tray {
+    const struct tiers *tiers;
+    struct part {
+        struct blob blob;
+        int place;  /* on the device */
+        int before; /* the furthest position that does not need it */
+        const struct store *from;
+        struct error why; /* if it came from nowhere */
+    } parts[STAGED_PAGES];
+    int n;
+};
+
+static char *staged(const struct tray *tray, int i) {
+    return tray->tiers->staging + tray->parts[i].blob.bytes * i;
+}
+
+static void read_part(void *context, int i) {
+    struct tray *tray = context;
+    struct part *part = &tray->parts[i];
+    for (int j = 0; !part->from && j < tray->tiers->n_stores; j++) {
+        struct store *store = tray->tiers->stores[j];
+        if (store->calls->read(store, &part->blob, staged(tray, i), &part->why)) part->from = store;
+    }
+}
+
+/* It reads on past damage, so that all of that is removed now and the prompt can be stored afresh. */
+static bool load_tray(struct tray *tray, struct load *load, struct error *err) {
+    struct backend *b = tray->tiers->backend;
+    parallel_for(tray->tiers->readers, tray->n, read_part, tray);
+    for (int i = 0; i < tray->n; i++) {
+        struct part *part = &tray->parts[i];
+        if (!part->from) {
+            if (load->sound == load->pos) tiers_warn(tray->tiers, "computing a cached prompt again", &part->why);
+            load->sound = MIN(load->sound, part->before);
+        } else if (load->sound == load->pos) {
+            load->tier = MAX(load->tier, part->from->tier);
+            bool is_page = part->blob.label.kind == BLOB_PAGE;
+            if (!(is_page ? b->calls->page_load : b->calls->snapshot_load)(b, part->place, staged(tray, i), err))
+                return false;
+        }
+    }
+    tray->n = 0;
+    return true;
+}
+
+bool tiers_load(struct tiers *t, struct load *load, struct error *err) {
+    struct tray tray = {t};
+    load->sound = load->pos;
+    for (int i = load->first_page, n = DIV_UP(load->pos, PAGE_TOKENS); i < n; i++) {
+        struct blob blob = chain_blob(load->chain, BLOB_PAGE, MIN((i + 1) * PAGE_TOKENS, load->pos));
+        tray.parts[tray.n++] = (struct part){blob, load->pages[i], i * PAGE_TOKENS};
+        if ((tray.n == STAGED_PAGES || i == n - 1) && !load_tray(&tray, load, err)) return false;
+    }
+    if (!t->size.snapshot) return true;
+    tray.parts[tray.n++] = (struct part){chain_blob(load->chain, BLOB_STATE, load->pos), load->snapshot, load->pos - 1};
+    return load_tray(&tray, load, err);
+}

@@ -1,0 +1,50 @@
+/* The stores below the device, taken together: what they have of a prompt, and loading it. writer.h fills them. */
+#pragma once
+
+#include "backend/backend.h"
+#include "engine/cache/store.h"
+
+enum { MAX_STORES = 2 };
+
+struct tiers {
+    struct backend *backend;
+    struct footprint size;
+    struct digest key;                /* of the model and the back end's format */
+    struct store *stores[MAX_STORES]; /* the faster first */
+    int n_stores;
+    int readers;   /* threads */
+    char *staging; /* [tiers_staging_bytes()] */
+    void (*warn)(const char *text);
+};
+
+bool tiers_wanted(const struct backend *backend, const struct cache_options *options);
+
+/* Of host memory that blobs pass through. Loading and writing each take this much. */
+size_t tiers_staging_bytes(struct footprint size);
+
+/* A store that cannot be opened is left out, with a warning. */
+struct tiers *tiers_open(struct backend *backend, struct footprint size, const struct cache_options *options,
+                         struct error *err);
+void tiers_close(struct tiers *t); /* accepts NULL */
+
+void tiers_warn(const struct tiers *t, const char *consequence, struct error *why);
+
+struct chain tiers_chain(const struct tiers *t, const int *tokens, int n);
+
+/* The furthest position in (above, most] that the stores can bring the device to, given that it has the KV of the first
+ * `have` tokens; or 0. */
+int tiers_find(const struct tiers *t, const struct chain *chain, int have, int above, int most);
+
+/* What is to be loaded for a position that tiers_find() gave, and how that went. */
+struct load {
+    const struct chain *chain;
+    int pos;
+    const int *pages; /* the table of `pos` positions */
+    int first_page;   /* those before it have their KV */
+    int snapshot;     /* unused if the model has no state */
+
+    enum tier tier; /* the lowest that was read */
+    int sound;      /* `pos`; or, if a blob was damaged or had gone, the furthest position that does not need it */
+};
+
+bool tiers_load(struct tiers *t, struct load *load, struct error *err); /* fails only if the device does */

@@ -1,0 +1,102 @@
+#include "engine/cache/tree.h"
+
+#include <stdlib.h>
+
+static int first_page(const struct node *node) {
+    return node->start / PAGE_TOKENS;
+}
+
+static int count_pages(const struct node *node) {
+    return DIV_UP(node->end, PAGE_TOKENS) - first_page(node);
+}
+
+static struct node *child_starting_with(const struct node *node, int token) {
+    struct node *child = LIST_FIRST(&node->children);
+    while (child && child->tokens[0] != token) child = LIST_NEXT(child, sibling);
+    return child;
+}
+
+struct match tree_match(struct tree *t, const int *tokens, int n) {
+    struct match m = {&t->root, 0};
+    while (m.n < n && m.n == m.node->end) {
+        struct node *child = child_starting_with(m.node, tokens[m.n]);
+        if (!child) break;
+        m.node = child;
+        while (m.n < MIN(n, child->end) && child->tokens[m.n - child->start] == tokens[m.n]) m.n++;
+    }
+    return m;
+}
+
+/* Gives a node that has its positions its own copies of these, and holds the pages. */
+static void fill(struct tree *t, struct node *node, const int *tokens, const int *pages) {
+    node->tokens = copy_ints(tokens, node->end - node->start);
+    node->pages = copy_ints(pages, count_pages(node));
+    pool_hold(t->pool, pages, count_pages(node), BY_TREE);
+}
+
+static void empty(struct tree *t, const struct node *node) {
+    pool_drop(t->pool, node->pages, count_pages(node), BY_TREE);
+    free(node->tokens);
+    free(node->pages);
+}
+
+static void attach(struct node *node, struct node *parent) {
+    node->parent = parent;
+    node->start = parent->end;
+    LIST_INSERT_HEAD(&parent->children, node, sibling);
+}
+
+static struct node *add_child(struct tree *t, struct node *parent, int end, const int *tokens, const int *pages) {
+    struct node *node = allocate(1, sizeof *node);
+    node->end = end;
+    attach(node, parent);
+    fill(t, node, tokens, pages);
+    LIST_INSERT_HEAD(&t->nodes, node, link);
+    t->n_nodes++;
+    return node;
+}
+
+/* Returns a new parent with the tokens before `pos`. */
+static struct node *split(struct tree *t, struct node *node, int pos) {
+    struct node whole = *node, *head = add_child(t, node->parent, pos, whole.tokens, whole.pages);
+    head->used = whole.used;
+    LIST_REMOVE(node, sibling);
+    attach(node, head);
+    fill(t, node, whole.tokens + (pos - whole.start), whole.pages + (first_page(node) - first_page(&whole)));
+    empty(t, &whole);
+    return head;
+}
+
+struct node *tree_insert(struct tree *t, const int *tokens, int n, const int *pages) {
+    struct match m = tree_match(t, tokens, n);
+    struct node *node = m.n < m.node->end ? split(t, m.node, m.n) : m.node;
+    return m.n < n ? add_child(t, node, n, tokens + m.n, pages + m.n / PAGE_TOKENS) : node;
+}
+
+void tree_remove_leaf(struct tree *t, struct node *leaf) {
+    assert(leaf->parent && LIST_EMPTY(&leaf->children));
+    LIST_REMOVE(leaf, sibling);
+    LIST_REMOVE(leaf, link);
+    t->n_nodes--;
+    empty(t, leaf);
+    free(leaf);
+}
+
+void node_table(const struct node *node, int n, int *pages) {
+    assert(n <= node->end);
+    for (int i = DIV_UP(n, PAGE_TOKENS) - 1; i >= 0; i--) {
+        while (first_page(node) > i) node = node->parent;
+        pages[i] = node->pages[i - first_page(node)];
+    }
+}
+
+int node_last_page(const struct node *node) {
+    return node->pages[count_pages(node) - 1];
+}
+
+void tree_replace_last_page(struct tree *t, struct node *node, int page) {
+    int *last = &node->pages[count_pages(node) - 1];
+    pool_hold(t->pool, &page, 1, BY_TREE);
+    pool_drop(t->pool, last, 1, BY_TREE);
+    *last = page;
+}

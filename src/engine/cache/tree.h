@@ -1,0 +1,57 @@
+/* A radix tree over the tokens that the device has KV for. A node ends where prompts part or where a state is kept.
+ *
+ * That is usually inside a page, so a node and its child both have a page for that run of positions: the same one, or
+ * the child's copy, which goes further. The tree holds its pages BY_TREE and never writes to them. */
+#pragma once
+
+#include <string.h>
+#include <sys/queue.h>
+
+#include "engine/pages.h"
+
+static inline int *copy_ints(const int *items, int n) {
+    return memcpy(reallocate(NULL, n, sizeof *items), items, sizeof *items * n);
+}
+
+struct node {
+    struct node *parent; /* NULL for the root, which has no tokens */
+    LIST_HEAD(, node) children;
+    LIST_ENTRY(node) sibling;
+    LIST_ENTRY(node) link; /* among all but the root */
+
+    int start, end; /* positions */
+    int *tokens;    /* [end - start] */
+    int *pages;     /* from that of `start` to that of `end - 1` */
+
+    /* The cache's own. */
+    int snapshot; /* the place that holds the state at `end`, or 0 */
+    bool major;
+    int64_t used;
+};
+
+struct tree {
+    struct page_pool *pool;
+    struct node root;
+    LIST_HEAD(, node) nodes;
+    int n_nodes;
+};
+
+/* The first `n` tokens of a text are in the tree, and the last of them in `node`. */
+struct match {
+    struct node *node;
+    int n;
+};
+
+struct match tree_match(struct tree *t, const int *tokens, int n);
+
+/* Returns the node that ends at `n`. What the tree lacked of it is taken from `pages`, the table of these tokens. */
+struct node *tree_insert(struct tree *t, const int *tokens, int n, const int *pages);
+void tree_remove_leaf(struct tree *t, struct node *leaf);
+
+/* Writes the page table of the first `n` positions on the way to the node's end. */
+void node_table(const struct node *node, int n, int *pages);
+
+int node_last_page(const struct node *node);
+
+/* Swaps that page for one with the same KV, so that a copy which goes further makes the older page free. */
+void tree_replace_last_page(struct tree *t, struct node *node, int page);

@@ -1,0 +1,108 @@
+#include "llm/turns.h"
+
+#include <stdlib.h>
+
+#include "text/utf8.h"
+
+enum {
+    LAST_TURNS = 8,   /* older turns have had their forks from earlier requests */
+    LEAST_START = 32, /* tokens of tools or system text that are worth a state */
+};
+
+/* How many of a prompt's tokens another text starts with. Nothing merges across a special token, so only the stretch
+ * from the last one that the texts share to a little past their first difference is encoded. */
+static int shared_tokens(const struct tokenizer *t, const struct prompt *now, struct str next) {
+    enum { LOOK_AHEAD = 256 };
+    size_t same = 0, begin = now->text.n;
+    while (same < MIN(now->text.n, next.n) && now->text.p[same] == next.p[same]) same++;
+    int at = now->tokens.n;
+    while (at > 0) {
+        int id = now->tokens.ids[--at];
+        begin -= MIN(begin, tokenizer_piece(t, id).n); /* only nearly right, if the rest was not in NFC */
+        if (begin < same && tokenizer_is_special(t, id)) break;
+    }
+    struct str stretch = str_slice(next, at ? begin : 0, MIN(next.n, same + LOOK_AHEAD));
+    struct tokens ids = {0};
+    struct error ignored;
+    tokenizer_encode(t, str_slice(stretch, 0, utf8_valid_length(stretch)), false, &ids, &ignored);
+    for (int i = 0; i < ids.n && at < now->tokens.n && ids.ids[i] == now->tokens.ids[at]; i++) at++;
+    free(ids.ids);
+    return at;
+}
+
+/* Only the template knows where it puts things and what it rewrites, so it is shown made-up chats. If it refuses one,
+ * the cost is only a fork. */
+static int shared_with(const struct codec *codec, const struct prompt *prompt, const struct chat *other) {
+    struct buf text = {.cap = PROMPT_MAX_BYTES};
+    struct error ignored;
+    bool rendered = chat_render(codec->template, other, &text, &ignored);
+    int n = rendered ? shared_tokens(codec->tokenizer, prompt, buf_str(&text)) : 0;
+    buf_free(&text);
+    return n;
+}
+
+static int shared_with_next_turn(const struct codec *codec, const struct chat *chat, const struct prompt *prompt) {
+    int n_messages = json_count(chat->messages);
+    messages_add(chat->messages, "assistant", STR("Yes."), prompt->thinks ? STR("Well.") : STR(""));
+    messages_add(chat->messages, "user", STR("Go on."), STR(""));
+    int n = shared_with(codec, prompt, chat);
+    messages_cut(chat->messages, n_messages);
+    return n;
+}
+
+static int shared_with_same_tools(const struct codec *codec, const struct chat *chat, const struct prompt *prompt) {
+    struct chat other = *chat;
+    other.messages = json_object_new_array();
+    messages_add(other.messages, "system", STR("Quietly."), STR(""));
+    messages_add(other.messages, "user", STR("Go."), STR(""));
+    int n = shared_with(codec, prompt, &other);
+    json_object_put(other.messages);
+    return n;
+}
+
+/* Or 0, if the prompt does not start with one. */
+static int end_of_system_turn(const struct codec *codec, const struct tokens *tokens) {
+    if (strcmp(prompt_locate(codec, tokens, 0).role, "system") != 0) return 0;
+    for (int i = 0; i < tokens->n; i++)
+        if (tokens->ids[i] == codec->eos) return i + 1;
+    return 0;
+}
+
+void prompt_find_forks(const struct codec *codec, const struct chat *chat, struct prompt *prompt) {
+    int tools = json_count(chat->tools) ? shared_with_same_tools(codec, chat, prompt) : 0;
+    if (tools < LEAST_START) tools = 0;
+    int system = end_of_system_turn(codec, &prompt->tokens);
+    forks_add(&prompt->forks, tools, true);
+    if (system - tools >= LEAST_START) forks_add(&prompt->forks, system, true);
+    forks_add(&prompt->forks, shared_with_next_turn(codec, chat, prompt), true);
+    for (int i = prompt->tokens.n - 1, turns = 0; i >= 0 && turns < LAST_TURNS; i--) {
+        if (prompt->tokens.ids[i] != codec->eos) continue;
+        forks_add(&prompt->forks, i + 1, false);
+        turns++;
+    }
+}
+
+/* The first small letters from a token on, which any other character or a special token ends. */
+static void read_word(const struct tokenizer *t, const struct tokens *tokens, int at, char *word, size_t size) {
+    size_t n = 0;
+    for (; at < tokens->n; at++) {
+        struct str piece = tokenizer_is_special(t, tokens->ids[at]) ? STR(" ") : tokenizer_piece(t, tokens->ids[at]);
+        for (size_t i = 0; i < piece.n; i++) {
+            bool letter = piece.p[i] >= 'a' && piece.p[i] <= 'z';
+            if (letter ? n == size - 1 : n > 0) return;
+            if (letter) word[n++] = piece.p[i];
+        }
+    }
+}
+
+struct turn_place prompt_locate(const struct codec *codec, const struct tokens *tokens, int pos) {
+    struct turn_place place = {1};
+    int start = 0;
+    for (int i = 0; i < pos; i++) {
+        if (tokens->ids[i] != codec->eos) continue;
+        place.number++;
+        start = i + 1;
+    }
+    read_word(codec->tokenizer, tokens, start, place.role, sizeof place.role);
+    return place;
+}
