@@ -61,9 +61,10 @@ class Server:
         self.status = status
         self.folder = tempfile.TemporaryDirectory()
         self.log_path = Path(self.folder.name) / "log"
+        usual = ["--port", "0", "--cache-dir", f"{self.folder.name}/cache"]
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [ridge, "serve", *([str(model)] if model else []), "--port", "0", *map(str, args)],
+                [ridge, "serve", *([str(model)] if model else []), *usual, *map(str, args)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

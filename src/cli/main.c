@@ -19,6 +19,7 @@ static const struct command commands[] = {
     {"info", "MODEL", 1, 1, "Show a model's shape and size, and where it fits", command_info},
     {"pull", "MODEL", 1, 1, "Download a model, or its newest revision", command_pull},
     {"list", "", 0, 0, "List the models on this disk", command_list},
+    {"cache", "[clear]", 0, 1, "Show or clear the prompts that servers have cached on disk", command_cache},
     {"doctor", "", 0, 0, "Test this machine's devices, and print a report for a bug", command_doctor},
     {"help", "[COMMAND]", 0, 1, "List the commands, or the options of one", command_help},
 };

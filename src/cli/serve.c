@@ -3,10 +3,15 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/platform.h"
+#include "cli/cache.h"
 #include "cli/settings.h"
 #include "server/server.h"
 
 enum { DAY_SECONDS = 24 * 60 * 60 };
+
+#define USUAL_DISK_BYTES ((size_t)20 << 30)
+#define USUAL_HOST_BYTES SIZE_MAX /* stands for a share of what is free */
 
 static void show_address(const char *url) {
     printf("Listening on %s\n", url);
@@ -20,7 +25,9 @@ static void log_line(const char *line) {
 }
 
 /* Returns the settings file, or NULL. */
-static const char *parse(struct call *call, struct offer *usual, struct server_options *server) {
+static const char *parse(struct call *call, struct offer *usual, struct server_options *server,
+                         struct path *cache_folder) {
+    struct cache_options *cache = &usual->load.runner.engine.cache;
     struct pool_options *pool = &server->pool;
     const char *settings = NULL;
     int route = 0;
@@ -45,6 +52,12 @@ static const char *parse(struct call *call, struct offer *usual, struct server_o
         {"--route", "prefix|round-robin", "whether a prompt goes back to the replica that has its start (prefix)",
          option_choice, &route},
         {"--no-cache", NULL, "compute every prompt from its start", option_flag, &pool->no_cache},
+        CACHE_FOLDER_OPTION(*cache_folder),
+        {"--cache-size", "SIZE", "the most that folder may hold; 0 keeps prompts off the disk (20G)",
+         option_size_or_zero, &cache->disk_bytes},
+        {"--cache-ram", "SIZE",
+         "host memory for what an instance's GPU has cached (a share of a quarter of what is free)",
+         option_size_or_zero, &cache->host_bytes},
         OFFER_OPTIONS(*usual),
         {"--memory", "SIZE", "most memory of a device for all models, as in 8G (what is free)", option_size,
          &pool->memory},
@@ -71,6 +84,18 @@ static bool fill_catalogue(struct catalogue *c, const struct call *call, const c
     return (call->n_args || catalogue_add_cached(c, err)) && (!settings || settings_apply(settings, c, err));
 }
 
+static void set_up_caches(struct catalogue *c, const struct pool_options *pool, const char *folder) {
+    size_t host_share = platform_free_memory() / 4 / MAX(1, MIN(c->n, 4)); /* more models seldom fit at once */
+    for (struct offer *offer = c->offers; offer < c->offers + c->n; offer++) {
+        struct engine_options *engine = &offer->load.runner.engine;
+        engine->cache.off = pool->no_cache;
+        engine->cache.unbudgeted = !pool->memory && !engine->memory;
+        engine->cache.folder = folder;
+        engine->cache.name = offer->id;
+        if (engine->cache.host_bytes == USUAL_HOST_BYTES) engine->cache.host_bytes = host_share / offer->replicas;
+    }
+}
+
 bool command_serve(struct call *call, struct error *err) {
     struct catalogue catalogue = {.usual = {.load.runner.serving = true,
                                             .replicas = 1,
@@ -82,8 +107,12 @@ bool command_serve(struct call *call, struct error *err) {
                                     .idle_seconds = 120,
                                     .pool = {.stall_seconds = 60, .unload_seconds = 900, .log = log_line},
                                     .listening = show_address};
-    const char *settings = parse(call, &catalogue.usual, &server);
+    catalogue.usual.load.runner.engine.cache =
+        (struct cache_options){.host_bytes = USUAL_HOST_BYTES, .disk_bytes = USUAL_DISK_BYTES};
+    struct path cache_folder = usual_cache_folder();
+    const char *settings = parse(call, &catalogue.usual, &server, &cache_folder);
     bool ok = fill_catalogue(&catalogue, call, settings, err);
+    set_up_caches(&catalogue, &server.pool, cache_folder.text);
     server.pool.offers = catalogue.offers;
     server.pool.n_offers = catalogue.n;
     ok = ok && server_run(&server, err);

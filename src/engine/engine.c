@@ -25,7 +25,7 @@ struct engine {
     double last_retired; /* by clock_seconds() */
     int64_t last_id;
     int n_cancelling; /* cancelled sequences whose sinks have not been told */
-    bool broken; /* the device has failed, and may not be called again */
+    bool broken;      /* the device has failed, and may not be called again */
 };
 
 static bool validate_options(const struct engine_options *o, struct error *err) {
@@ -36,14 +36,14 @@ static bool validate_options(const struct engine_options *o, struct error *err) 
 }
 
 static bool make_plan(struct backend *backend, const struct program *program, const struct engine_options *options,
-                 struct plan *plan, struct error *err) {
+                      struct plan *plan, struct error *err) {
     if (!validate_options(options, err)) return false;
     int chunk_rows = options->chunk_rows ? options->chunk_rows : backend->chunk_rows;
     chunk_rows = (int)MIN(chunk_rows, (int64_t)options->context * options->slots);
     plan->limits = (struct limits){.slots = options->slots,
-                           .context = options->context,
-                           .rows = chunk_rows + options->slots - 1,
-                           .out_rows = options->slots};
+                                   .context = options->context,
+                                   .rows = chunk_rows + options->slots - 1,
+                                   .out_rows = options->slots};
     draft_widen(options->drafts, backend, program, options->memory, &plan->limits);
     return plan_with_cache(backend, program, options->memory, &options->cache, plan, err);
 }

@@ -118,7 +118,7 @@ bool engine_tidy(struct engine *e);
 struct engine_stats {
     int running, waiting;        /* requests; one that is preempted waits */
     int pages_used, pages_total; /* of KV: held by running requests, and the most there can be */
-    int pages_cached;  /* held by the prefix cache, whether or not by requests too */
+    int pages_cached;            /* held by the prefix cache, whether or not by requests too */
     int64_t preemptions;         /* since engine_open */
 };
 

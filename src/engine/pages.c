@@ -4,14 +4,14 @@
 
 enum { RESERVE_AHEAD = 4096 / PAGE_TOKENS }; /* reserve() may stall the device, so it is called this rarely */
 
-struct page_pool pool_create(struct backend *backend, int limit) {
+struct page_pool pages_create(struct backend *backend, int limit) {
     return (struct page_pool){.backend = backend,
                               .limit = limit,
                               .free = allocate(limit, sizeof(int)),
                               .holds = allocate(limit, sizeof(int[N_HOLDERS]))};
 }
 
-void pool_free(struct page_pool *pool) {
+void pages_free(struct page_pool *pool) {
     assert(pool->n_free == pool->reserved);
     free(pool->free);
     free(pool->holds);
@@ -28,7 +28,7 @@ static bool reserve_more(struct page_pool *pool, int n) {
     return true;
 }
 
-void pool_grow(struct page_pool *pool, int n, int ceiling) {
+void pages_grow(struct page_pool *pool, int n, int ceiling) {
     int more = n - pool->reserved + RESERVE_AHEAD;
     while (pool->reserved < n) {
         more = MIN(more, MIN(ceiling, pool->limit) - pool->reserved);
@@ -37,7 +37,7 @@ void pool_grow(struct page_pool *pool, int n, int ceiling) {
     }
 }
 
-int pool_take(struct page_pool *pool) {
+int pages_take(struct page_pool *pool) {
     assert(pool->n_free > 0);
     int page = pool->free[--pool->n_free];
     pool->holds[page][BY_SEQUENCE] = 1;
@@ -45,27 +45,27 @@ int pool_take(struct page_pool *pool) {
     return page;
 }
 
-int pool_count_holds(const struct page_pool *pool, int page) {
+int pages_count_holds(const struct page_pool *pool, int page) {
     const int *holds = pool->holds[page];
     return holds[BY_SEQUENCE] + holds[BY_TREE] + holds[BY_WRITER];
 }
 
-void pool_hold(struct page_pool *pool, const int *pages, int n, enum holder holder) {
+void pages_hold(struct page_pool *pool, const int *pages, int n, enum holder holder) {
     for (int i = 0; i < n; i++) {
-        assert(pool_count_holds(pool, pages[i]) > 0);
+        assert(pages_count_holds(pool, pages[i]) > 0);
         pool->n_held[holder] += !pool->holds[pages[i]][holder]++;
     }
 }
 
-void pool_drop(struct page_pool *pool, const int *pages, int n, enum holder holder) {
+void pages_drop(struct page_pool *pool, const int *pages, int n, enum holder holder) {
     for (int i = n - 1; i >= 0; i--) {
         assert(pool->holds[pages[i]][holder] > 0);
         pool->n_held[holder] -= !--pool->holds[pages[i]][holder];
-        if (!pool_count_holds(pool, pages[i])) pool->free[pool->n_free++] = pages[i];
+        if (!pages_count_holds(pool, pages[i])) pool->free[pool->n_free++] = pages[i];
     }
 }
 
-void pool_empty_table(struct page_pool *pool, struct page_table *table) {
-    pool_drop(pool, table->pages, table->n, BY_SEQUENCE);
+void pages_empty_table(struct page_pool *pool, struct page_table *table) {
+    pages_drop(pool, table->pages, table->n, BY_SEQUENCE);
     table->n = 0;
 }

@@ -22,15 +22,15 @@ struct page_table {
     int n;
 };
 
-struct page_pool pool_create(struct backend *backend, int limit);
-void pool_free(struct page_pool *pool); /* asserts that every page has come back */
+struct page_pool pages_create(struct backend *backend, int limit);
+void pages_free(struct page_pool *pool); /* asserts that every page has come back */
 
 /* Reserves until there are `n` pages, or as near to that as the back end allows, and some ahead up to `ceiling`. */
-void pool_grow(struct page_pool *pool, int n, int ceiling);
+void pages_grow(struct page_pool *pool, int n, int ceiling);
 
-int pool_take(struct page_pool *pool); /* a free page, of which there must be one, held BY_SEQUENCE */
-void pool_hold(struct page_pool *pool, const int *pages, int n, enum holder holder);
-void pool_drop(struct page_pool *pool, const int *pages, int n, enum holder holder);
-int pool_count_holds(const struct page_pool *pool, int page);
+int pages_take(struct page_pool *pool); /* a free page, of which there must be one, held BY_SEQUENCE */
+void pages_hold(struct page_pool *pool, const int *pages, int n, enum holder holder);
+void pages_drop(struct page_pool *pool, const int *pages, int n, enum holder holder);
+int pages_count_holds(const struct page_pool *pool, int page);
 
-void pool_empty_table(struct page_pool *pool, struct page_table *table);
+void pages_empty_table(struct page_pool *pool, struct page_table *table);

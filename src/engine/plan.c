@@ -5,9 +5,9 @@
 #include "engine/cache/tiers.h"
 
 enum {
-    CACHED_CONTEXTS = 4,  /* pages for this many beyond those of the slots, where they fit */
-    SNAPSHOTS_A_CONTEXT = 4, /* a turn keeps two, and shares the others */
-    FEW_SNAPSHOTS = 8,    /* what one agent needs, with its side requests */
+    CACHED_CONTEXTS = 4,         /* pages for this many beyond those of the slots, where they fit */
+    SNAPSHOTS_A_CONTEXT = 4,     /* a turn keeps two, and shares the others */
+    FEW_SNAPSHOTS = 8,           /* what one agent needs, with its side requests */
     REST_OF_PROCESS = 384 << 20, /* bytes, for tokenizers, grammars and requests */
 };
 
@@ -24,7 +24,8 @@ static struct limits with_pages(struct limits limits, int pages) {
 
 static size_t bytes_needed(struct backend *backend, const struct program *program, struct limits limits) {
     struct footprint size = backend->calls->footprint(backend, program, &limits);
-    return size.weights + size.scratch + size.state * limits.slots + size.snapshot * limits.snapshots + size.page * limits.pages;
+    return size.weights + size.scratch + size.state * limits.slots + size.snapshot * limits.snapshots +
+           size.page * limits.pages;
 }
 
 static int pages_for(int slots, int context) {
@@ -102,9 +103,9 @@ static int count_snapshots(size_t room, size_t snapshot_bytes, int contexts) {
 }
 
 /* In the host's memory, a budget is also for the rest of the process, and what is free is also for other programs. */
-static size_t idle_bytes(const struct backend *backend, struct budget budget, size_t room) {
+static size_t idle_bytes(const struct backend *backend, bool budgeted, size_t room) {
     if (backend->own_memory) return SIZE_MAX;
-    return budget.given ? room - MIN(room / 4, REST_OF_PROCESS) : room / 2;
+    return budgeted ? room - MIN(room / 4, REST_OF_PROCESS) : room / 2;
 }
 
 bool plan_with_cache(struct backend *backend, const struct program *program, size_t memory,
@@ -121,7 +122,7 @@ bool plan_with_cache(struct backend *backend, const struct program *program, siz
         limits->snapshots += cache->snapshots ? cache->snapshots : count_snapshots(room, size.snapshot, contexts);
     if (!fit_pages(backend, program, budget, 1, pages_for(contexts, limits->context), limits, err)) return false;
 
-    size_t idle = idle_bytes(backend, budget, room_for_pages(backend, program, budget, *limits));
+    size_t idle = idle_bytes(backend, memory && !cache->unbudgeted, room_for_pages(backend, program, budget, *limits));
     plan->idle_pages = (int)MIN(idle / MAX(size.page, 1), (size_t)limits->pages);
     return true;
 }

@@ -40,7 +40,7 @@ struct sequence {
     enum finish finish; /* set with its last event */
     struct timings timings;
     double prompt_start, reply_start; /* by clock_seconds() */
-    double resume_seconds; /* spent on what was cached, which counts as time of the prompt */
+    double resume_seconds;            /* spent on what was cached, which counts as time of the prompt */
 };
 
 /* Refuses a request that the engine could not run. */

@@ -18,7 +18,7 @@ struct slots *slots_create(struct backend *backend, const struct program *progra
 void slots_free(struct slots *s, bool device_works) {
     for (struct slot *slot = s->all; slot < s->all + s->n; slot++) {
         for (int i = 0; i < slot->n_marks; i++) cache_drop_snapshot(s->cache, slot->marks[i].snapshot);
-        pool_empty_table(&s->cache->pool, &slot->table);
+        pages_empty_table(&s->cache->pool, &slot->table);
         free(slot->table.pages);
     }
     cache_free(s->cache, device_works);
@@ -44,7 +44,7 @@ void slots_occupy(struct slots *s, struct sequence *q) {
 void slots_vacate(struct slots *s, struct sequence *q) {
     for (struct slot *slot = s->all; slot < s->all + s->n; slot++)
         if (slot->leader == q) slot->leader = NULL;
-    pool_empty_table(&s->cache->pool, &q->slot->table);
+    pages_empty_table(&s->cache->pool, &q->slot->table);
     *q->slot = (struct slot){q->slot->index, .table = q->slot->table};
     q->slot = NULL;
     s->cache->n_running--;
@@ -115,7 +115,8 @@ static bool resume(struct slots *s, struct sequence *q, struct hit hit, struct e
     struct match m = hit.match;
     q->pos = q->timings.cache_n = hit.pos;
     q->timings.cache.common = m.n;
-    q->timings.cache.diverged = m.n < q->request.n_prompt - 1 && (m.n < m.node->end || !LIST_EMPTY(&m.node->children));
+    q->timings.cache.diverged =
+        reuses(s, q) && m.n < q->request.n_prompt - 1 && (m.n < m.node->end || !LIST_EMPTY(&m.node->children));
     add_fork_if_far(q, m.n);
     return cache_resume(s->cache, strand_of(q), q->request.n_prompt, hit, err);
 }
@@ -150,7 +151,7 @@ bool slots_catch_up(struct slots *s, struct sequence *q, struct error *err) {
     struct hit hit = find_hit(s, q);
     int own_pages = slot->table.n - q->pos / PAGE_TOKENS;
     if (hit.pos > q->pos && has_room(s, q, hit, -own_pages)) {
-        pool_empty_table(&s->cache->pool, &slot->table);
+        pages_empty_table(&s->cache->pool, &slot->table);
         if (!resume(s, q, hit, err)) return false;
     }
     choose_leader(s, q);

@@ -13,7 +13,7 @@ struct slot {
     int n_marks;
 
     /* A prompt that starts like an older one waits until that has come this far, and then takes it from the cache. */
-    int awaited;                   /* or 0 */
+    int awaited;             /* or 0 */
     struct sequence *leader; /* NULL once that has gone */
 };
 

@@ -28,8 +28,8 @@ enum think { THINK_DEFAULT = -1, THINK_OFF, THINK_ON };
 struct prompt {
     struct buf text;
     struct tokens tokens;
-    bool raw;       /* no template made it, so its reply is not split into reasoning and text */
-    bool thinks;    /* the reply is expected to start with reasoning */
+    bool raw;           /* no template made it, so its reply is not split into reasoning and text */
+    bool thinks;        /* the reply is expected to start with reasoning */
     struct forks forks; /* for struct request */
 };
 

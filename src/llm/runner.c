@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/platform.h"
+#include "model/fingerprint.h"
 
 static struct backend *start_on(const char *device, int threads, device_starter *start, void *context,
                                 struct error *err) {
@@ -41,13 +42,14 @@ struct engine_options runner_engine_options(const struct runner_options *options
     if (!engine.slots) engine.slots = 1;
     if (!engine.context) engine.context = model->context;
     engine.drafts = draft_setup_of(options->draft, &model->program);
-    engine.warn = options->warn;
+    engine.warn = engine.cache.warn = options->warn;
     return engine;
 }
 
 struct launch {
     struct runner *runner;
     const struct runner_options *options;
+    struct digest fingerprint; /* of the model, if prompts are cached on disk */
 };
 
 /* A slot's recurrent state is paid for even while it is idle, so all of it gets an eighth of what the weights leave. */
@@ -64,6 +66,7 @@ static bool start_engine(void *context, struct backend *backend, struct error *e
     struct launch *launch = context;
     struct runner *runner = launch->runner;
     struct engine_options options = runner_engine_options(launch->options, runner->model);
+    options.cache.model = launch->fingerprint;
     if (launch->options->consult &&
         !launch->options->consult(launch->options->context, backend, &runner->model->program, &options, err))
         return false;
@@ -100,12 +103,19 @@ static void warn_of_head(const struct model *model, const struct runner_options 
                       "for faster replies, add --mtp with the checkpoint that it was made from");
 }
 
+static bool take_fingerprint(struct launch *launch, struct error *err) {
+    const struct cache_options *cache = &launch->options->engine.cache;
+    return cache->off || !cache->disk_bytes ||
+           model_fingerprint(launch->runner->model, cache->folder, &launch->fingerprint, err);
+}
+
 struct runner *runner_open(const char *path, const struct runner_options *options, struct error *err) {
     struct runner *runner = allocate(1, sizeof *runner);
     struct model_options model = runner_model_options(options);
     runner->model = model_load(path, &model, err);
-    if (runner->model && check_head(runner->model, options, err))
-        runner->backend = device_start(options, start_engine, &(struct launch){runner, options}, err);
+    struct launch launch = {runner, options};
+    if (runner->model && check_head(runner->model, options, err) && take_fingerprint(&launch, err))
+        runner->backend = device_start(options, start_engine, &launch, err);
     if (!runner->model || !runner->backend) {
         runner_close(runner);
         return NULL;

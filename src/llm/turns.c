@@ -1,5 +1,6 @@
 #include "llm/turns.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "text/utf8.h"
@@ -8,6 +9,36 @@ enum {
     LAST_TURNS = 8,   /* older turns have had their forks from earlier requests */
     LEAST_START = 32, /* tokens of tools or system text that are worth a state */
 };
+
+struct place {
+    int number;    /* of a turn, from 1 */
+    char role[16]; /* the word that it starts with */
+};
+
+/* The first small letters from a token on, which any other character or a special token ends. */
+static void read_word(const struct tokenizer *t, const struct tokens *tokens, int at, char *word, size_t size) {
+    size_t n = 0;
+    for (; at < tokens->n; at++) {
+        struct str piece = tokenizer_is_special(t, tokens->ids[at]) ? STR(" ") : tokenizer_piece(t, tokens->ids[at]);
+        for (size_t i = 0; i < piece.n; i++) {
+            bool letter = piece.p[i] >= 'a' && piece.p[i] <= 'z';
+            if (letter ? n == size - 1 : n > 0) return;
+            if (letter) word[n++] = piece.p[i];
+        }
+    }
+}
+
+static struct place locate(const struct codec *codec, const struct tokens *tokens, int pos) {
+    struct place place = {1};
+    int start = 0;
+    for (int i = 0; i < pos; i++) {
+        if (tokens->ids[i] != codec->eos) continue;
+        place.number++;
+        start = i + 1;
+    }
+    read_word(codec->tokenizer, tokens, start, place.role, sizeof place.role);
+    return place;
+}
 
 /* How many of a prompt's tokens another text starts with. Nothing merges across a special token, so only the stretch
  * from the last one that the texts share to a little past their first difference is encoded. */
@@ -62,7 +93,7 @@ static int shared_with_same_tools(const struct codec *codec, const struct chat *
 
 /* Or 0, if the prompt does not start with one. */
 static int end_of_system_turn(const struct codec *codec, const struct tokens *tokens) {
-    if (strcmp(prompt_locate(codec, tokens, 0).role, "system") != 0) return 0;
+    if (strcmp(locate(codec, tokens, 0).role, "system") != 0) return 0;
     for (int i = 0; i < tokens->n; i++)
         if (tokens->ids[i] == codec->eos) return i + 1;
     return 0;
@@ -82,27 +113,14 @@ void prompt_find_forks(const struct codec *codec, const struct chat *chat, struc
     }
 }
 
-/* The first small letters from a token on, which any other character or a special token ends. */
-static void read_word(const struct tokenizer *t, const struct tokens *tokens, int at, char *word, size_t size) {
-    size_t n = 0;
-    for (; at < tokens->n; at++) {
-        struct str piece = tokenizer_is_special(t, tokens->ids[at]) ? STR(" ") : tokenizer_piece(t, tokens->ids[at]);
-        for (size_t i = 0; i < piece.n; i++) {
-            bool letter = piece.p[i] >= 'a' && piece.p[i] <= 'z';
-            if (letter ? n == size - 1 : n > 0) return;
-            if (letter) word[n++] = piece.p[i];
-        }
-    }
-}
-
-struct turn_place prompt_locate(const struct codec *codec, const struct tokens *tokens, int pos) {
-    struct turn_place place = {1};
-    int start = 0;
-    for (int i = 0; i < pos; i++) {
-        if (tokens->ids[i] != codec->eos) continue;
-        place.number++;
-        start = i + 1;
-    }
-    read_word(codec->tokenizer, tokens, start, place.role, sizeof place.role);
-    return place;
+struct miss_text prompt_explain_miss(const struct codec *codec, const struct prompt *prompt, const struct timings *t) {
+    struct miss_text out = {""};
+    int pos = t->cache.common;
+    bool diverged = t->cache.diverged && pos >= t->cache_n;
+    if (!diverged && pos - t->cache_n < FORK_NEAR) return out;
+    int n = snprintf(out.text, sizeof out.text, "%s at token %d",
+                     diverged ? "left the nearest cached prompt" : "no state was cached", pos);
+    struct place place = locate(codec, &prompt->tokens, pos);
+    if (!prompt->raw) snprintf(out.text + n, sizeof out.text - n, ", in message %d (%s)", place.number, place.role);
+    return out;
 }

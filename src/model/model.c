@@ -59,11 +59,21 @@ static bool load_config(struct config *c, const char *path, bool alone, struct e
     return ok;
 }
 
+static struct digest digest_settings(const struct config *c, const struct model_options *o) {
+    struct layout layout = o->random_layout;
+    char *text = format(RIDGE_VERSION " %d %d %d %d %d %d %s", o->quant_bits, o->random_weights, layout.bits,
+                        layout.group, layout.floats, layout.coding, json_text(c->root));
+    struct digest digest = digest_of(text, strlen(text));
+    free(text);
+    return digest;
+}
+
 static bool load(struct model *model, const struct config *c, const char *path, const struct model_options *options,
                  struct error *err) {
     model->architecture = c->name;
     model->vocabulary = c->vocabulary;
     model->context = c->context;
+    model->settings = digest_settings(c, options);
     for (int i = 0; i < c->layers; i++) model->recurrent |= c->recurrent[i];
     generation_advise(model, c);
     if (!options->random_weights) {

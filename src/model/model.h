@@ -4,6 +4,7 @@
 
 #include "backend/program.h"
 #include "backend/sampling.h"
+#include "base/digest.h"
 #include "base/error.h"
 
 enum { MODEL_MAX_STOP_TOKENS = 8, MAX_CONTEXT = 1 << 24 /* positions up to here are exact in f32 */ };
@@ -32,6 +33,7 @@ struct model {
     /* Defaults, by whether the model thinks: generation_config.json, else its makers' advice, else neutral. */
     struct sampling sampling[2];
 
+    struct digest settings;        /* of all that decides the program, but for the weights' files and the head */
     struct checkpoint *checkpoint; /* the mapped files; NULL with random weights */
 };
 

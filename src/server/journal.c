@@ -27,10 +27,12 @@ void journal_add(struct journal *journal, const struct exchange *x, int status, 
 void journal_add_reply(struct journal *journal, const struct exchange *x, int status, const struct entry *entry) {
     journal->recent[journal->n_entries++ % JOURNAL_RECENT] = *entry;
     const struct timings *t = &entry->timings;
-    char detail[256];
-    snprintf(detail, sizeof detail, "%d prompt tokens (%d cached) in %.0f ms, %d generated at %.1f tok/s, %s",
-             entry->n_prompt, t->cache_n, t->prompt_ms, t->predicted_n,
-             t->predicted_ms > 0 ? 1e3 * (t->predicted_n - 1) / t->predicted_ms : 0, entry->ending);
+    static const char *const tiers[] = {[TIER_DEVICE] = "", [TIER_HOST] = " in host memory", [TIER_DISK] = " on disk"};
+    char detail[384];
+    snprintf(detail, sizeof detail, "%d prompt tokens (%d cached%s) in %.0f ms, %d generated at %.1f tok/s, %s%s%s",
+             entry->n_prompt, t->cache_n, tiers[t->cache.tier], t->prompt_ms, t->predicted_n,
+             t->predicted_ms > 0 ? 1e3 * (t->predicted_n - 1) / t->predicted_ms : 0, entry->ending,
+             *entry->miss.text ? "; " : "", entry->miss.text);
     journal_add(journal, x, status, detail);
 }
 

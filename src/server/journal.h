@@ -2,6 +2,7 @@
  * the latest replies. None of it holds a request's text. */
 #pragma once
 
+#include "llm/turns.h"
 #include "server/ask.h"
 #include "server/httpd.h"
 #include "server/metrics.h"
@@ -18,6 +19,7 @@ struct entry {
     struct timings timings;
     double first_token_seconds; /* from its arrival */
     int64_t time;               /* of its end, in seconds since 1970 */
+    struct miss_text miss;
 };
 
 struct journal {

@@ -30,8 +30,8 @@ static void write_totals(const struct served *served, struct buf *out) {
 static void write_entry(const struct entry *entry, struct buf *list) {
     emit_comma(list);
     emit(list, "{'time':%l,'route':%s,'model':%s,'ending':%s", entry->time, entry->route, entry->model, entry->ending);
-    emit(list, ",'prompt_tokens':%d,'first_token_seconds':%f,'resumptions':%d,'cache':'','timings':", entry->n_prompt,
-         entry->first_token_seconds, entry->resumptions);
+    emit(list, ",'prompt_tokens':%d,'first_token_seconds':%f,'resumptions':%d,'cache':%s,'timings':", entry->n_prompt,
+         entry->first_token_seconds, entry->resumptions, entry->miss.text);
     timings_write(&entry->timings, list);
     emit(list, "}");
 }

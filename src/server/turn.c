@@ -78,6 +78,7 @@ static void record(struct turn *turn, int status, enum outcome outcome, const ch
     struct entry entry = {
         turn->route, turn->served->offer->id,   ending,    turn->order.job.prompt.tokens.n, turn->ticket.resumptions,
         *t,          turn->first_token_seconds, time(NULL)};
+    entry.miss = prompt_explain_miss(turn->served->llm->codec, &turn->order.job.prompt, t);
     journal_add_reply(&turn->office->journal, turn->exchange, status, &entry);
 }
 

@@ -16,6 +16,14 @@ TOY = DATA / "toy-qwen3.5"
 RIDGE = Path(os.environ.get("RIDGE", ROOT / "build" / "ridge")).resolve()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Keeps every test out of the user's cache of prompts, and leaves the Hugging Face cache where it is."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+
+
 def run_ridge(*args, status=0, stdin="", env=None, timeout=300):
     """Runs the binary, with `env` added to the environment, and checks its exit status."""
     result = subprocess.run(

@@ -60,7 +60,8 @@ static int rows_of_twins(struct rig *r, int fork) {
 static void requests_that_come_together_compute_their_prefix_once(void **state) {
     assert_int_equal(rows_of_twins(rig_open(0, 4, 512, 30), 0), 200 + 4 * 100);
     assert_int_equal(rows_of_twins(rig_open(RECURRENT, 4, 512, 30), 0), 200 + 4 * 100);
-    for (int fork = 0; fork <= 200; fork += 200) { /* the first gets no mark for the others' sake, but the second does */
+    for (int fork = 0; fork <= 200;
+         fork += 200) { /* the first gets no mark for the others' sake, but the second does */
         struct rig *r = rig_open(RECURRENT, 4, 512, 30);
         r->fake->base.marks_round = true;
         assert_int_equal(rows_of_twins(r, fork), (fork ? 1 : 2) * 200 + 4 * 100);

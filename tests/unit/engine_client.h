@@ -49,5 +49,6 @@ static inline void run_until_idle(struct engine *e) {
 static inline size_t memory_for_pages(struct backend *b, const struct program *p, struct engine_options o, int pages) {
     struct limits limits = {o.slots, o.context, pages, o.chunk_rows + o.slots - 1, o.slots, 0};
     struct footprint size = b->calls->footprint(b, p, &limits);
-    return size.weights + size.scratch + size.state * o.slots + size.snapshot * (1 + o.cache.snapshots) + size.page * pages;
+    return size.weights + size.scratch + size.state * o.slots + size.snapshot * (1 + o.cache.snapshots) +
+           size.page * pages;
 }

@@ -159,8 +159,12 @@ static struct simulation *simulation_create(uint64_t seed, struct backend *backe
     sim->options.slots = 1 + draw(sim, FAKE_SLOTS);
     sim->options.chunk_rows = 1 + draw(sim, 100);
     sim->options.context = CONTEXT;
-    sim->options.cache = (struct cache_options){.off = !draw(sim, 20), .snapshots = 1 + draw(sim, 12),
-        .host_bytes = (size_t)draw(sim, 2) * draw(sim, 30000), .disk_bytes = folder ? 2000000 : 0, .folder = folder, .name = "tiny"};
+    sim->options.cache = (struct cache_options){.off = !draw(sim, 20),
+                                                .snapshots = 1 + draw(sim, 12),
+                                                .host_bytes = (size_t)draw(sim, 2) * draw(sim, 30000),
+                                                .disk_bytes = folder ? 2000000 : 0,
+                                                .folder = folder,
+                                                .name = "tiny"};
     sim->options.memory = memory_for_pages(backend, &sim->program, sim->options, 4 + draw(sim, draw(sim, 3) ? 7 : 30));
     assert_ok(sim->engine = engine_open(backend, &sim->program, &sim->options, &err));
     return sim;
@@ -208,7 +212,6 @@ static void random_traffic_on_the_fake(void **state) {
         simulation_free(sim);
     }
     /* The traffic reached what it is meant to test. */
-    print_message("%d %d %d %d %d %d %d\n", reused[0], reused[1], reused[2], cancelled, preempted, refused, ahead);
     assert_true(reused[TIER_DEVICE] > 500 && reused[TIER_HOST] > 20 && reused[TIER_DISK] > 20);
     assert_true(cancelled > 500 && preempted > 200 && refused > 500 && ahead > 500);
 }

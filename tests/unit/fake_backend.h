@@ -235,14 +235,27 @@ static inline void fake_close(struct backend *b) {
 }
 
 static inline struct fake *fake_open(bool runs_ahead) {
-    static const struct backend_calls calls = {.close = fake_close, .free_memory = fake_free_memory,
-        .footprint = fake_footprint, .compile = fake_compile, .reserve = fake_reserve, .submit = fake_submit,
-        .wait = fake_wait, .page_save = fake_page_save, .page_load = fake_page_load, .page_copy = fake_page_copy,
-        .keep = fake_keep, .restore = fake_restore, .snapshot_save = fake_snapshot_save,
-        .snapshot_load = fake_snapshot_load};
+    static const struct backend_calls calls = {.close = fake_close,
+                                               .free_memory = fake_free_memory,
+                                               .footprint = fake_footprint,
+                                               .compile = fake_compile,
+                                               .reserve = fake_reserve,
+                                               .submit = fake_submit,
+                                               .wait = fake_wait,
+                                               .page_save = fake_page_save,
+                                               .page_load = fake_page_load,
+                                               .page_copy = fake_page_copy,
+                                               .keep = fake_keep,
+                                               .restore = fake_restore,
+                                               .snapshot_save = fake_snapshot_save,
+                                               .snapshot_load = fake_snapshot_load};
     struct fake *f = allocate(1, sizeof *f);
-    f->base = (struct backend){.calls = &calls, .name = "fake", .chunk_rows = 32, .runs_ahead = runs_ahead,
-        .state_format = "fake 1", .own_memory = true};
+    f->base = (struct backend){.calls = &calls,
+                               .name = "fake",
+                               .chunk_rows = 32,
+                               .runs_ahead = runs_ahead,
+                               .state_format = "fake 1",
+                               .own_memory = true};
     f->owner = pthread_self();
     f->free_memory = 2 * (size_t)FAKE_WEIGHTS;
     f->reserve_limit = FAKE_PAGES;

@@ -10,12 +10,12 @@ struct cache *cache_create(struct backend *backend, const struct program *progra
     *c = (struct cache){.backend = backend,
                         .size = backend->calls->footprint(backend, program, &plan->limits),
                         .off = options->off,
-                        .pool = pool_create(backend, plan->limits.pages),
+                        .pool = pages_create(backend, plan->limits.pages),
                         .idle_pages = plan->idle_pages,
                         .snapshot_holds = allocate(plan->limits.snapshots, sizeof(int)),
                         .n_snapshots = plan->limits.snapshots,
                         .tree.pool = &c->pool,
-.scratch = allocate(DIV_UP(plan->limits.context, PAGE_TOKENS), sizeof(int))};
+                        .scratch = allocate(DIV_UP(plan->limits.context, PAGE_TOKENS), sizeof(int))};
     if (!tiers_wanted(backend, options)) return c;
     c->tiers = tiers_open(backend, c->size, options, err);
     c->writer = c->tiers ? writer_create(c->tiers, err) : NULL;
@@ -26,7 +26,8 @@ struct cache *cache_create(struct backend *backend, const struct program *progra
 
 void cache_free(struct cache *c, bool works) {
     if (!c) return;
-    while (cache_take_back_job(c, works ? WHEN_DONE : AT_ONCE)) {}
+    while (cache_take_back_job(c, works ? WHEN_DONE : AT_ONCE)) {
+    }
     writer_free(c->writer);
     tiers_close(c->tiers);
     for (struct node *node = &c->tree.root; c->tree.n_nodes;) {
@@ -36,7 +37,7 @@ void cache_free(struct cache *c, bool works) {
         cache_evict(c, leaf);
     }
     for (int i = 0; i < c->n_snapshots; i++) assert(!c->snapshot_holds[i]);
-    pool_free(&c->pool);
+    pages_free(&c->pool);
     free(c->snapshot_holds);
     free(c->scratch);
     free(c);
@@ -69,9 +70,8 @@ static void store(struct cache *c, struct strand s, int n, int snapshot, int wor
     if (writer_count(c->writer) == MAX_JOBS) cache_take_back_job(c, AT_ONCE);
     int n_pages = DIV_UP(n, PAGE_TOKENS);
     struct write_job *job = allocate(1, sizeof *job);
-    *job = (struct write_job){copy_ints(s.tokens, n), n, copy_ints(s.table->pages, n_pages),
-                              snapshot, worth};
-    pool_hold(&c->pool, job->pages, n_pages, BY_WRITER);
+    *job = (struct write_job){copy_ints(s.tokens, n), n, copy_ints(s.table->pages, n_pages), snapshot, worth};
+    pages_hold(&c->pool, job->pages, n_pages, BY_WRITER);
     if (snapshot) c->snapshot_holds[snapshot]++;
     writer_add(c->writer, job);
 }
@@ -118,7 +118,8 @@ bool cache_finish(struct cache *c, struct strand s, int n, const struct forks *f
     }
     struct node *tip = cache_add(c, s, end, snapshot);
     settle_path(c, s, tip, forks);
-    while (cache_take_back_job(c, IF_DONE)) {}
+    while (cache_take_back_job(c, IF_DONE)) {
+    }
     store_forks(c, s, tip, forks);
     return true;
 }

@@ -1,5 +1,5 @@
-/* The prefix cache: all of the device's pages and snapshots, a tree of the prefixes that they hold, and the tiers below.
- * Sequences get their pages here, since that is what evicts. docs/cache.md tells the whole story.
+/* The prefix cache: all of the device's pages and snapshots, a tree of the prefixes that they hold, and the tiers
+ * below. Sequences get their pages here, since that is what evicts. docs/cache.md tells the whole story.
  *
  * The tree holds nothing for a running sequence, which has its own hold on each of its pages. So any leaf can go at any
  * time, and a sequence brings its whole prefix along whenever it adds to the tree.
@@ -26,7 +26,7 @@ struct cache {
     int *snapshot_holds; /* [n_snapshots] */
     int n_snapshots;
     struct tree tree;
-    int *scratch; /* a page table */
+    int *scratch;        /* a page table */
     struct tiers *tiers; /* both or neither are NULL */
     struct writer *writer;
     int64_t clock; /* counts the requests that have started */

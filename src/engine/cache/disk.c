@@ -124,7 +124,8 @@ struct store *disk_store_open(const char *folder, struct digest key, const char 
                               struct error *err) {
     static const struct store_calls calls = {close_disk, has, read_blob, raise_rank, make_room, write_blob};
     struct disk *d = allocate(1, sizeof *d);
-    *d = (struct disk){{&calls, TIER_DISK, capacity}, format("%s", folder), shelf_path(folder, key), format("%s", name)};
+    *d =
+        (struct disk){{&calls, TIER_DISK, capacity}, format("%s", folder), shelf_path(folder, key), format("%s", name)};
     if (shelf_make(d->shelf, name, err)) return &d->base;
     close_disk(&d->base);
     return NULL;

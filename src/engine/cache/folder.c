@@ -65,7 +65,8 @@ static void add_file(struct listing *l, DIR *dir, const char *name) {
     l->files[l->n_files++] = file;
 
     struct shelf *shelf = &l->shelves[file.shelf];
-    for (int kind = 0; kind < COUNT(BLOB_SUFFIXES); kind++) shelf->n_blobs[kind] += !strcmp(suffix, BLOB_SUFFIXES[kind]);
+    for (int kind = 0; kind < COUNT(BLOB_SUFFIXES); kind++)
+        shelf->n_blobs[kind] += !strcmp(suffix, BLOB_SUFFIXES[kind]);
     shelf->bytes += file.bytes;
     l->bytes += file.bytes;
 }

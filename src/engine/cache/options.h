@@ -6,7 +6,8 @@
 /* Zero is the default of every field: a cache on the device alone. */
 struct cache_options {
     bool off;
-    int snapshots; /* recurrent states that the device keeps; 0 for the memory plan's choice */
+    int snapshots;   /* recurrent states that the device keeps; 0 for the memory plan's choice */
+    bool unbudgeted; /* the engine's memory is just what was free, so the cache leaves half of it to other programs */
 
     /* The tiers below the device. Each is left out if its size is 0, and the host's unless the device has memory of its
      * own. Trouble with them costs a miss and a line to `warn`, which any thread may call. */

@@ -21,7 +21,7 @@ int cache_pages_needed(struct cache *c, int n, struct hit hit) {
 static void share(struct cache *c, struct page_table *table, const struct node *node, int n) {
     node_table(node, n, table->pages);
     table->n = DIV_UP(n, PAGE_TOKENS);
-    pool_hold(&c->pool, table->pages, table->n, BY_SEQUENCE);
+    pages_hold(&c->pool, table->pages, table->n, BY_SEQUENCE);
 }
 
 bool cache_resume(struct cache *c, struct strand s, int n, struct hit hit, struct error *err) {
@@ -60,7 +60,7 @@ bool cache_fetch(struct cache *c, struct strand s, int n, enum tier *tier, struc
         if (!pos) break;
         struct load load = {&chain, pos, s.table->pages};
         ok = load_into_tree(c, s, hit.match, &load, err);
-        pool_empty_table(&c->pool, s.table);
+        pages_empty_table(&c->pool, s.table);
         if (load.sound == pos) *tier = load.tier;
         most = load.sound == pos ? 0 : load.sound;
     }

@@ -30,7 +30,7 @@ void cache_drop_snapshot(struct cache *c, int snapshot) {
 bool cache_take_back_job(struct cache *c, enum urgency urgency) {
     struct write_job *job = c->writer ? writer_give_back(c->writer, urgency) : NULL;
     if (!job) return false;
-    pool_drop(&c->pool, job->pages, DIV_UP(job->n, PAGE_TOKENS), BY_WRITER);
+    pages_drop(&c->pool, job->pages, DIV_UP(job->n, PAGE_TOKENS), BY_WRITER);
     cache_drop_snapshot(c, job->snapshot);
     free(job->tokens);
     free(job->pages);
@@ -76,28 +76,28 @@ static void release_something(struct cache *c) {
 
 bool cache_has_pages(struct cache *c, int n) {
     int all = c->pool.n_held[BY_SEQUENCE] + n;
-    pool_grow(&c->pool, all, MAX(all, c->idle_pages));
+    pages_grow(&c->pool, all, MAX(all, c->idle_pages));
     return c->pool.reserved >= all;
 }
 
 /* New memory comes first; only when there is none does the cache lose anything. */
 static void grow_pool_for(struct cache *c, int n) {
-    pool_grow(&c->pool, c->pool.reserved - c->pool.n_free + n, c->idle_pages);
+    pages_grow(&c->pool, c->pool.reserved - c->pool.n_free + n, c->idle_pages);
 }
 
 void cache_grow_table(struct cache *c, struct page_table *table, int n) {
     grow_pool_for(c, n - table->n);
     while (c->pool.n_free < n - table->n) release_something(c);
-    while (table->n < n) table->pages[table->n++] = pool_take(&c->pool);
+    while (table->n < n) table->pages[table->n++] = pages_take(&c->pool);
 }
 
 bool cache_own_last_page(struct cache *c, struct page_table *table, struct error *err) {
     int *last = &table->pages[table->n - 1], shared = *last;
     grow_pool_for(c, 1);
-    while (!c->pool.n_free && pool_count_holds(&c->pool, shared) > 1) release_something(c);
-    if (pool_count_holds(&c->pool, shared) == 1) return true;
-    *last = pool_take(&c->pool);
-    pool_drop(&c->pool, &shared, 1, BY_SEQUENCE);
+    while (!c->pool.n_free && pages_count_holds(&c->pool, shared) > 1) release_something(c);
+    if (pages_count_holds(&c->pool, shared) == 1) return true;
+    *last = pages_take(&c->pool);
+    pages_drop(&c->pool, &shared, 1, BY_SEQUENCE);
     return c->backend->calls->page_copy(c->backend, shared, *last, err);
 }
 
@@ -122,7 +122,8 @@ static struct node *stalest_snapshot(const struct cache *c, double above) {
 /* A node that loses its state keeps its pages: the lower tiers may still have the state. */
 int cache_take_snapshot(struct cache *c, bool major, int worth) {
     if (!c->size.snapshot) return SPARE_SNAPSHOT;
-    while (cache_take_back_job(c, IF_DONE)) {}
+    while (cache_take_back_job(c, IF_DONE)) {
+    }
     int snapshot;
     while ((snapshot = free_snapshot(c)) == SPARE_SNAPSHOT) {
         struct node *victim = stalest_snapshot(c, major ? 0 : staleness(0, false, worth));

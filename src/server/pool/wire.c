@@ -70,6 +70,8 @@ void wire_add_launch(struct buf *out, const struct launch *launch) {
     add_part(&parts, launch, sizeof *launch);
     add_text(&parts, launch->path);
     add_text(&parts, launch->options.device);
+    add_text(&parts, launch->options.engine.cache.folder);
+    add_text(&parts, launch->options.engine.cache.name);
     wire_add_frame(out, FRAME_OPEN, 0, buf_str(&parts));
     buf_free(&parts);
 }
@@ -78,6 +80,8 @@ struct launch wire_take_launch(struct str *parts) {
     struct launch launch = *(const struct launch *)wire_take(parts);
     launch.path = wire_take(parts);
     launch.options.device = wire_take(parts);
+    launch.options.engine.cache.folder = wire_take(parts);
+    launch.options.engine.cache.name = wire_take(parts);
     launch.options.warn = NULL;
     return launch;
 }
