@@ -16,7 +16,7 @@ def git_sha1(content):
 
 
 def is_large(name):
-    return name.endswith((".safetensors", ".bin", ".onnx"))
+    return name.endswith((".safetensors", ".gguf", ".bin", ".onnx"))
 
 
 def digest(name, content):

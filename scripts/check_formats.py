@@ -1,0 +1,61 @@
+"""Send the toy model through mlx-lm's converter and through llama.cpp's, and check that each build keeps its text.
+
+usage: python scripts/check_formats.py BUILD LLAMA_CPP        (needs torch, transformers and mlx-lm)
+
+BUILD has `toy_test`. LLAMA_CPP is that project's source, with its programs in build/bin.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mlx_lm
+from oracles.gguf_models import convert
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+TOY = TESTS / "data/toy-qwen3.5"
+MLX: dict[str, dict[str, Any]] = {
+    "4-bit-32": {"q_bits": 4, "q_group_size": 32},
+    "4-bit-128": {"q_bits": 4, "q_group_size": 128},
+    "5-bit": {"q_bits": 5},
+    "6-bit": {"q_bits": 6},
+    "8-bit": {"q_bits": 8},
+    "mixed_4_6": {"quant_predicate": "mixed_4_6", "q_group_size": 64},
+    "mxfp4": {"q_mode": "mxfp4"},
+    "nvfp4": {"q_mode": "nvfp4"},
+    "mxfp8": {"q_mode": "mxfp8"},
+}
+GGUF = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0", "IQ4_XS", "IQ4_NL"]
+
+
+def builds(llama_cpp: Path, scratch: Path) -> Iterator[Path]:
+    convert(llama_cpp, TOY, "Qwen3_5ForConditionalGeneration", scratch / "BF16.gguf", split_max_tensors=70)
+    whole = next(scratch.glob("BF16-00001-of-*.gguf"))
+    yield whole
+    for kind in GGUF:
+        path = scratch / f"{kind}.gguf"
+        subprocess.run([llama_cpp / "build/bin/llama-quantize", whole, path, kind, "1"], check=True, capture_output=True)
+        yield path
+    for name, options in MLX.items():
+        mlx_lm.convert(str(TOY), str(scratch / name), quantize=True, **options)
+        yield scratch / name
+
+
+def main() -> None:
+    build, llama_cpp = (Path(argument).resolve() for argument in sys.argv[1:3])
+    failures = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in builds(llama_cpp, Path(scratch)):
+            environment = os.environ | {"RIDGE_TEST_MODEL": str(model)}
+            result = subprocess.run([build / "toy_test"], cwd=TESTS, env=environment, capture_output=True, text=True)
+            print(f"{model.name}: {result.stderr if result.returncode else 'keeps its text'}", flush=True)
+            failures += result.returncode != 0
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+/* Stored formats against their makers' libraries: the files that scripts/oracles/stored_formats.py writes. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "tensors.h"
+
+#include "weights/formats.h"
+#include "weights/tally.h"
+
+enum { ROWS = 2, MAX_COLS = 1280, N_FORMATS = 44 };
+
+/* The libraries multiply in another order. In f16 the bias rounds, and so does a scale that spans twice as much. */
+#define F32_ROUNDING 0x1p-21f
+#define F16_ROUNDING (3 * 0x1p-11f)
+
+struct oracle {
+    struct safetensors values;
+    struct checkpoint *safetensors, *gguf;
+};
+
+/* The last two rows of a module, as a slice. */
+static struct matrix take(const struct oracle *o, const char *module) {
+    struct checkpoint *c = format_find(o->gguf, module) ? o->gguf : o->safetensors;
+    struct shape shape = format_find(c, module)->shape;
+    int n = shape.rank == 3 ? (int)shape.sizes[0] : 1, rows = (int)shape.sizes[shape.rank - 2];
+    struct matrix m;
+    assert_ok(format_take(c, module, n, rows, (int)shape_last(tensor_named(&o->values, module)->shape), &m, &err));
+    return matrix_slice(&m, m.rows - ROWS, ROWS);
+}
+
+/* Within `relative` times the largest weight among the same 256. */
+static void assert_holds(const struct matrix *m, const struct tensor *want, float relative) {
+    float got[ROWS * MAX_COLS];
+    for (int row = 0; row < ROWS; row++) matrix_row(m, row, got + row * m->cols);
+    for (int begin = 0, n = ROWS * m->cols; begin < n; begin += 256) {
+        float largest = 0;
+        for (int i = begin; i < MIN(n, begin + 256); i++) largest = fmaxf(largest, fabsf(tensor_float(want, i)));
+        for (int i = begin; i < MIN(n, begin + 256); i++)
+            if (!(fabsf(got[i] - tensor_float(want, i)) <= relative * largest))
+                fail_msg("%s[%d], %d bits: %.9g is not %.9g", want->name, i, m->stored.bits, got[i], tensor_float(want, i));
+    }
+}
+
+/* What a back end gets from matrix_read(), in blocks of exactly its size. */
+static void assert_runs_as(struct matrix m, struct layout layout, const struct tensor *want) {
+    size_t n = (size_t)ROWS * m.cols, factors = layout_scale_bytes(layout, n);
+    struct plain_rows rows = {allocate(layout_data_bytes(layout, n), 1), factors ? allocate(factors, 1) : NULL,
+                              factors && layout.coding == CODING_AFFINE ? allocate(factors, 1) : NULL};
+    m.layout = layout;
+    matrix_read(&m, 0, ROWS, rows);
+    assert_holds(&(struct matrix){ROWS, m.cols, layout, MATRIX_MEMORY, layout, rows}, want, F16_ROUNDING);
+    free(rows.data);
+    free(rows.scales);
+    free(rows.biases);
+}
+
+static void every_format_holds_its_makers_values(void **state) {
+    const struct oracle *o = *state;
+    const struct layout partners[] = {{4, 16, DTYPE_F16}, {8, 32, DTYPE_F16}, {4, 32, DTYPE_F16, CODING_IQ4},
+        {4, 16, DTYPE_F16, CODING_E2M1}, {8, 32, DTYPE_F16, CODING_E4M3}, {16, 0, DTYPE_F16}};
+    assert_int_equal(o->values.n_tensors, N_FORMATS);
+    for (const struct tensor *want = o->values.tensors; want < o->values.tensors + N_FORMATS; want++) {
+        struct matrix m = take(o, want->name);
+        assert_holds(&m, want, F32_ROUNDING);
+        assert_runs_as(m, m.layout, want);
+        for (int i = 0; i < COUNT(partners); i++) assert_runs_as(m, layout_widest(m.layout, partners[i]), want);
+    }
+}
+
+static void each_runs_in_the_narrowest_layout_that_holds_it(void **state) {
+    const struct {
+        const char *module, *description, *mlx_mode; /* if MLX can use it as it lies */
+        struct layout layout;
+    } cases[] = {
+        {"affine.3.128", "3-bit affine, group 128", "affine", {4, 64, DTYPE_BF16}},
+        {"affine.5.32", "5-bit affine, group 32", "affine", {8, 32, DTYPE_BF16}},
+        {"mxfp4", "mxfp4", "mxfp4", {4, 32, DTYPE_BF16, CODING_E2M1}},
+        {"nvfp4", "nvfp4", "nvfp4", {4, 16, DTYPE_F16, CODING_E2M1}},
+        {"mxfp8", "mxfp8", "mxfp8", {8, 32, DTYPE_BF16, CODING_E4M3}},
+        {"modelopt", "nvfp4", NULL, {4, 16, DTYPE_F16, CODING_E2M1}},
+        {"fp8.tiles", "fp8", NULL, {8, 32, DTYPE_F16, CODING_E4M3}},
+        {"gguf.Q4_K", "Q4_K", NULL, {4, 32, DTYPE_F16}},
+        {"gguf.Q6_K", "Q6_K", NULL, {8, 16, DTYPE_F16}},
+        {"gguf.IQ3_S", "IQ3_S", NULL, {4, 32, DTYPE_F16}},
+        {"gguf.IQ4_XS", "IQ4_XS", NULL, {4, 32, DTYPE_F16, CODING_IQ4}},
+    };
+    for (int i = 0; i < COUNT(cases); i++) {
+        struct matrix m = take(*state, cases[i].module);
+        assert_true(layout_equal(m.layout, cases[i].layout));
+        assert_int_equal(matrix_is_plain(&m), cases[i].mlx_mode != NULL);
+        if (cases[i].mlx_mode) assert_string_equal(layout_mlx_mode(m.stored), cases[i].mlx_mode);
+        struct tally tally = {0};
+        char text[64];
+        tally_add(&tally, &m);
+        tally_describe(&tally, text, sizeof text);
+        assert_string_equal(text, cases[i].description);
+    }
+    struct layout mixed = layout_widest(take(*state, "gguf.Q4_K").layout, take(*state, "gguf.IQ4_XS").layout);
+    assert_true(layout_equal(mixed, (struct layout){8, 32, DTYPE_F16}));
+}
+
+static int open_oracle(void **state) {
+    struct oracle *o = *state = allocate(1, sizeof *o);
+    assert_ok(safetensors_open(&o->values, "data/formats/values.safetensors", &err));
+    assert_ok(o->safetensors = checkpoint_open("data/formats", NULL, &err));
+    assert_ok(o->gguf = checkpoint_open("data/formats/blocks.gguf", NULL, &err));
+    return 0;
+}
+
+static int close_oracle(void **state) {
+    struct oracle *o = *state;
+    safetensors_close(&o->values);
+    checkpoint_close(o->safetensors);
+    checkpoint_close(o->gguf);
+    free(o);
+    return 0;
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_format_holds_its_makers_values),
+                                       cmocka_unit_test(each_runs_in_the_narrowest_layout_that_holds_it)};
+    return cmocka_run_group_tests(tests, open_oracle, close_oracle);
+}
