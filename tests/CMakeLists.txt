@@ -45,6 +45,8 @@ endforeach()
 
 add_executable(loop_files EXCLUDE_FROM_ALL bench/loop_files.c)
 target_link_libraries(loop_files ridge_core)
+add_executable(route_cost EXCLUDE_FROM_ALL bench/route_cost.c)
+target_link_libraries(route_cost ridge_server)
 
 find_path(SIMDE_INCLUDE simde/x86/avx512/dpbusd.h)
 if(SIMDE_INCLUDE AND avx2_flags AND NOT APPLE AND NOT RIDGE_SANITIZE) # sanitized, the simulation takes minutes

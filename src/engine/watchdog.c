@@ -2,16 +2,26 @@
 
 #include "base/buf.h"
 
+enum { BUCKETS = 4096, WINDOW = 2 * WATCHDOG_MAX_PERIOD };
+
+/* Tokens [start, end) repeat with one period. */
+struct run {
+    int start, end;
+};
+
+/* A token can continue a cycle only at the distances where it has occurred before, so only those are visited: a few
+ * dozen in ordinary text, and never more than WATCHDOG_MAX_PERIOD. */
 struct watchdog {
     const struct tokenizer *tokenizer;
     const int *tokens;
     int n_prompt;
     int first, n; /* the tokens that are watched */
 
-    /* By period: how many tokens in a row have equalled the one that far back. Counting for every period costs less
-     * than a microsecond, since the loop is vectorized, and unlike a table of hashes it misses nothing. */
-    int matches[WATCHDOG_MAX_PERIOD + 1];
+    /* Chains of the positions whose tokens share a bucket, latest first. -1 ends one. */
+    int latest[BUCKETS];
+    int earlier[WINDOW]; /* by position, a ring */
 
+    struct run runs[WATCHDOG_MAX_PERIOD + 1]; /* the latest of each period */
     struct cycle {
         int period, start;
         int allowed; /* tokens */
@@ -21,6 +31,7 @@ struct watchdog {
 struct watchdog *watchdog_create(const struct tokenizer *t, const int *tokens, int n_prompt) {
     struct watchdog *w = allocate(1, sizeof *w);
     *w = (struct watchdog){t, tokens, n_prompt, n_prompt, n_prompt};
+    memset(w->latest, -1, sizeof w->latest);
     return w;
 }
 
@@ -63,33 +74,29 @@ static int tokens_allowed(const struct watchdog *w, int period) {
     return (int)MIN(MAX((int64_t)(copies + 2) * period, lettered ? 0 : WATCHDOG_PLAIN_TOKENS), INT32_MAX);
 }
 
-static inline bool is_long(int period, int matches) {
-    return (matches >= (WATCHDOG_ROUNDS - 1) * period) & (matches + period >= WATCHDOG_TOKENS);
-}
-
-/* Returns whether the tokens end in a long cycle. */
-static bool count_matches(int *restrict matches, const int *restrict last, int max_period) {
-    int any = 0;
-    for (int period = 1; period <= max_period; period++) {
-        matches[period] = last[-period] == *last ? matches[period] + 1 : 0;
-        any |= is_long(period, matches[period]);
+/* Takes in the next token, and returns the shortest period of a long cycle that ends with it, or 0. */
+static int extend_runs(struct watchdog *w) {
+    int now = w->n++, token = w->tokens[now], found = 0;
+    w->earlier[now % WINDOW] = w->latest[token % BUCKETS];
+    w->latest[token % BUCKETS] = now;
+    int oldest = MAX(w->first, now - WATCHDOG_MAX_PERIOD);
+    for (int at = w->earlier[now % WINDOW]; at >= oldest; at = w->earlier[at % WINDOW]) {
+        if (w->tokens[at] != token) continue;
+        int period = now - at;
+        struct run *run = &w->runs[period];
+        *run = (struct run){run->end == now ? run->start : at, now + 1};
+        if (!found && run->end - run->start >= MAX(WATCHDOG_TOKENS, WATCHDOG_ROUNDS * period)) found = period;
     }
-    return any;
-}
-
-static int start_of(const struct watchdog *w, int period) {
-    return w->n - period - w->matches[period];
+    return found;
 }
 
 bool watchdog_advance(struct watchdog *w) {
-    int last = w->n++;
-    if (!count_matches(w->matches, w->tokens + last, MIN(last - w->first, WATCHDOG_MAX_PERIOD))) return false;
-    int period = 1;
-    while (!is_long(period, w->matches[period])) period++;
-    if (w->cycle.period != period || w->cycle.start != start_of(w, period))
-        w->cycle = (struct cycle){period, start_of(w, period), tokens_allowed(w, period)};
-    if (w->n - w->cycle.start < w->cycle.allowed) return false;
-    memset(w->matches, 0, sizeof w->matches);
+    int period = extend_runs(w);
+    if (!period) return false;
+    int start = w->runs[period].start;
+    if (w->cycle.period != period || w->cycle.start != start)
+        w->cycle = (struct cycle){period, start, tokens_allowed(w, period)};
+    if (w->n - start < w->cycle.allowed) return false;
     w->first = w->n;
     return true;
 }

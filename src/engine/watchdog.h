@@ -1,5 +1,5 @@
-/* Notices a reply that has fallen into an exact cycle, from one token up to several paragraphs, in the same time for
- * every token. A cycle is a loop once it has run for WATCHDOG_TOKENS, or four times round if that is longer, except:
+/* Notices a reply that has fallen into an exact cycle, from one token up to several paragraphs, in a bounded time for
+ * each token. A cycle is a loop once it has run for WATCHDOG_TOKENS, or four times round if that is longer, except:
  *
  *   - one without letters, such as an array of zeros, gets WATCHDOG_PLAIN_TOKENS;
  *   - one that the prompt repeats too may run as long as it does there. */
