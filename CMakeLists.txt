@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(ridge VERSION 0.1.0 LANGUAGES C)
 
 option(RIDGE_CUDA "Run on NVIDIA GPUs, if nvcc is found" ON)
+option(RIDGE_MLX "Run on Apple GPUs, if MLX is found" ON)
+set(RIDGE_MLX_DIR ${PROJECT_SOURCE_DIR}/.cache/mlx CACHE PATH "Where scripts/fetch_mlx.sh put MLX")
 option(RIDGE_CURL "Download models, if libcurl and libcrypto are found" ON)
 option(RIDGE_EDIT "Edit lines in a chat, if libedit is found" ON)
 option(RIDGE_GRAMMAR "Hold tool calls and JSON to their schemas, if xgrammar is found" ON)
@@ -46,7 +48,7 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc libxxhash)
 
-# Everything but the server, the command line and the CUDA module.
+# Everything but the server, the command line and the modules.
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
   src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/cache/*.c src/engine/draft/*.c
@@ -132,7 +134,8 @@ if(RIDGE_EDIT AND libedit_FOUND)
 endif()
 
 # What `ridge doctor` says of this build.
-string(JOIN " " build_options $<CONFIG> cuda=$<TARGET_EXISTS:ridge-cuda> curl=$<TARGET_EXISTS:PkgConfig::download_libraries>
+string(JOIN " " build_options $<CONFIG> cuda=$<TARGET_EXISTS:ridge-cuda> mlx=$<TARGET_EXISTS:ridge-mlx>
+  curl=$<TARGET_EXISTS:PkgConfig::download_libraries>
   edit=$<TARGET_EXISTS:PkgConfig::libedit> grammar=$<TARGET_EXISTS:xgrammar> sanitize=$<BOOL:${RIDGE_SANITIZE}>)
 set_property(SOURCE src/cli/doctor.c PROPERTY COMPILE_DEFINITIONS
   "RIDGE_COMPILER=\"${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}\"" "RIDGE_OPTIONS=\"${build_options}\"")
@@ -142,7 +145,7 @@ target_link_libraries(ridge_library PRIVATE ridge_core)
 target_link_options(ridge_library PRIVATE ${export_own_symbols_only})
 set_target_properties(ridge_library PROPERTIES OUTPUT_NAME ridge VERSION ${PROJECT_VERSION} SOVERSION 0)
 
-# The CUDA module is found at run time beside libridge: in the build folder, or in the installed library folder. Every
+# Modules are found at run time beside libridge: in the build folder, or in the installed library folder. Every
 # installed path is relative, so the prefix may be chosen while installing, or moved later.
 include(GNUInstallDirs)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
@@ -164,6 +167,11 @@ if(RIDGE_CUDA AND CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   find_package(CUDAToolkit 12.4 REQUIRED)
   add_subdirectory(src/backend/cuda)
+endif()
+
+if(RIDGE_MLX AND EXISTS ${RIDGE_MLX_DIR}/mlx/include)
+  enable_language(CXX)
+  add_subdirectory(src/backend/mlx)
 endif()
 
 enable_testing()

@@ -33,7 +33,7 @@ run:
 test: lint
 	cmake --build build --target all tests
 	$(CTEST) --test-dir build
-	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF
+	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF -DRIDGE_MLX=OFF
 	cmake --build build-san --target tests
 	$(CTEST) --test-dir build-san --exclude-regex toy_test
 	$(VENV)/pytest

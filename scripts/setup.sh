@@ -86,12 +86,14 @@ build)
     need_for_build
     install_packages
     scripts/build_xgrammar.sh || echo "Going on without grammars: tool calls will not be held to their schemas." >&2
+    [ "$system" != Darwin ] || scripts/fetch_mlx.sh || echo "Going on without MLX: models will run on the CPU." >&2
     ;;
 test)
     need_for_build
     need_for_tests
     install_packages
     scripts/build_xgrammar.sh
+    scripts/fetch_mlx.sh
     install_python_tools
     ;;
 *)

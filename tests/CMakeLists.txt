@@ -10,6 +10,7 @@ if(RIDGE_SANITIZE)
   set(check_size --small)
 endif()
 set(backend_test_arguments --cpu ${check_size})
+set(CMAKE_BUILD_RPATH ${origin}) # for the modules
 file(GLOB test_sources CONFIGURE_DEPENDS unit/*_test.c)
 if(APPLE) # its linker has no --wrap
   list(FILTER test_sources EXCLUDE REGEX allocation_test)
@@ -53,4 +54,8 @@ if(SIMDE_INCLUDE AND avx2_flags AND NOT APPLE AND NOT RIDGE_SANITIZE) # sanitize
   target_sources(backend_test PRIVATE unit/simulated_avx512.c)
   set_source_files_properties(unit/simulated_avx512.c PROPERTIES COMPILE_OPTIONS "${avx2_flags};-O1;-Wno-psabi")
   target_link_options(backend_test PRIVATE LINKER:--wrap=kernels_choose)
+endif()
+
+if(TARGET ridge-mlx)
+  add_subdirectory(mlx)
 endif()

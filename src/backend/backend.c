@@ -8,25 +8,39 @@
 
 #include "base/platform.h"
 
-/* CUDA lives in a module, so that one binary also starts on machines with no driver. The loader finds it through the
- * run path of this binary or library. It is never unloaded: the CUDA runtime does not survive that. */
-static struct backend *open_cuda_module(const struct backend_options *options, struct error *err) {
-    void *module = platform_load_module("libridge-cuda.so");
-    backend_opener *open = module ? (backend_opener *)dlsym(module, "cuda_open") : NULL;
+/* CUDA and MLX live in modules, so that one binary also starts on machines without them. The loader finds those through
+ * the run path of this binary or library. They are never unloaded: neither runtime survives that. */
+static struct backend *open_module(const char *file, const char *opener, const char *needs,
+                                   const struct backend_options *options, struct error *err) {
+    void *module = platform_load_module(file);
+    backend_opener *open = module ? (backend_opener *)dlsym(module, opener) : NULL;
     if (open) return open(options, err);
-    error_set(err, "cannot load the CUDA back end (%s); it needs CUDA's libraries and a build with -DRIDGE_CUDA=ON",
-              dlerror());
+    error_set(err, "cannot load the back end (%s); it needs %s", dlerror(), needs);
     return NULL;
 }
 
-static backend_opener *parse_device(const char *name, struct backend_options *options) {
+static struct backend *open_cuda(const struct backend_options *options, struct error *err) {
+    return open_module("libridge-cuda.so", "cuda_open", "CUDA's libraries and a build with -DRIDGE_CUDA=ON", options,
+                       err);
+}
+
+static struct backend *open_mlx(const struct backend_options *options, struct error *err) {
+    return open_module("libridge-mlx.so", "mlx_open", "`make setup`, and then a build with -DRIDGE_MLX=ON", options,
+                       err);
+}
+
+/* Cuts `name` at its colon. */
+static backend_opener *parse_device(char *name, struct backend_options *options) {
     if (!strcmp(name, "ref") && !options->kernels) return ref_open;
     if (!strcmp(name, "cpu")) return cpu_open;
-    if (!strcmp(name, "cuda")) return open_cuda_module;
-    if (strncmp(name, "cuda:", 5) != 0) return NULL;
-    size_t digits = strspn(name + 5, "0123456789");
-    options->index = (int)strtol(name + 5, NULL, 10);
-    return digits >= 1 && digits <= 3 && !name[5 + digits] ? open_cuda_module : NULL;
+    char *colon = strchr(name, ':');
+    if (colon) {
+        size_t digits = strspn(colon + 1, "0123456789");
+        if (digits < 1 || digits > 3 || colon[1 + digits]) return NULL;
+        options->index = (int)strtol(colon + 1, NULL, 10);
+        *colon = 0;
+    }
+    return !strcmp(name, "cuda") ? open_cuda : !strcmp(name, "mlx") ? open_mlx : NULL;
 }
 
 struct backend *backend_open(const char *device, int threads, struct error *err) {
@@ -36,7 +50,7 @@ struct backend *backend_open(const char *device, int threads, struct error *err)
     char *name = format("%.*s", (int)strcspn(device, "/"), device);
     backend_opener *open = parse_device(name, &options);
     free(name);
-    if (!open) error_set(err, "no such device; use auto, cpu, cuda, cuda:N or ref");
+    if (!open) error_set(err, "no such device; use auto, cpu, cuda, cuda:N, mlx or ref");
     struct backend *b = open ? open(&options, err) : NULL;
     if (!b) error_prefix(err, "--device %s", device);
     return b;

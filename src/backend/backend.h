@@ -53,6 +53,8 @@ struct backend {
      * base/shared.h that only this program on this kind of back end uses. Then all its processes hold one copy. */
     bool shares_weights;
     int weights_file; /* or 0 */
+
+    struct error warning; /* empty, or what compile() had to work around */
 };
 
 struct backend_calls {
@@ -97,7 +99,7 @@ struct backend_options {
     const char *kernels;
 };
 
-/* `device` is cpu, ref, cuda or cuda:N. cpu and cuda may be followed by /KERNELS, as in cpu/avx2.
+/* `device` is cpu, ref, mlx, cuda or cuda:N. All but ref may be followed by /KERNELS, as in cpu/avx2.
  * 0 threads means one for each core granted. */
 struct backend *backend_open(const char *device, int threads, struct error *err);
 void backend_close(struct backend *b); /* accepts NULL */
@@ -105,6 +107,6 @@ void backend_close(struct backend *b); /* accepts NULL */
 /* Asserts the rules of batch.h. Each back end's submit() starts with it. */
 void batch_check(const struct batch *batch, const struct program *p, const struct limits *limits);
 
-/* Each back end's one entry point. CUDA's is in a module that backend_open() loads. */
+/* Each back end's one entry point. CUDA's and MLX's are in modules that backend_open() loads. */
 typedef struct backend *backend_opener(const struct backend_options *options, struct error *err);
-backend_opener ref_open, cpu_open, cuda_open;
+backend_opener ref_open, cpu_open, cuda_open, mlx_open;

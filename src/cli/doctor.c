@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/check/check.h"
+#include "base/platform.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/progress.h"
@@ -61,11 +62,13 @@ static bool add_device(json *devices, const char *name, bool expected, struct pa
 static bool add_devices(json *devices, const char *choice, struct patients *patients, struct error *err) {
     if (strcmp(choice, "auto") != 0) return add_device(devices, choice, true, patients, err);
     if (!add_device(devices, "cpu", true, patients, err)) return false;
-    for (int i = 0, found = true; found && patients->n < MAX_DEVICES; i++) {
+    bool apple = platform_gpu() && !strcmp(platform_gpu(), "mlx");
+    for (int i = 0, found = !apple; found && patients->n < MAX_DEVICES - 1; i++) {
         char *name = format("cuda:%d", i);
         found = add_device(devices, name, i == 0, patients, err);
         free(name);
     }
+    add_device(devices, "mlx", apple, patients, err);
     return true;
 }
 
@@ -141,7 +144,7 @@ bool command_doctor(struct call *call, struct error *err) {
     const char *device = "auto", *only = "";
     bool as_json = false;
     const struct option options[] = {
-        {"--device", "NAME", "cpu, cuda, cuda:N or ref (the CPU and every GPU)", option_text, &device},
+        {"--device", "NAME", "cpu, cuda, cuda:N, mlx or ref (the CPU and every GPU)", option_text, &device},
         {"--only", "TEXT", "run only the checks with TEXT in their names, such as attention", option_text, &only},
         {"--json", NULL, "print one JSON object, with every check", option_flag, &as_json},
     };

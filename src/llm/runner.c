@@ -120,6 +120,7 @@ struct runner *runner_open(const char *path, const struct runner_options *option
         runner_close(runner);
         return NULL;
     }
+    if (options->warn && runner->backend->warning.text[0]) options->warn(runner->backend->warning.text);
     if (options->warn) warn_of_context(runner, options);
     if (options->warn) warn_of_head(runner->model, options);
     return runner;

@@ -12,8 +12,13 @@ static const struct promise {
     const char *prefix; /* of its name */
     bool host;
     struct arithmetic arithmetic;
+    bool rounds_by_shape; /* so no two ways to a row need give the same bits */
 } promises[] = {
     {"cuda", false, {.bf16_kv = true, .bf16_operands = true}},
+#ifdef __linux__ /* on the CPU, these are f32 throughout */
+    {"mlx/plain", true, {0}, .rounds_by_shape = true},
+#endif
+    {"mlx", false, {.bf16_kv = true, .bf16_operands = true, .bf16_steps = true}, .rounds_by_shape = true},
     {"cpu", true, {.int8_inputs = true, .bf16_kv = true}},
     {"", true, {0}},
 };
@@ -103,6 +108,7 @@ static void run_on(const struct check *check, const struct program *program, con
         struct check_result *result = &results[i];
         *result = (struct check_result){.status = CHECK_SKIPPED};
         if (check->host_only && !promise->host) continue;
+        if (check->judge == SAME_BITS && promise->rounds_by_shape) continue;
         struct run run = {.device = devices[i],
                           .threads = check->threads ? check->threads : threads,
                           .program = program,

@@ -41,6 +41,7 @@ void seats_open(struct driver *d, struct limits limits) {
     if (!d->seats.size.state != !d->seats.size.snapshot && limits.snapshots)
         d->ok = fail(d->err, "the footprint has state but no snapshot, or the reverse");
     CALL(d, compile, d->run->program, &limits);
+    if (b && b->warning.text[0]) d->ok = fail(d->err, "%s", b->warning.text);
 }
 
 void seats_close(struct driver *d) {

@@ -153,7 +153,9 @@ static double variance_of(struct walk *w, const struct op *op) {
 static double walk(struct walk *w, int first, int end) {
     const struct op *ops = w->program->ops;
     for (int i = first; i < end; i++) {
-        w->variance[i] = variance_of(w, &ops[i]);
+        double steps =
+            4 * bf16(w->arithmetic.bf16_steps); /* a norm's weight and product; a gate or sum, and its input */
+        w->variance[i] = variance_of(w, &ops[i]) + (ops[i].kind == OP_SELECT || ops[i].kind == OP_SAMPLE ? 0 : steps);
         if (ops[i].kind == OP_SELECT) w->h = MAX(w->h, w->variance[i]); /* KV holds the trunk's h, and the drafter's */
     }
     return w->variance[end - 1];

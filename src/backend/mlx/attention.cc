@@ -1,0 +1,87 @@
+/* Attention. Heads are normed and rotated for all rows at once as [rows, heads, 1, dim], which to MLX's rope is a batch
+ * of sequences one row long, each with its own position. A span's rows then become [1, heads, rows, dim]. */
+#include "backend/mlx/pass.h"
+
+/* Metal's kernel for generation takes 8 rows, and 32 with all the heads that share their KV. Twice as many rows still
+ * go through it in turns, rather than through the unfused ops. */
+constexpr int FUSED_ROWS = 8, FUSED_QUERIES = 32, FEW_ROWS = 2 * FUSED_ROWS;
+
+/* From either of the two orders to the other. */
+static array turned(const array &x) {
+    return x.shape(0) == x.shape(2) && x.shape(0) == 1 ? x : mx::swapaxes(x, 0, 2);
+}
+
+static int rows_a_call(const attention_op &op, const span &s) {
+    if (s.n_rows <= FEW_ROWS) return MAX(1, MIN(FUSED_ROWS, FUSED_QUERIES / (op.heads / op.kv_heads)));
+    return MAX(1, MAX_SCORES / op.heads / (s.pos + s.n_rows));
+}
+
+array Pass::heads_of(view v, int heads, int dim) const {
+    return mx::reshape(viewed(v, heads * dim), {-1, heads, 1, dim});
+}
+
+array Pass::rotated(const attention_op &op, const array &heads, const float *norm) {
+    if (!positions) {
+        std::vector<int> all;
+        for (const span &s : spans)
+            for (int i = 0; i < s.n_rows; i++) all.push_back(s.pos + i);
+        positions = array(all.begin(), {(int)all.size()});
+    }
+    return mx::fast::rope(normed(heads, norm), 2 * op.rope_pairs, false, {}, 1, *positions, plan.periods(op));
+}
+
+/* Which positions the indexer lets each of a sequence's last rows see, from their queries [1, heads, rows, dim] and all
+ * its keys [1, 1, positions, dim]: [rows, positions]. Metal's kernel reads no KV that is masked out. */
+array Pass::visible(const attention_op &op, const array &queries, const array &keys) {
+    const indexer &index = op.indexer;
+    const int rows = queries.shape(2), end = keys.shape(2), n_blocks = end / INDEX_BLOCK;
+    array blocks = mx::reshape(cut(keys, 2, 0, n_blocks * INDEX_BLOCK), {1, n_blocks, INDEX_BLOCK, index.dim});
+    blocks = normed(mx::mean(mx::astype(blocks, mx::float32), 2), index.k_norm);
+    blocks = mx::fast::rope(blocks, 2 * op.rope_pairs, false, {}, INDEX_BLOCK, 0, plan.periods(op));
+    const array products = mx::matmul(mx::squeeze(queries, 0), mx::swapaxes(blocks, 1, 2));
+    const array scores = mx::sum(mx::maximum(products, array(0.0f)), 0); /* [rows, n_blocks] */
+
+    const array own = mx::expand_dims(mx::arange(end - rows, end), 1), all = mx::arange(end),
+                size = array((int)INDEX_BLOCK);
+    const array complete = mx::floor_divide(own + 1, size), block_of = mx::floor_divide(all, size);
+    const array order = mx::argsort(mx::where(mx::arange(n_blocks) < complete, -scores, array(INFINITY)), 1);
+    const array chosen =
+        mx::put_along_axis(mx::zeros({rows, n_blocks + 1}, mx::bool_), cut(order, 1, 0, index.budget), array(true), 1);
+    return (mx::take(chosen, block_of, 1) || block_of >= complete) && all <= own;
+}
+
+array Pass::attention(const attention_op &op, const Layer &layer) {
+    const indexer &index = op.indexer;
+    Arrays q = {heads_of(op.q, op.heads, op.head_dim << op.gated)}; /* and then the gates */
+    if (op.gated) q = mx::split(q[0], 2, 3);
+    const array queries = turned(rotated(op, q[0], op.q_norm));
+    Arrays fresh = {rotated(op, heads_of(op.k, op.kv_heads, op.head_dim), op.k_norm),
+                    heads_of(op.v, op.kv_heads, op.head_dim)};
+    std::optional<array> index_queries;
+    if (index.heads) {
+        index_queries = turned(rotated(op, heads_of(index.qk, index.heads, index.dim), index.q_norm));
+        fresh.push_back(heads_of({index.qk.value, index.qk.offset + index.heads * index.dim}, 1, index.dim));
+    }
+
+    Arrays results;
+    int row = 0;
+    for (const span &s : spans) {
+        Arrays planes;
+        for (const array &rows : fresh)
+            planes.push_back(
+                store.kv.append(s.slot, layer.plane + planes.size(), s.pos, turned(cut(rows, 0, row, s.n_rows))));
+        for (int end = s.pos, n; end < s.pos + s.n_rows; row += n) {
+            n = MIN(rows_a_call(op, s), s.pos + s.n_rows - end);
+            end += n;
+            std::optional<array> mask;
+            if (index.heads && end / INDEX_BLOCK > index.budget)
+                mask = visible(op, cut(*index_queries, 2, row, n), cut(planes[2], 2, 0, end));
+            results.push_back(turned(mx::fast::scaled_dot_product_attention(
+                cut(queries, 2, row, n), cut(planes[0], 2, 0, end), cut(planes[1], 2, 0, end), 1 / sqrtf(op.head_dim),
+                /* no window */ -1, mask || n == 1 ? "" : "causal", mask)));
+        }
+    }
+    array out = mx::concatenate(results, 0);
+    if (op.gated) out = plan.style.apply(sigmoid_times, {q[1], out});
+    return mx::reshape(out, {row, -1});
+}

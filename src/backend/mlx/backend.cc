@@ -1,0 +1,158 @@
+/* The MLX module's edge: opens the device, sets MLX's limits on memory, and turns exceptions into errors. */
+#include "backend/mlx/runner.h"
+
+constexpr int CHUNK_ROWS = 2048; /* as in mlx-lm */
+
+static bool on_gpu() {
+    return mx::default_device() == mx::Device::gpu;
+}
+
+/* What the system lets the GPU keep resident. It makes room for that at other programs' expense. */
+static size_t working_set() {
+    return std::get<size_t>(mx::device_info().at("max_recommended_working_set_size"));
+}
+
+/* MLX's limits belong to the process. These raise them by what one program takes, for as long as it is loaded. */
+class MemoryLimits {
+  public:
+    MemoryLimits(const footprint &size, const limits &bounds) {
+        const size_t total = mx::get_active_memory() + size.weights + size.scratch + size.state * bounds.slots +
+                             size.snapshot * bounds.snapshots + size.page * bounds.pages;
+        wired = mx::set_wired_limit(on_gpu() ? MIN(total, working_set()) : 0); /* stays resident between steps */
+        cached = mx::set_cache_limit(size.scratch);                            /* freed, and kept for reuse */
+        active = mx::set_memory_limit(total); /* beyond it, ops wait for earlier ones to free their arrays */
+    }
+
+    ~MemoryLimits() {
+        mx::set_memory_limit(active);
+        mx::set_cache_limit(cached);
+        mx::set_wired_limit(wired);
+        mx::clear_cache();
+    }
+
+  private:
+    size_t wired, cached, active;
+};
+
+namespace {
+struct Mlx : backend {
+    bool metal; /* uses what is fast on a GPU */
+    int threads;
+    std::optional<MemoryLimits> memory;
+    std::optional<Runner> runner;
+};
+} // namespace
+
+template <class F>
+static bool guarded(backend *b, error *err, F body) {
+    try {
+        body(*static_cast<Mlx *>(b));
+        return true;
+    } catch (const std::bad_alloc &) {
+        return fail(err, "MLX: out of memory; use a smaller --memory or a smaller model");
+    } catch (const std::exception &failure) {
+        return fail(err, "MLX: %s", failure.what());
+    }
+}
+
+/* The call that a backend_calls member stands for, on the runner or on its KV. */
+template <auto method, class... Arguments>
+static bool on_runner(backend *b, error *err, Arguments... arguments) {
+    return guarded(b, err, [&](Mlx &m) {
+        if constexpr (std::is_invocable_v<decltype(method), Kv &, Arguments...>)
+            (m.runner->store.kv.*method)(arguments...);
+        else ((*m.runner).*method)(arguments...);
+    });
+}
+
+static double measure_bandwidth() {
+    constexpr int ROWS = 1 << 15, COLS = 1 << 12, PASSES = 4; /* 537 MB, to be well past any cache */
+    array ones = mx::ones({ROWS, COLS}, mx::float32);
+    ones.eval();
+    const double start = clock_seconds();
+    Arrays sums;
+    for (int pass = 0; pass < PASSES; pass++) sums.push_back(mx::sum(mx::sum(ones, 1)));
+    const float total = mx::sum(mx::stack(sums)).item<float>();
+    return total == (float)PASSES * ROWS * COLS ? PASSES * ones.nbytes() / (clock_seconds() - start) : 0;
+}
+
+static void describe_type(Mlx &m, const program &p) {
+    m.kv_type = Plan::style_for(p, m.metal).type == mx::bfloat16 ? "bf16" : "f32";
+    snprintf(m.state_format, sizeof m.state_format, "mlx 1 %s %s", on_gpu() ? "gpu" : "cpu", m.kv_type);
+}
+
+static void load(Mlx &m, const program &p, const limits &bounds) {
+    m.memory.emplace(Plan::measure(p, bounds, m.metal), bounds);
+    m.runner.emplace(p, bounds, m.metal, m.threads);
+    describe_type(m, p);
+    for (int i = 0; i < p.n_ops; i++)
+        if (p.ops[i].kind == OP_NGRAM) m.runs_ahead = false; /* the host needs each token to read the table */
+    if (m.runner->plan.warning.empty()) return;
+    error_set(&m.warning,
+              "DeltaNet runs slowly, because its Metal kernel failed a check (%s); please report this, with "
+              "the output of `ridge doctor`",
+              m.runner->plan.warning.c_str());
+}
+
+static const backend_calls calls = {
+    .close =
+        [](backend *b) {
+            error ignored;
+            guarded(b, &ignored, [](Mlx &) { mx::synchronize(); });
+            delete static_cast<Mlx *>(b);
+        },
+    .free_memory =
+        [](backend *) {
+            return on_gpu() ? working_set() - MIN(working_set(), mx::get_active_memory()) : platform_free_memory();
+        },
+    .read_bandwidth =
+        [](backend *b) {
+            double rate = 0;
+            error ignored;
+            guarded(b, &ignored, [&](Mlx &) { rate = measure_bandwidth(); });
+            mx::clear_cache();
+            return rate;
+        },
+    .footprint = [](backend *b, const program *p,
+                    const limits *bounds) { return Plan::measure(*p, *bounds, static_cast<Mlx *>(b)->metal); },
+    .compile = [](backend *b, const program *p, const limits *bounds,
+                  error *err) { return guarded(b, err, [&](Mlx &m) { load(m, *p, *bounds); }); },
+    .reserve = [](backend *b, int n, error *err) { return on_runner<&Kv::reserve>(b, err, n); },
+    .submit = [](backend *b, const batch *work,
+                 error *err) { return on_runner<&Runner::submit>(b, err, *work, b->op_seconds); },
+    .wait = [](backend *b, error *err) { return on_runner<&Runner::wait>(b, err); },
+    .page_save = [](backend *b, int page, void *kv, error *err) { return on_runner<&Kv::save>(b, err, page, kv); },
+    .page_load = [](backend *b, int page, const void *kv,
+                    error *err) { return on_runner<&Kv::load>(b, err, page, kv); },
+    .page_copy = [](backend *b, int from, int to, error *err) { return on_runner<&Kv::copy>(b, err, from, to); },
+    .keep = [](backend *b, int slot, int pos, int snapshot,
+               error *err) { return on_runner<&Runner::keep>(b, err, slot, pos, snapshot); },
+    .restore = [](backend *b, int slot, int snapshot, const int *tokens, int n,
+                  error *err) { return on_runner<&Runner::restore>(b, err, slot, snapshot, tokens, n); },
+    .snapshot_save = [](backend *b, int snapshot, void *state,
+                        error *err) { return on_runner<&Runner::snapshot_save>(b, err, snapshot, state); },
+    .snapshot_load = [](backend *b, int snapshot, const void *state,
+                        error *err) { return on_runner<&Runner::snapshot_load>(b, err, snapshot, state); },
+};
+
+static void open_device(Mlx &m, const backend_options &options) {
+    if (options.kernels && strcmp(options.kernels, "plain") != 0)
+        throw std::runtime_error("the only kernels to choose are plain");
+    if (options.index) throw std::runtime_error("there is only one device");
+    mx::default_stream(mx::default_device()); /* throws here if the GPU cannot be used */
+    m.calls = &calls;
+    m.metal = mx::metal::is_available() && !options.kernels;
+    m.threads = options.threads;
+    m.chunk_rows = CHUNK_ROWS;
+    m.runs_ahead = true;
+    char chip[96];
+    platform_cpu_name(chip, sizeof chip);
+    snprintf(m.name, sizeof m.name, "mlx");
+    snprintf(m.description, sizeof m.description, "%s, MLX %.20s on the %s, %s kernels", chip, mx::version(),
+             on_gpu() ? "GPU" : "CPU", m.metal ? "fused" : "plain");
+}
+
+extern "C" __attribute__((visibility("default"))) backend *mlx_open(const backend_options *options, error *err) {
+    auto device = std::make_unique<Mlx>();
+    return guarded(device.get(), err, [&](Mlx &m) { open_device(m, *options); }) ? device.release() : nullptr;
+}

@@ -1,0 +1,141 @@
+#include "backend/mlx/deltanet.h"
+
+/* The kernel walks the rows one by one. Prompts are better served by MLX's own recurrence, which works in chunks. */
+constexpr int KERNEL_ROWS = 1 + BACKEND_MAX_DRAFT, SIMD_GROUPS = 16, SIMD_LANES = 32;
+
+bool DeltaNet::shares_projection(const deltanet_op &op) {
+    return op.z.value == op.qkv.value && op.a.value == op.qkv.value && op.b.value == op.qkv.value;
+}
+
+DeltaNet::Columns DeltaNet::columns_of(const program &source, const deltanet_op &op) {
+    if (shares_projection(op))
+        return {op.qkv.offset, op.z.offset, op.a.offset, op.b.offset, source.values[op.qkv.value].width};
+    const int z = deltanet_channels(&op), a = z + op.value_heads * op.value_dim;
+    return {0, z, a, a + op.value_heads, a + 2 * op.value_heads};
+}
+
+Memory DeltaNet::blank(const program &source, const deltanet_op &op, mx::Dtype type) {
+    return {CONV_TAPS - 1, mx::zeros({CONV_TAPS - 1, columns_of(source, op).width}, type),
+            mx::zeros({1, op.value_heads, op.value_dim, op.key_dim}, mx::float32)};
+}
+
+/* What turns the rms of each head of q, and then of k, into its norm in program.h. */
+static array qk_scales_of(const deltanet_op &op) {
+    std::vector<float> scales(op.key_heads, 1.0f / op.key_dim);
+    scales.resize(2 * op.key_heads, 1 / sqrtf(op.key_dim));
+    return array(scales.begin(), {2 * op.key_heads, 1});
+}
+
+DeltaNet::DeltaNet(const program &p, const deltanet_op &layer, Style how)
+    : source(p), op(layer), style(how), at(columns_of(p, op)), conv(op.conv, {deltanet_channels(&op), CONV_TAPS, 1}),
+      decay(op.decay, {op.value_heads}), dt_bias(op.dt_bias, {op.value_heads}), norm(op.norm, {op.value_dim}),
+      qk_scales(qk_scales_of(op)) {
+    const bool fits = op.key_dim % SIMD_LANES == 0 && op.value_dim % SIMD_GROUPS == 0;
+    if (!style.fuses || !fits || op.value_dim > SIMD_GROUPS * SIMD_LANES) return;
+    kernel = mx::fast::metal_kernel("deltanet",
+                                    {"rows", "past", "state", "conv", "decay", "dt_bias", "norm", "epsilon", "n_draft"},
+                                    {"out", "next_past", "next_state"},
+#include "deltanet.metal.inc"
+    );
+}
+
+static Arrays kept_share(const Arrays &x) {
+    const array &a = x[0], &dt_bias = x[1], &decay = x[2];
+    return {mx::exp(decay * mx::logaddexp(a + dt_bias, array(0.0f)))};
+}
+
+/* q, k, v, the share of the matrix that is kept, and beta, each [1, rows, heads, ...]. */
+Arrays DeltaNet::recurrence_inputs(const array &with_past, const array &rows) const {
+    const int n = rows.shape(1), channels = deltanet_channels(&op), keys = 2 * op.key_heads * op.key_dim;
+    const mx::Dtype type = rows.dtype();
+    const array convolved = mx::conv1d(cut(with_past, 2, at.qkv, channels), mx::astype(conv, type), 1, 0, 1, channels);
+    const Arrays parts = mx::split(style.apply(silu, {convolved}), mx::Shape{keys}, 2);
+    array qk = mx::reshape(parts[0], {1, n, 2 * op.key_heads, op.key_dim});
+    qk = mx::fast::rms_norm(qk, {}, 1e-6f / op.key_dim) * mx::astype(qk_scales, type);
+    Arrays inputs = mx::split(qk, 2, 2);
+    if (op.heads_cycle) /* MLX gives each key head a run of value heads */
+        for (array &heads : inputs) heads = mx::tile(heads, {1, 1, op.value_heads / op.key_heads, 1});
+    inputs.push_back(mx::reshape(parts[1], {1, n, op.value_heads, op.value_dim}));
+    inputs.push_back(style.apply(kept_share, {cut(rows, 2, at.a, op.value_heads), dt_bias, decay}));
+    inputs.push_back(mx::sigmoid(mx::astype(cut(rows, 2, at.b, op.value_heads), mx::float32)));
+    return inputs;
+}
+
+array DeltaNet::with_ops(Memory &memory, const array &rows, int n_draft) const {
+    const int n = rows.shape(0), survivors = memory.drafts(), certain = survivors + n - n_draft;
+    const array with_past = mx::expand_dims(memory.extend(rows, n_draft), 0);
+    const Arrays inputs = recurrence_inputs(with_past, cut(with_past, 1, memory.history, survivors + n));
+    Arrays results;
+    const auto recur = [&](int first, int count) {
+        Arrays x;
+        for (const array &input : inputs) x.push_back(cut(input, 1, first, count));
+        const Arrays outputs = mx::fast::gated_delta_update(x[0], x[1], x[2], x[3], x[4], memory.matrix);
+        results.push_back(mx::astype(outputs[0], rows.dtype()));
+        return outputs[1];
+    };
+    memory.matrix = recur(0, certain);
+    if (n_draft) recur(certain, n_draft);
+
+    array out = cut(mx::concatenate(results, 1), 1, survivors, n);
+    out = mx::reshape(mx::fast::rms_norm(out, mx::astype(norm, rows.dtype()), source.epsilon), {n, -1});
+    return style.apply(op.sigmoid_gate ? sigmoid_times : silu_times, {cut(rows, 1, at.z, out.shape(1)), out});
+}
+
+array DeltaNet::with_kernel(Memory &memory, const array &rows, int n_draft) const {
+    const Arrays outputs = kernel(
+        {rows, memory.past, *memory.matrix, conv, decay, dt_bias, norm, array(source.epsilon), array(n_draft)},
+        {{rows.shape(0), op.value_heads * op.value_dim}, {memory.history + n_draft, at.width}, memory.matrix->shape()},
+        {style.type, style.type, mx::float32}, {SIMD_GROUPS * SIMD_LANES, op.value_heads, 1},
+        {SIMD_GROUPS * SIMD_LANES, 1, 1},
+        {{"T", style.type},
+         {"GROUPS", SIMD_GROUPS},
+         {"KEY_HEADS", op.key_heads},
+         {"VALUE_HEADS", op.value_heads},
+         {"KEY_DIM", op.key_dim},
+         {"VALUE_DIM", op.value_dim},
+         {"HEADS_CYCLE", op.heads_cycle},
+         {"SIGMOID_GATE", op.sigmoid_gate},
+         {"WIDTH", at.width},
+         {"QKV_AT", at.qkv},
+         {"Z_AT", at.z},
+         {"A_AT", at.a},
+         {"B_AT", at.b}},
+        /* fill the outputs first */ std::nullopt, /* print the source */ false, {});
+    memory.past = outputs[1];
+    memory.matrix = outputs[2];
+    return outputs[0];
+}
+
+array DeltaNet::advance(Memory &memory, const array &rows, int n_draft) const {
+    return kernel && rows.shape(0) <= KERNEL_ROWS ? with_kernel(memory, rows, n_draft)
+                                                  : with_ops(memory, rows, n_draft);
+}
+
+void DeltaNet::take_in_drafts(Memory &memory) const {
+    if (!memory.drafts()) return;
+    const array drafts = last_rows(memory.past, memory.drafts());
+    memory.past = cut(memory.past, 0, 0, memory.history);
+    advance(memory, drafts, 0);
+}
+
+static array random_array(const mx::Shape &shape, mx::Dtype type, uint64_t key) {
+    std::vector<float> values(bytes_of(shape, mx::uint8));
+    for (size_t i = 0; i < values.size(); i++) values[i] = 4 * random_uniform(key, i) - 2;
+    return array(values.begin(), shape, type);
+}
+
+/* Two surviving drafts, then three rows of which two are drafts. The ops get the same numbers in float32, so what is
+ * left is the kernel's last rounding, of 2^-8 at most. */
+void DeltaNet::compare_forms() const {
+    if (!kernel) return;
+    Memory fused = blank(source, op, style.type);
+    fused.past = random_array({fused.history + 2, at.width}, style.type, 1);
+    fused.matrix = random_array(fused.matrix->shape(), mx::float32, 2) / (float)op.key_dim;
+    Memory plain = {fused.history, mx::astype(fused.past, mx::float32), fused.matrix};
+    const array rows = random_array({3, at.width}, style.type, 3);
+    const array got = with_kernel(fused, rows, 2), wanted = with_ops(plain, mx::astype(rows, mx::float32), 2);
+    for (const auto &[a, b] : {std::pair(got, wanted), {fused.past, plain.past}, {*fused.matrix, *plain.matrix}}) {
+        const float error = (mx::max(mx::abs(a - b)) / mx::max(mx::abs(b))).item<float>();
+        if (!(error < 0x1p-6f)) throw std::runtime_error("it is off by " + std::to_string(error));
+    }
+}

@@ -1,0 +1,190 @@
+/* The ops of program.h but for attention, as MLX's ops. */
+#include "backend/mlx/pass.h"
+
+/* From this many uses of experts on, they are put in order so that MLX reads each expert once. mlx-lm does the same. */
+constexpr int SORTED_USES = 64;
+
+const std::vector<int> &Sequence::tokens() {
+    if (!latest) return known;
+    const int *first = on_host<int>(*latest);
+    known.insert(known.end(), first, first + latest->size());
+    latest.reset();
+    return known;
+}
+
+Pass::Pass(Plan &p, Store &kept, std::vector<span> all, array rows, double *seconds)
+    : plan(p), store(kept), spans(std::move(all)), tokens(std::move(rows)), op_seconds(seconds),
+      values(plan.source.n_ops) {}
+
+array Pass::normed(const array &x, const float *norm) {
+    return norm ? mx::fast::rms_norm(x, plan.constant(norm, {x.shape(-1)}), plan.source.epsilon) : x;
+}
+
+/* -> [rows, lanes, width] */
+array Pass::lane_normed(const array &x, const float *norm) {
+    const array lanes = mx::reshape(x, {x.shape(0), plan.source.lanes, -1});
+    return mx::fast::rms_norm(lanes, {}, plan.source.epsilon) * plan.constant(norm, {lanes.shape(1), lanes.shape(2)});
+}
+
+array Pass::swiglu(const array &both) {
+    return plan.style.apply(silu_times, mx::split(both, 2, -1));
+}
+
+array Pass::added(const array &y, int residual) {
+    const array &stream = (*this)[residual];
+    if (plan.source.lanes == 1) return stream + y;
+    return stream + mx::reshape(*gains * mx::expand_dims(y, 1), stream.shape());
+}
+
+/* Calls advance(memory, rows, n_draft) for each span, stopping at its marks to take snapshots. */
+template <class F>
+array Pass::in_sequence(const Layer &layer, const array &rows, F advance) {
+    Arrays results;
+    int row = 0;
+    for (const span &s : spans) {
+        Memory &memory = store.sequences[s.slot].state[layer.memory];
+        for (int i = 0, pos = s.pos; pos < s.pos + s.n_rows; i++) {
+            const int n = (i < s.n_marks ? s.marks[i].pos : s.pos + s.n_rows) - pos;
+            results.push_back(advance(memory, cut(rows, 0, row, n), s.n_draft));
+            if (i < s.n_marks) store.snapshots[s.marks[i].snapshot][layer.memory] = memory;
+            pos += n;
+            row += n;
+        }
+    }
+    return mx::concatenate(results, 0);
+}
+
+/* One lane of it. */
+array Pass::embed() {
+    return plan.layers[0].weights[0].look_up(tokens, plan.style.type);
+}
+
+array Pass::linear(const linear_op &op, const Layer &layer, bool is_head) {
+    const array x = normed((*this)[op.in], op.norm);
+    if (is_head && head_rows) return layer.weights[0].first_rows(head_rows).times(x);
+    const array y = layer.weights[0].times(x);
+    if (op.swiglu) return swiglu(y);
+    if (op.residual != NO_VALUE) return added(y, op.residual);
+    return op.bias ? y + plan.constant(op.bias, {y.shape(1)}) : y;
+}
+
+/* x [rows, cols] through the experts `chosen` [rows, n] -> [rows, n, cols] */
+array Pass::routed(const array &x, const array &chosen, const Layer &layer) {
+    const int rows = x.shape(0), n = chosen.shape(1);
+    const bool sorted = rows * n >= SORTED_USES;
+    const auto through = [&](const array &in, const array &ids) {
+        return layer.weights[EXPERTS_OUT].times(swiglu(layer.weights[EXPERTS_IN].times(in, ids, sorted)), ids, sorted);
+    };
+    if (!sorted) return mx::squeeze(through(mx::expand_dims(x, {1, 2}), chosen), 2);
+    const array uses = mx::flatten(chosen), order = mx::argsort(uses);
+    const array in = mx::take(mx::expand_dims(x, 1), mx::floor_divide(order, array(n, mx::uint32)), 0);
+    return mx::reshape(mx::take(through(in, mx::take(uses, order)), mx::argsort(order), 0), {rows, n, -1});
+}
+
+array Pass::experts(const experts_op &op, const Layer &layer) {
+    const array x = normed((*this)[op.in], op.norm), logits = layer.weights[EXPERTS_ROUTER].times(x);
+    const array chosen = cut(mx::argsort(-logits, 1), 1, 0, op.n_active); /* the sort is stable */
+    const array shares = mx::softmax(mx::take_along_axis(logits, chosen, 1), 1, /* in float32 */ true);
+    const array y = mx::squeeze(mx::matmul(mx::expand_dims(shares, 1), routed(x, chosen, layer)), 1);
+    const array shared = layer.weights[SHARED_OUT].times(swiglu(layer.weights[SHARED_IN].times(x)));
+    return added(y + plan.style.apply(sigmoid_times, {layer.weights[SHARED_GATE].times(x), shared}), op.residual);
+}
+
+array Pass::deltanet(const deltanet_op &op, const Layer &layer) {
+    const array input =
+        DeltaNet::shares_projection(op)
+            ? (*this)[op.qkv.value]
+            : mx::concatenate({viewed(op.qkv, deltanet_channels(&op)), viewed(op.z, op.value_heads * op.value_dim),
+                               viewed(op.a, op.value_heads), viewed(op.b, op.value_heads)},
+                              1);
+    return in_sequence(layer, input, [&](Memory &memory, const array &rows, int n_draft) {
+        return layer.deltanet->advance(memory, rows, n_draft);
+    });
+}
+
+array Pass::mix(const mix_op &op, const Layer &layer) {
+    const array lanes = lane_normed((*this)[op.in], op.norm), n = mx::flatten(lanes, 1, 2);
+    const array count = like(n, plan.source.lanes);
+    if (op.inject) gains = mx::expand_dims(like(n, 2) * mx::sigmoid(layer.weights[MIX_INJECT].times(n) / count), 2);
+    const array narrow = plan.style.apply(silu, {layer.weights[MIX_DOWN].times(n) / count});
+    const array blend = plan.style.apply(sigmoid_times, {layer.weights[MIX_UP].times(narrow), n});
+    return mx::mean(mx::reshape(blend, lanes.shape()), 1);
+}
+
+array Pass::ngram(const ngram_op &op, int width) {
+    std::vector<float> rows(tokens.size() * width);
+    float *row = rows.data();
+    for (const span &s : spans)
+        for (int pos = s.pos; pos < s.pos + s.n_rows; pos++, row += width)
+            ngram_read(&op, store.sequences[s.slot].tokens().data(), pos, row);
+    return array(rows.begin(), {tokens.shape(0), width}, plan.style.type);
+}
+
+array Pass::recall(const recall_op &op, const Layer &layer) {
+    const array &stream = (*this)[op.residual];
+    const int channels = stream.shape(1), width = channels / plan.source.lanes;
+    const array key = mx::astype(lane_normed(viewed(op.key, channels), op.key_norm), mx::float32);
+    const array agreement = mx::sum(key * lane_normed(stream, op.query_norm), 2, true) / sqrtf(width);
+    const array gate = mx::sigmoid(mx::sign(agreement) * mx::sqrt(mx::maximum(mx::abs(agreement), array(1e-6f))));
+    const array update = mx::astype(gate, plan.style.type) * mx::expand_dims(viewed(op.value, width), 1);
+
+    const array &taps = plan.constant(op.conv, {channels, CONV_TAPS, 1});
+    const array y = mx::reshape(lane_normed(update, op.conv_norm), stream.shape());
+    const array convolved = in_sequence(layer, y, [&](Memory &memory, const array &rows, int n_draft) {
+        const array window = last_rows(memory.extend(rows, n_draft), RECALL_HISTORY + rows.shape(0));
+        return mx::squeeze(mx::conv1d(mx::expand_dims(window, 0), taps, 1, 0, NGRAM_TOKENS, channels), 0);
+    });
+    return stream + mx::reshape(update, stream.shape()) + plan.style.apply(silu, {convolved});
+}
+
+array Pass::join(const join_op &op, const Layer &layer) {
+    const auto one_earlier = [](Memory &memory, const array &rows, int n_draft) {
+        const array all = memory.extend(rows, n_draft);
+        return cut(all, 0, all.shape(0) - rows.shape(0) - 1, rows.shape(0));
+    };
+    const array h = hidden ? *hidden : in_sequence(layer, normed((*this)[op.hidden], op.trunk_norm), one_earlier);
+    const array lanes = mx::reshape(normed(h, op.hidden_norm), {h.shape(0), plan.source.lanes, -1});
+    const array embedding = mx::broadcast_to(mx::expand_dims(normed(embed(), op.embedding_norm), 1), lanes.shape());
+    return mx::reshape(layer.weights[0].times(mx::concatenate({embedding, lanes}, 2)), h.shape());
+}
+
+array Pass::select(const select_op &op) {
+    std::vector<int> rows;
+    int end = 0;
+    for (const span &s : spans) {
+        end += s.n_rows;
+        for (int row = end - s.n_out; row < end; row++) rows.push_back(row);
+    }
+    const int n = rows.size();
+    if (rows.back() - rows.front() == n - 1) return cut((*this)[op.in], 0, rows.front(), n);
+    return mx::take((*this)[op.in], array(rows.begin(), {n}), 0);
+}
+
+array Pass::output_of(int index) {
+    const op &o = plan.source.ops[index];
+    const Layer &layer = plan.layers[index];
+    switch (o.kind) {
+    case OP_EMBED: return mx::concatenate(Arrays(plan.source.lanes, embed()), 1);
+    case OP_LINEAR: return linear(o.linear, layer, plan.source.ops[index + 1].kind == OP_SAMPLE);
+    case OP_EXPERTS: return experts(o.experts, layer);
+    case OP_ATTENTION: return attention(o.attention, layer);
+    case OP_DELTANET: return deltanet(o.deltanet, layer);
+    case OP_MIX: return mix(o.mix, layer);
+    case OP_NGRAM: return ngram(o.ngram, plan.source.values[index].width);
+    case OP_RECALL: return recall(o.recall, layer);
+    case OP_JOIN: return join(o.join, layer);
+    case OP_SELECT: return select(o.select);
+    case OP_SAMPLE: break;
+    }
+    throw std::logic_error("a pass stops before sample");
+}
+
+void Pass::run(int first_op, int end_op) {
+    for (int i = first_op; i < end_op; i++) {
+        const double start = op_seconds ? clock_seconds() : 0;
+        values[i] = output_of(i);
+        if (!op_seconds) continue;
+        values[i]->eval();
+        op_seconds[i] += clock_seconds() - start;
+    }
+}

@@ -1,0 +1,127 @@
+#include "backend/mlx/plan.h"
+
+static std::vector<Parts> products_of(const experts_op &op) {
+    std::vector<const matrix *> gates, ups, downs;
+    for (const expert *e = op.routed; e < op.routed + op.n_experts; e++)
+        gates.push_back(e->gate), ups.push_back(e->up), downs.push_back(e->down);
+    return {Parts{{op.router}},
+            Parts{gates, ups},
+            Parts{downs},
+            Parts{{op.shared_gate}},
+            Parts{{op.shared.gate}, {op.shared.up}},
+            Parts{{op.shared.down}}};
+}
+
+static std::vector<Parts> products_of(const op &o) {
+    if (o.kind == OP_EXPERTS) return products_of(o.experts);
+    std::vector<Parts> products;
+    const auto add = [&](const matrix *m) {
+        if (m) products.push_back(Parts{{m}});
+    };
+    if (o.kind == OP_EMBED) add(o.embed.table);
+    if (o.kind == OP_JOIN) add(o.join.fc);
+    if (o.kind == OP_MIX) add(o.mix.down), add(o.mix.up), add(o.mix.inject);
+    if (o.kind == OP_LINEAR) products.emplace_back();
+    for (int i = 0; o.kind == OP_LINEAR && i < o.linear.n_parts; i++) products[0].push_back({o.linear.parts[i]});
+    return products;
+}
+
+static std::vector<Plane> planes_of(const op &o) {
+    if (o.kind != OP_ATTENTION) return {};
+    std::vector<Plane> planes(2, {o.attention.kv_heads, o.attention.head_dim});
+    if (o.attention.indexer.heads) planes.push_back({1, o.attention.indexer.dim});
+    return planes;
+}
+
+static std::optional<Memory> blank_memory(const program &source, const op &o, mx::Dtype type) {
+    if (o.kind == OP_DELTANET) return DeltaNet::blank(source, o.deltanet, type);
+    const int history = o.kind == OP_RECALL ? RECALL_HISTORY : o.kind == OP_JOIN ? 1 : 0;
+    if (!history) return {};
+    return Memory{history, mx::zeros({history, source.values[o.out].width}, type)};
+}
+
+Style Plan::style_for(const program &source, bool metal) {
+    bool narrow = metal; /* on a CPU, bfloat16 is several times slower than float32 */
+    for (int i = 0; i < source.n_ops; i++)
+        for (const Parts &parts : products_of(source.ops[i])) narrow = narrow && Weights::suits_bfloat16(parts);
+    return {narrow ? mx::bfloat16 : mx::float32, metal};
+}
+
+std::vector<Plane> Plan::planes_of(const program &source) {
+    std::vector<Plane> planes;
+    for (int i = 0; i < source.n_ops; i++)
+        for (Plane plane : ::planes_of(source.ops[i])) planes.push_back(plane);
+    return planes;
+}
+
+State Plan::blank_state(const program &source, mx::Dtype type) {
+    State state;
+    for (int i = 0; i < source.n_ops; i++)
+        if (auto memory = blank_memory(source, source.ops[i], type)) state.push_back(*memory);
+    return state;
+}
+
+/* MLX allocates as it goes, so this is an estimate: several arrays as large as the largest that the op makes. */
+static size_t working_bytes(const program &source, const op &o, const limits &bounds, mx::Dtype type) {
+    if (o.kind == OP_SAMPLE) return 3 * bytes_of({bounds.out_rows, o.sample.n_tokens}, mx::float32);
+    const value &out = source.values[o.out];
+    size_t bytes = out.selected ? 0 : 8 * bytes_of({bounds.rows, out.width}, type);
+    if (o.kind == OP_EXPERTS) bytes *= o.experts.n_active;
+    if (o.kind != OP_ATTENTION) return bytes;
+    return bytes + 2 * type.size() * MIN(MAX_SCORES, (int64_t)o.attention.heads * bounds.rows * bounds.context);
+}
+
+footprint Plan::measure(const program &source, const limits &bounds, bool metal) {
+    const mx::Dtype type = style_for(source, metal).type;
+    footprint size = {.page = Kv::page_bytes(planes_of(source), type)};
+    std::map<Parts, size_t> products;
+    for (int i = 0; i < source.n_ops; i++) {
+        for (const Parts &parts : products_of(source.ops[i])) products[parts] = Weights::bytes(parts, type);
+        size.scratch = MAX(size.scratch, working_bytes(source, source.ops[i], bounds, type));
+    }
+    for (const auto &[parts, bytes] : products) size.weights += bytes;
+    for (const Memory &memory : blank_state(source, type)) {
+        size.snapshot += memory.past.nbytes() + (memory.matrix ? memory.matrix->nbytes() : 0);
+        size.state += memory.past.nbytes() / memory.history * bounds.draft;
+    }
+    size.state += size.snapshot;
+    size.scratch += size.page * Kv::spare_pages(bounds) + size.state * bounds.slots; /* a step makes a new state */
+    return size;
+}
+
+Plan::Plan(const program &p, bool metal, int threads) : source(p), style(style_for(p, metal)) {
+    std::map<Parts, Weights> loaded; /* the table and the heads may be one matrix */
+    for (int i = 0, planes = 0, memories = 0; i < source.n_ops; i++) {
+        const op &o = source.ops[i];
+        Layer &layer = layers.emplace_back(Layer{.plane = planes, .memory = memories});
+        for (const Parts &parts : products_of(o))
+            layer.weights.push_back(loaded.try_emplace(parts, parts, style.type, threads).first->second);
+        if (o.kind == OP_DELTANET) layer.deltanet.emplace(source, o.deltanet, style);
+        planes += ::planes_of(o).size();
+        memories += blank_memory(source, o, style.type).has_value();
+    }
+    check_kernel();
+}
+
+/* A model's DeltaNet layers have one shape, so the first speaks for all. */
+void Plan::check_kernel() {
+    try {
+        for (const Layer &layer : layers)
+            if (layer.deltanet) return layer.deltanet->compare_forms();
+    } catch (const std::exception &failure) {
+        warning = failure.what();
+        for (Layer &layer : layers)
+            if (layer.deltanet) layer.deltanet->drop_kernel();
+    }
+}
+
+const array &Plan::constant(const float *values, const mx::Shape &shape) {
+    return constants.try_emplace({values, shape.size()}, values, shape, style.type).first->second;
+}
+
+const array &Plan::periods(const attention_op &op) {
+    if (auto known = rope_periods.find(&op); known != rope_periods.end()) return known->second;
+    std::vector<float> values;
+    for (int i = 0; i < op.rope_pairs; i++) values.push_back(1 / op.frequencies[i]);
+    return rope_periods.emplace(&op, array(values.begin(), {op.rope_pairs})).first->second;
+}

@@ -1,0 +1,48 @@
+/* A program's weights as MLX's arrays, and the shapes of what it keeps between steps. */
+#pragma once
+
+#include "backend/mlx/deltanet.h"
+#include "backend/mlx/kv.h"
+#include "backend/mlx/weights.h"
+
+/* The most attention scores that one call may have in memory. MLX fuses attention for only some shapes. */
+constexpr int64_t MAX_SCORES = 1 << 27;
+
+/* An op's weights are in this order. */
+enum { EXPERTS_ROUTER, EXPERTS_IN, EXPERTS_OUT, SHARED_GATE, SHARED_IN, SHARED_OUT };
+enum { MIX_DOWN, MIX_UP, MIX_INJECT };
+
+struct Layer {
+    std::vector<Weights> weights;
+    int plane;  /* the first of an attention's: keys, values, and perhaps the indexer's keys */
+    int memory; /* its place in a State */
+    std::optional<DeltaNet> deltanet;
+};
+
+class Plan {
+  public:
+    /* With `metal`, it uses what is fast on a GPU. */
+    Plan(const program &source, bool metal, int threads);
+
+    static Style style_for(const program &source, bool metal);
+    static std::vector<Plane> planes_of(const program &source);
+    static State blank_state(const program &source, mx::Dtype type); /* before position 0 */
+    static footprint measure(const program &source, const limits &bounds, bool metal);
+
+    /* One of the program's vectors, in the style's type. It is converted when first asked for. */
+    const array &constant(const float *values, const mx::Shape &shape);
+
+    /* MLX's rope divides positions by these. */
+    const array &periods(const attention_op &op);
+
+    const program &source;
+    const Style style;
+    std::deque<Layer> layers; /* by op */
+    std::string warning;      /* why DeltaNet's kernel is not in use, if it should be */
+
+  private:
+    std::map<std::pair<const float *, size_t>, array> constants;
+    std::map<const attention_op *, array> rope_periods;
+
+    void check_kernel();
+};

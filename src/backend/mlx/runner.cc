@@ -1,0 +1,212 @@
+#include "backend/mlx/runner.h"
+
+#include "backend/mlx/sample.h"
+
+Runner::Runner(const program &source, const limits &within, bool metal, int threads)
+    : plan(source, metal, threads), store{Kv(Plan::planes_of(source), plan.style.type, within),
+                                          std::vector<Sequence>(within.slots), std::vector<State>(within.snapshots)},
+      bounds(within) {}
+
+/* A slot's state without the drafts from `pos` on. */
+State Runner::rolled_back(const Sequence &sequence, int pos) const {
+    if (!pos) return Plan::blank_state(plan.source, plan.style.type);
+    State state = sequence.state;
+    for (Memory &memory : state) {
+        assert(pos >= sequence.settled && pos - sequence.settled <= memory.drafts());
+        memory.past = cut(memory.past, 0, 0, memory.history + pos - sequence.settled);
+    }
+    return state;
+}
+
+/* Returns the tokens that the span comes with. */
+array Runner::begin(const span &s) {
+    Sequence &sequence = store.sequences[s.slot];
+    const size_t written = sequence.tokens().size();
+    assert((size_t)s.pos <= written);
+    sequence.known.resize(s.pos);
+    sequence.state = rolled_back(sequence, s.pos);
+    sequence.settled = s.pos + s.n_rows - s.n_draft;
+    for (int i = 0; i < s.n_marks; i++) store.snapshots[s.marks[i].snapshot] = sequence.state; /* to be overwritten */
+    return s.tokens ? array(s.tokens, {s.drafted ? 1 : s.n_rows}, mx::uint32) : last_rows(*sequence.sampled, 1);
+}
+
+static array as_floats(const array &logits) {
+    return mx::contiguous(mx::astype(logits, mx::float32));
+}
+
+/* Adds a token to each span that wants more than `depth` drafts. `hidden` is each span's h. */
+void Runner::draft_next(Step &step, int depth, Arrays &hidden) {
+    const program &p = plan.source;
+    std::vector<int> drafting;
+    std::vector<span> rows;
+    Arrays tokens, h;
+    for (int i = 0; i < step.work.n_spans; i++) {
+        const span &s = step.work.spans[i];
+        if (!s.drafted || s.n_draft <= depth) continue;
+        drafting.push_back(i);
+        rows.push_back({.slot = s.slot, .pos = s.pos + depth, .n_rows = 1, .n_out = 1});
+        tokens.push_back(last_rows(step.tokens[i], 1));
+        h.push_back(hidden[i]);
+    }
+    const int n_tokens = MIN(step.work.draft_tokens ? step.work.draft_tokens : INT_MAX, program_sampler(&p)->n_tokens);
+    Pass pass(plan, store, rows, mx::concatenate(tokens), step.op_seconds);
+    pass.hidden = mx::concatenate(h, 0);
+    pass.head_rows = step.work.draft_tokens ? n_tokens : 0;
+    pass.run(p.n_trunk, p.n_ops - 1);
+    const join_op &join = p.ops[p.n_trunk].join;
+    const array own = pass.normed(pass[join.own], join.own_norm);
+    const array all_logits = cut(pass[p.ops[p.n_ops - 1].sample.logits], 1, 0, n_tokens);
+    for (int row = 0; int i : drafting) {
+        const span &s = step.work.spans[i];
+        const array logits = cut(all_logits, 0, row, 1);
+        const Draw draw = {logits, *s.sampling, store.sequences[s.slot].known.data(), s.pos, step.tokens[i]};
+        step.tokens[i] = mx::concatenate({step.tokens[i], draw_tokens(draw, plan.style)});
+        hidden[i] = cut(own, 0, row++, 1);
+        if (s.draft_logits) step.results.push_back({as_floats(logits), s.draft_logits + (size_t)depth * n_tokens});
+        if (depth == s.n_draft - 1) step.drafts.push_back({last_rows(step.tokens[i], s.n_draft), s.drafted});
+    }
+}
+
+void Runner::draft(Step &step) {
+    Arrays hidden;
+    int deepest = 0;
+    for (const span *s = step.work.spans; s < step.work.spans + step.work.n_spans; s++) {
+        hidden.push_back(last_rows(store.sequences[s->slot].state[plan.layers[plan.source.n_trunk].memory].past, 1));
+        if (s->drafted) deepest = MAX(deepest, s->n_draft);
+    }
+    for (int depth = 0; depth < deepest; depth++) draft_next(step, depth, hidden);
+}
+
+static int find_op(const program &p, int from, op_kind kind) {
+    while (from < p.n_ops && p.ops[from].kind != kind) from++;
+    return from;
+}
+
+/* Returns the logits of the rows that are sampled, if there are any. The pass ends here, because MLX frees or reuses an
+ * array only if nothing holds it. */
+std::optional<array> Runner::forward(Step &step) {
+    const program &p = plan.source;
+    const std::vector<span> spans(step.work.spans, step.work.spans + step.work.n_spans);
+    bool samples = false;
+    for (int i = 0; const span &s : spans) store.sequences[s.slot].latest = step.tokens[i++], samples |= s.n_out > 0;
+    Pass pass(plan, store, spans, mx::concatenate(step.tokens), step.op_seconds);
+    pass.run(0, samples ? p.n_trunk - 1 : find_op(p, 0, OP_SELECT));
+    if (program_drafts(&p)) pass.run(p.n_trunk, find_op(p, p.n_trunk, OP_ATTENTION) + 1);
+    if (!samples) return {};
+    return cut(pass[program_sampler(&p)->logits], 1, 0, program_sampler(&p)->n_tokens);
+}
+
+void Runner::sample(Step &step, const array &all_logits) {
+    const double began = clock_seconds();
+    for (int i = 0, row = 0; i < step.work.n_spans; row += step.work.spans[i++].n_out) {
+        const span &s = step.work.spans[i];
+        if (!s.n_out) continue;
+        Sequence &sequence = store.sequences[s.slot];
+        const array logits = cut(all_logits, 0, row, s.n_out);
+        sequence.sampled =
+            draw_tokens({logits, *s.sampling, sequence.known.data(), s.pos, step.tokens[i], s.masks}, plan.style);
+        step.results.push_back({*sequence.sampled, s.sampled});
+        if (s.logits) step.results.push_back({as_floats(logits), s.logits});
+        if (step.op_seconds) sequence.sampled->eval();
+    }
+    if (step.op_seconds) step.op_seconds[plan.source.n_trunk - 1] += clock_seconds() - began;
+}
+
+/* Evaluates the outputs and the slots' new state. An evaluation holds its outputs until it ends, and MLX copies an
+ * array that is held instead of updating it. So KV is named only where nothing else has led to it, as with the
+ * drafter's. */
+void Runner::start(const Step &step, Arrays outputs) {
+    Arrays unread;
+    for (const span *s = step.work.spans; s < step.work.spans + step.work.n_spans; s++) {
+        for_each_array(store.sequences[s->slot].state, [&](array &x) { outputs.push_back(x); });
+        for (int i = 0; i < s->n_marks; i++)
+            for_each_array(store.snapshots[s->marks[i].snapshot], [&](array &x) { outputs.push_back(x); });
+    }
+    mx::async_eval(std::move(outputs));
+    for (const span *s = step.work.spans; s < step.work.spans + step.work.n_spans; s++)
+        for (const array &plane : store.kv.planes_of(s->slot))
+            if (plane.status() == array::Status::unscheduled) unread.push_back(plane);
+    mx::async_eval(std::move(unread));
+}
+
+static Arrays arrays_of(const auto &results) {
+    Arrays arrays;
+    for (const auto &result : results) arrays.push_back(result.values);
+    return arrays;
+}
+
+static void deliver(auto &results) {
+    for (auto &[values, destination] : results) {
+        const char *bytes = on_host<char>(values);
+        if (destination) memcpy(destination, bytes, values.nbytes());
+    }
+    results.clear();
+}
+
+void Runner::submit(const batch &work, double *op_seconds) {
+    batch_check(&work, &plan.source, &bounds);
+    assert(queue.size() < BACKEND_QUEUE);
+    store.kv.prepare(work);
+    Step step = {work, op_seconds};
+    for (int i = 0; i < work.n_spans; i++) step.tokens.push_back(begin(work.spans[i]));
+    if (program_drafts(&plan.source)) draft(step);
+    const bool masked = std::any_of(work.spans, work.spans + work.n_spans, [](const span &s) { return s.masks; });
+    if (masked) mx::async_eval(arrays_of(step.drafts));
+    std::optional<array> logits = forward(step);
+    if (masked) { /* the host works out the masks, which follow the drafts, while the model runs */
+        start(step, logits ? Arrays{*logits} : Arrays{});
+        deliver(step.drafts);
+    }
+    if (work.fill_masks) work.fill_masks(work.context);
+    if (logits) sample(step, *logits);
+    logits.reset();
+    step.results.insert(step.results.end(), step.drafts.begin(), step.drafts.end());
+    start(step, arrays_of(step.results));
+    if (step.results.empty()) { /* something to wait for, behind all the rest */
+        step.results.push_back({-array(0)});
+        mx::async_eval(arrays_of(step.results));
+    }
+    queue.push_back(std::move(step.results));
+}
+
+void Runner::wait() {
+    deliver(queue.front());
+    queue.pop_front();
+}
+
+void Runner::keep(int slot, int pos, int snapshot) {
+    State state = rolled_back(store.sequences[slot], pos);
+    if (state.empty()) return;
+    for (const Layer &layer : plan.layers)
+        if (layer.deltanet) layer.deltanet->take_in_drafts(state[layer.memory]);
+    for (Memory &memory : state) memory.past = last_rows(memory.past, memory.history);
+    Arrays all;
+    for_each_array(state, [&](array &x) { all.push_back(x); });
+    mx::async_eval(std::move(all));
+    store.snapshots[snapshot] = state;
+}
+
+void Runner::restore(int slot, int snapshot, const int *tokens, int n) {
+    const bool has_state = !Plan::blank_state(plan.source, plan.style.type).empty();
+    store.sequences[slot] = {has_state && n ? store.snapshots[snapshot] : State(), n,
+                             std::vector<int>(tokens, tokens + n)};
+}
+
+void Runner::snapshot_save(int snapshot, void *out) {
+    char *next = (char *)out;
+    for_each_array(store.snapshots[snapshot], [&](array &x) {
+        x = mx::contiguous(x);
+        memcpy(next, on_host<char>(x), x.nbytes());
+        next += x.nbytes();
+    });
+}
+
+void Runner::snapshot_load(int snapshot, const void *in) {
+    const char *next = (const char *)in;
+    store.snapshots[snapshot] = Plan::blank_state(plan.source, plan.style.type);
+    for_each_array(store.snapshots[snapshot], [&](array &x) {
+        x = uninitialized(x.shape(), x.dtype());
+        memcpy(x.data<char>(), next, x.nbytes());
+        next += x.nbytes();
+    });
+}

@@ -1,0 +1,46 @@
+/* A compiled program: turns each batch into one graph, and starts it without waiting for the one before. */
+#pragma once
+
+#include "backend/mlx/pass.h"
+
+class Runner {
+  public:
+    Runner(const program &source, const limits &bounds, bool metal, int threads);
+
+    void submit(const batch &work, double *op_seconds);
+    void wait();
+
+    void keep(int slot, int pos, int snapshot);
+    void restore(int slot, int snapshot, const int *tokens, int n);
+    void snapshot_save(int snapshot, void *out);
+    void snapshot_load(int snapshot, const void *in);
+
+    Plan plan;
+    Store store;
+
+  private:
+    /* An array of a step, and where the caller wants it, if anywhere. */
+    struct Result {
+        array values;
+        void *destination;
+    };
+
+    /* A batch on its way into the graph. */
+    struct Step {
+        const batch &work;
+        double *op_seconds;
+        Arrays tokens; /* of each span */
+        std::vector<Result> drafts, results;
+    };
+
+    const limits bounds;
+    std::deque<std::vector<Result>> queue;
+
+    State rolled_back(const Sequence &sequence, int pos) const;
+    array begin(const span &s);
+    void draft_next(Step &step, int depth, Arrays &hidden);
+    void draft(Step &step);
+    std::optional<array> forward(Step &step);
+    void sample(Step &step, const array &logits);
+    void start(const Step &step, Arrays outputs);
+};

@@ -1,0 +1,97 @@
+#include "backend/mlx/sample.h"
+
+static array dropped(const array &x) {
+    return like(x, -INFINITY);
+}
+
+static array biased(const array &logits, const sampling &how) {
+    std::vector<float> biases(logits.shape(1));
+    for (const logit_bias *b = how.biases; b < how.biases + how.n_biases; b++)
+        if (b->token < logits.shape(1)) biases[b->token] = b->bias;
+    return logits + array(biases.begin(), {logits.shape(1)});
+}
+
+/* How often each row has met each token, from position `from` up to its own: [rows, tokens]. A token is counted in the
+ * first row that has met it, and the rows are then summed up. Tokens that cannot be drawn go to a spare column. */
+static array occurrences(const Draw &draw, int from) {
+    const int rows = draw.logits.shape(0), n_tokens = draw.logits.shape(1), end = draw.n_earlier + draw.recent.size();
+    if (from >= end) return mx::zeros(draw.logits.shape());
+    const int n_earlier = MAX(0, draw.n_earlier - from);
+    array tokens = last_rows(draw.recent, end - from - n_earlier);
+    if (n_earlier) tokens = mx::concatenate({array(draw.earlier + from, {n_earlier}, mx::uint32), tokens});
+    const array first_row = mx::maximum(mx::arange(from - (end - rows), rows), array(0));
+    const array cells = first_row * (n_tokens + 1) + mx::minimum(mx::astype(tokens, mx::int32), array(n_tokens));
+    const array counts = mx::scatter_add_axis(mx::zeros({rows * (n_tokens + 1)}), cells, array(1.0f), 0);
+    const array by_row = cut(mx::reshape(counts, {rows, n_tokens + 1}), 1, 0, n_tokens);
+    return rows > 1 ? mx::cumsum(by_row, 0) : by_row;
+}
+
+static array penalized(array logits, const Draw &draw) {
+    const sampling &how = draw.how;
+    if (how.repetition_penalty != 1) {
+        const array repeated =
+            mx::where(logits > 0.0f, logits / how.repetition_penalty, logits * how.repetition_penalty);
+        logits = mx::where(occurrences(draw, 0) > 0.0f, repeated, logits);
+    }
+    if (how.presence_penalty == 0 && how.frequency_penalty == 0) return logits;
+    const array counts = occurrences(draw, how.reply_start);
+    return mx::where(counts > 0.0f, logits - (how.presence_penalty + how.frequency_penalty * counts), logits);
+}
+
+static array unpacked(const uint32_t *masks, int rows, int n_tokens) {
+    const array words(masks, {rows, DIV_UP(n_tokens, 32), 1});
+    const array bits = (words >> mx::arange(32, mx::uint32)) & array(1u);
+    return mx::astype(cut(mx::reshape(bits, {rows, -1}), 1, 0, n_tokens), mx::bool_);
+}
+
+/* The lowest score that top_k, top_p and min_p leave in each row: [rows, 1]. Ties at the k-th score are not among the
+ * sorted ones, but count in the total. */
+static array least_score(const array &scores, const sampling &how) {
+    const bool narrows = how.top_k && how.top_k < scores.shape(1);
+    const array best = mx::max(scores, 1, true), leaders = narrows ? mx::topk(scores, how.top_k, 1) : scores;
+    array least = narrows ? mx::min(leaders, 1, true) : dropped(scores);
+    if (how.top_p < 1) {
+        const array total = mx::sum(mx::where(scores >= least, mx::exp(scores - best), array(0.0f)), 1, true);
+        const array sorted = -mx::sort(-leaders, 1);
+        const array before = mx::cumsum(mx::exp(sorted - best), 1, /* reverse */ false, /* inclusive */ false);
+        least = mx::min(mx::where(before < how.top_p * total, sorted, best), 1, true);
+    }
+    return how.min_p > 0 ? mx::maximum(least, best + logf(how.min_p)) : least;
+}
+
+/* sampling_noise() added to the scores that stay. random_bits()'s constants are inputs, since MLX would write them into
+ * a compiled kernel as signed literals. */
+static Arrays with_noise(const Arrays &x) {
+    const array &scores = x[0], &least = x[1], &keys = x[2], &counters = x[3];
+    const auto shifted = [](const array &z, int bits) { return z >> array(bits, mx::uint64); };
+    array z = keys + mx::astype(counters, mx::uint64) * x[4];
+    z = (z ^ shifted(z, 30)) * x[5];
+    z = (z ^ shifted(z, 27)) * x[6];
+    const array uniform = (mx::astype(shifted(z ^ shifted(z, 31), 41), mx::float32) + 0.5f) * 0x1p-23f;
+    return {mx::where(scores >= least, scores - mx::log(-mx::log(uniform)), x[7])};
+}
+
+static array noisy(const array &logits, const Draw &draw, const Style &style) {
+    const int rows = logits.shape(0), end = draw.n_earlier + draw.recent.size();
+    std::vector<uint64_t> keys;
+    for (int position = end - rows; position < end; position++) keys.push_back(sampling_key(&draw.how, position));
+    const array scores = logits / draw.how.temperature;
+    return style.apply(with_noise, {scores, least_score(scores, draw.how), array(keys.begin(), {rows, 1}),
+                                    mx::arange(1, logits.shape(1) + 1), array(RANDOM_STEP, mx::uint64),
+                                    array(RANDOM_MIX_1, mx::uint64), array(RANDOM_MIX_2, mx::uint64), dropped(scores)});
+}
+
+array draw_tokens(const Draw &draw, const Style &style) {
+    const sampling &how = draw.how;
+    array scores = draw.logits;
+    if (how.n_biases || sampling_has_penalties(&how) || how.temperature > 0) scores = mx::astype(scores, mx::float32);
+    if (how.n_biases) scores = biased(scores, how);
+    scores = penalized(scores, draw);
+    array allowed = scores == scores; /* is not NaN */
+    if (draw.masks) allowed = allowed && unpacked(draw.masks, scores.shape(0), scores.shape(1));
+    scores = mx::where(allowed, scores, dropped(scores));
+    if (how.temperature > 0) scores = noisy(scores, draw, style);
+    /* Even a banned token comes before one that the mask forbids. */
+    if (draw.masks) scores = mx::where(allowed, mx::maximum(scores, like(scores, -1e38f)), dropped(scores));
+    return mx::argmax(scores, 1);
+}

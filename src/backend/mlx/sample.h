@@ -1,0 +1,16 @@
+/* The five steps of sampling.h as a graph, so that only tokens come back to the host. */
+#pragma once
+
+#include "backend/mlx/arrays.h"
+
+/* The last rows of a sequence so far, to draw from. */
+struct Draw {
+    array logits; /* [rows, tokens that may be drawn] */
+    const sampling &how;
+    const int *earlier; /* the sequence is these `n_earlier` tokens on the host, */
+    int n_earlier;
+    array recent;          /* and then these, which end with the last row's */
+    const uint32_t *masks; /* NULL, or as in a span */
+};
+
+array draw_tokens(const Draw &draw, const Style &style); /* -> [rows] */
