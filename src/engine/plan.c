@@ -68,7 +68,8 @@ static bool fit_pages(struct backend *backend, const struct program *program, st
                   (double)budget.bytes / 1e9, budget.given ? "allowed" : "free");
         const char *remedies[] = {
             budget.given ? "a larger --memory" : NULL, could_quantize(program) ? "--quant q4" : NULL,
-            limits->slots > 1 ? "fewer slots" : NULL, low > 1 ? "a shorter --context" : NULL, "a smaller model"};
+            limits->draft ? "--draft off" : NULL,      limits->slots > 1 ? "fewer slots" : NULL,
+            low > 1 ? "a shorter --context" : NULL,    "a smaller model"};
         add_remedies(err, remedies, COUNT(remedies));
         return false;
     }

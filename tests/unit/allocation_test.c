@@ -26,9 +26,11 @@ static void decode_steps_allocate_nothing(void **state) {
     struct model *model;
     struct backend *backend;
     struct engine *e;
-    assert_ok(model = model_load("data/toy-qwen3.5", &(struct model_options){0}, &err));
+    assert_ok(model = model_load("data/toy-qwen3.5", &(struct model_options){.mtp = true}, &err));
     assert_ok(backend = backend_open("cpu", 2, &err));
-    assert_ok(e = engine_open(backend, &model->program, &(struct engine_options){.slots = 3, .context = 256}, &err));
+    struct draft_setup drafts = draft_setup_of((struct draft_options){DRAFT_AUTO}, &model->program);
+    assert_ok(e = engine_open(backend, &model->program,
+                              &(struct engine_options){.slots = 3, .context = 256, .drafts = drafts}, &err));
     struct tokenizer *bytes = tokenizer_of_bytes();
     struct steering *steering = steering_open(bytes, program_sampler(&model->program)->n_tokens, (int[]){0}, 1);
     struct steer_options options = {.thinking_budget = -1, .min_tokens = 5};

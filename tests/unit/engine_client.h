@@ -7,12 +7,17 @@
 
 enum { TINY_TOKENS = 24 };
 
-static inline struct program tiny_program(bool recurrent) {
-    return recipe_build(&(struct recipe){.blocks = recurrent ? "DA" : "A",
+static inline struct program tiny_program_with(bool recurrent, const char *drafter) {
+    return recipe_build(&(struct recipe){.drafter = drafter,
+                                         .blocks = recurrent ? "DA" : "A",
                                          .hidden = 16,
                                          .vocabulary = TINY_TOKENS,
                                          .attention = {.heads = 2, .kv_heads = 1, .head_dim = 8, .rope_pairs = 2},
                                          .deltanet = {1, 2, 8, 8, DECAY_SLOW}});
+}
+
+static inline struct program tiny_program(bool recurrent) {
+    return tiny_program_with(recurrent, NULL);
 }
 
 struct answer {
@@ -45,9 +50,10 @@ static inline void run_until_idle(struct engine *e) {
     }
 }
 
-/* `o` must name its chunk_rows and its snapshots. */
+/* `o` must name its chunk_rows, its snapshots and its most drafts. */
 static inline size_t memory_for_pages(struct backend *b, const struct program *p, struct engine_options o, int pages) {
     struct limits limits = {o.slots, o.context, pages, o.chunk_rows + o.slots - 1, o.slots, 0};
+    draft_widen(o.drafts, b, p, 0, &limits);
     struct footprint size = b->calls->footprint(b, p, &limits);
     return size.weights + size.scratch + size.state * o.slots + size.snapshot * (1 + o.cache.snapshots) +
            size.page * pages;

@@ -27,7 +27,7 @@ struct simulation {
     struct backend *backend, *alone;
     struct engine *engine;
     struct client clients[CLIENTS];
-    int requests_left, step, n_operations, n_cancelled;
+    int requests_left, step, n_operations, n_cancelled, n_accepted, n_rejected;
     int n_reused[TIER_DISK + 1];
 };
 
@@ -68,7 +68,7 @@ static void on_event(void *context, const struct token_event *event);
 
 static void add(struct simulation *sim, struct client *c) {
     int n_prompt = write_prompt(sim, c), prompt[CONTEXT];
-    struct logit_bias bias = {draw(sim, TINY_TOKENS), 1};
+    struct logit_bias bias = {draw(sim, TINY_TOKENS), (float)draw(sim, 8)}; /* a strong one gives lookup work */
     struct request *r = &c->request;
     *r = greedy_request(prompt, n_prompt, 1 + draw(sim, draw(sim, 3) ? 250 : 4), &c->answer);
     r->sampling =
@@ -80,6 +80,7 @@ static void add(struct simulation *sim, struct client *c) {
     r->logprobs = draw(sim, 2);
     for (int i = draw(sim, 4); i > 0; i--)
         forks_add(&r->forks, draw(sim, 2) ? n_prompt - 3 : draw(sim, n_prompt + 3), draw(sim, 2));
+    r->no_drafts = !draw(sim, 10);
     r->cold = !draw(sim, 10);
     r->sink = on_event;
     r->context = c;
@@ -117,6 +118,9 @@ static void check_end(struct client *c, const struct token_event *event) {
                          r->n_stop_tokens && event->token == r->stop_tokens[0] ? FINISH_STOP : FINISH_LENGTH);
     }
     c->sim->n_reused[event->timings.cache.tier] += event->timings.cache_n > 0;
+    assert_in_range(event->timings.draft_n_accepted, 0, r->no_drafts ? 0 : event->timings.draft_n);
+    c->sim->n_accepted += event->timings.draft_n_accepted;
+    c->sim->n_rejected += event->timings.draft_n - event->timings.draft_n_accepted;
     c->active = false;
 }
 
@@ -141,17 +145,23 @@ static void check_cuts(void *context, const struct batch *batch) {
     int chunk = sim->options.chunk_rows, prompt_rows = 0;
     for (const struct span *s = batch->spans; s < batch->spans + batch->n_spans; s++) {
         int end = s->pos + s->n_rows;
+        if (s->n_draft) continue;
         assert_true((s->n_out || end % chunk == 0) && s->pos / chunk == (end - 1) / chunk);
         if (!s->n_out || s->pos < s->sampling->reply_start) prompt_rows += s->n_rows;
     }
     assert_true(prompt_rows <= chunk);
 }
 
-/* The low bits of the seed choose running ahead and recurrent state. `folder` is NULL for no cache on disk. */
+/* The low bits of the seed choose running ahead, recurrent state and the drafts. `folder` is NULL for no cache on disk.
+ */
 static struct simulation *simulation_create(uint64_t seed, struct backend *backend, struct backend *alone,
                                             const char *folder) {
     struct simulation *sim = allocate(1, sizeof *sim);
-    *sim = (struct simulation){.seed = seed, .program = tiny_program(seed & 2), .backend = backend, .alone = alone};
+    *sim = (struct simulation){.seed = seed, .backend = backend, .alone = alone};
+    struct draft_options drafts = {(int)((seed / 4 + seed / 32) % 4),
+                                   1 + draw(sim, draw(sim, 4) ? 4 : BACKEND_MAX_DRAFT)};
+    sim->program = tiny_program_with(seed & 2, drafts.mode == DRAFT_AUTO || drafts.mode == DRAFT_MTP ? "A" : NULL);
+    sim->options.drafts = draft_setup_of(drafts, &sim->program);
     backend->runs_ahead = seed & 1;
     for (int i = 0; i < CLIENTS; i++) sim->clients[i].sim = sim;
     struct limits one = {.slots = 1, .context = CONTEXT, .pages = 4, .rows = CONTEXT, .out_rows = 1};
@@ -194,6 +204,7 @@ static bool simulate(struct simulation *sim, int requests, struct error *err) {
 /* Every fifth engine has a disk, which it shares with those before it. */
 static void random_traffic_on_the_fake(void **state) {
     int operations = 0, reused[TIER_DISK + 1] = {0}, cancelled = 0, preempted = 0, refused = 0, ahead = 0;
+    int accepted = 0, rejected = 0;
     for (uint64_t seed = 0; operations < 1000000; seed++) {
         struct fake *f = fake_open(false);
         f->base.saves_aside = seed & 8;
@@ -209,19 +220,23 @@ static void random_traffic_on_the_fake(void **state) {
         preempted += (int)engine_stats(sim->engine).preemptions;
         refused += f->n_refusals;
         ahead += f->n_queued_behind;
+        accepted += sim->n_accepted;
+        rejected += sim->n_rejected;
         simulation_free(sim);
     }
     /* The traffic reached what it is meant to test. */
     assert_true(reused[TIER_DEVICE] > 500 && reused[TIER_HOST] > 20 && reused[TIER_DISK] > 20);
     assert_true(cancelled > 500 && preempted > 200 && refused > 500 && ahead > 500);
+    assert_true(accepted > 5000 && rejected > 5000);
 }
 
 static void random_traffic_on_ref(void **state) {
-    for (uint64_t seed = 0; seed < 8; seed++) {
+    for (uint64_t seed = 0; seed < 16; seed++) {
         struct backend *backend, *alone;
         assert_ok((backend = backend_open("ref", 1, &err)) && (alone = backend_open("ref", 1, &err)));
         struct simulation *sim = simulation_create(seed, backend, alone, NULL);
-        assert_ok(simulate(sim, 30, &err));
+        assert_ok(simulate(sim, 15, &err));
+        assert_true(!sim->options.drafts.lookup || sim->options.drafts.timed || (sim->n_accepted && sim->n_rejected));
         simulation_free(sim);
     }
 }

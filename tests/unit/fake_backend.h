@@ -23,6 +23,7 @@ struct fake {
     size_t free_memory;
     int reserve_limit; /* reserve() fails beyond this many pages */
     int calls_left;    /* when it counts down to 0, that call on the device fails */
+    const int *script; /* NULL, or the token that is drawn for each position */
     bool failed;
     pthread_t owner; /* of all calls but those that save aside */
 
@@ -37,10 +38,11 @@ struct fake {
     uint64_t kv[FAKE_PAGES][PAGE_TOKENS];
     uint64_t snapshots[FAKE_SNAPSHOTS];
     struct {
-        uint64_t state;
-        int tokens[FAKE_CONTEXT], n, last_sampled; /* -1 unless the slot's last span sampled */
+        uint64_t state; /* of the first n_certain tokens; the rest are drafts */
+        int n_certain;
+        int tokens[FAKE_CONTEXT], n, last_sampled; /* -1 unless its last span sampled one token */
     } slots[FAKE_SLOTS];
-    struct fake_result results[BACKEND_QUEUE][FAKE_SLOTS];
+    struct fake_result results[BACKEND_QUEUE][FAKE_SLOTS * 2 * (1 + BACKEND_MAX_DRAFT)];
     int n_results[BACKEND_QUEUE];
 };
 
@@ -88,6 +90,13 @@ static inline uint64_t *fake_kv(struct fake *f, const struct span *s, int pos) {
     return &f->kv[s->pages[pos / PAGE_TOKENS]][pos % PAGE_TOKENS];
 }
 
+static inline uint64_t fake_state_at(const struct fake *f, int slot, int pos) {
+    assert_in_range(pos, f->slots[slot].n_certain, f->slots[slot].n);
+    uint64_t state = f->slots[slot].state;
+    for (int at = f->slots[slot].n_certain; at < pos; at++) state = random_bits(state, f->slots[slot].tokens[at]);
+    return state;
+}
+
 /* Returns the hash of the tokens before the span. */
 static inline uint64_t fake_check_history(struct fake *f, const struct span *s) {
     assert_true(s->pos <= f->slots[s->slot].n);
@@ -96,31 +105,45 @@ static inline uint64_t fake_check_history(struct fake *f, const struct span *s) 
         hash = random_bits(hash, f->slots[s->slot].tokens[pos]);
         if (*fake_kv(f, s, pos) != hash) fail_msg("slot %d has another sequence's KV at %d", s->slot, pos);
     }
-    if (f->recurrent && s->pos) assert_int_equal(f->slots[s->slot].state, hash);
+    if (f->recurrent && s->pos) assert_int_equal(fake_state_at(f, s->slot, s->pos), hash);
     return hash;
 }
 
-static inline void fake_run_span(struct fake *f, const struct span *s, int queue_at) {
-    uint64_t hash = fake_check_history(f, s);
-    assert_true(s->tokens || (s->pos == f->slots[s->slot].n && f->slots[s->slot].last_sampled >= 0));
-    for (int i = 0; i < s->n_rows; i++) {
-        int token = s->tokens ? s->tokens[i] : f->slots[s->slot].last_sampled;
-        f->slots[s->slot].tokens[s->pos + i] = token;
-        *fake_kv(f, s, s->pos + i) = hash = random_bits(hash, token);
-    }
-    for (int i = 0; i < s->n_marks; i++) f->snapshots[s->marks[i].snapshot] = *fake_kv(f, s, s->marks[i].pos - 1);
-    f->slots[s->slot].state = hash;
-    f->slots[s->slot].n = s->pos + s->n_rows;
-    f->slots[s->slot].last_sampled = -1;
-    f->n_rows += s->n_rows;
-    if (!s->n_out) return;
+static inline void fake_owe(struct fake *f, int queue_at, struct fake_result result) {
+    f->results[queue_at][f->n_results[queue_at]++] = result;
+    *result.sampled = -1;
+    for (int i = 0; result.logits && i < TINY_TOKENS; i++) result.logits[i] = NAN;
+}
 
+static inline int fake_draw(struct fake *f, const struct span *s, int row, uint64_t hash, int queue_at) {
     uint64_t key = s->sampling->seed + s->sampling->reply_start;
     for (int i = 0; i < s->sampling->n_biases; i++) key += s->sampling->biases[i].token;
-    int token = f->slots[s->slot].last_sampled = (int)(random_bits(hash, key) % TINY_TOKENS);
-    f->results[queue_at][f->n_results[queue_at]++] = (struct fake_result){hash, token, s->sampled, s->logits};
-    *s->sampled = -1;
-    for (int i = 0; s->logits && i < TINY_TOKENS; i++) s->logits[i] = NAN;
+    int token = f->script ? f->script[s->pos + row + 1] : (int)(random_bits(hash, key) % TINY_TOKENS);
+    size_t out = row - (s->n_rows - s->n_out);
+    fake_owe(f, queue_at,
+             (struct fake_result){hash, token, s->sampled + out, s->logits ? s->logits + out * TINY_TOKENS : NULL});
+    return token;
+}
+
+/* Its drafter is right three times in four. */
+static inline void fake_run_span(struct fake *f, const struct span *s, int queue_at) {
+    uint64_t hash = fake_check_history(f, s);
+    int drawn = f->slots[s->slot].last_sampled;
+    assert_true(s->tokens || (s->pos == f->slots[s->slot].n && drawn >= 0));
+    for (int i = 0; i < s->n_rows; i++) {
+        bool drafted = i && s->drafted;
+        int token = drafted ? (drawn + (hash % 4 == 0)) % TINY_TOKENS : s->tokens ? s->tokens[i] : drawn;
+        if (drafted) fake_owe(f, queue_at, (struct fake_result){.token = token, .sampled = s->drafted + i - 1});
+        f->slots[s->slot].tokens[s->pos + i] = token;
+        *fake_kv(f, s, s->pos + i) = hash = random_bits(hash, token);
+        drawn = i < s->n_rows - s->n_out ? -1 : fake_draw(f, s, i, hash, queue_at);
+    }
+    for (int i = 0; i < s->n_marks; i++) f->snapshots[s->marks[i].snapshot] = *fake_kv(f, s, s->marks[i].pos - 1);
+    f->slots[s->slot].n = s->pos + s->n_rows;
+    f->slots[s->slot].n_certain = s->pos + s->n_rows - s->n_draft;
+    f->slots[s->slot].state = *fake_kv(f, s, f->slots[s->slot].n_certain - 1);
+    f->slots[s->slot].last_sampled = s->n_draft ? -1 : drawn;
+    f->n_rows += s->n_rows;
 }
 
 /* Spans may share a page only if none of them writes to it. */
@@ -204,14 +227,15 @@ static inline bool fake_page_copy(struct backend *b, int from, int to, struct er
 
 static inline bool fake_keep(struct backend *b, int slot, int pos, int snapshot, struct error *err) {
     struct fake *f = (struct fake *)b;
-    assert_int_equal(pos, f->slots[slot].n);
+    f->slots[slot].state = fake_state_at(f, slot, pos);
+    f->slots[slot].n_certain = pos;
     return fake_move(f, fake_snapshot(f, snapshot), &f->slots[slot].state, sizeof(uint64_t), err);
 }
 
 static inline bool fake_restore(struct backend *b, int slot, int snapshot, const int *tokens, int n,
                                 struct error *err) {
     struct fake *f = (struct fake *)b;
-    f->slots[slot].n = n;
+    f->slots[slot].n = f->slots[slot].n_certain = n;
     f->slots[slot].last_sampled = -1;
     if (f->recurrent) f->slots[slot].state = *fake_snapshot(f, snapshot);
     return fake_move(f, f->slots[slot].tokens, tokens, sizeof *tokens * n, err);
