@@ -21,7 +21,7 @@ COUNTED(realloc, (void *items, size_t size), items, size)
 COUNTED(aligned_alloc, (size_t alignment, size_t size), alignment, size)
 COUNTED(mmap, (void *at, size_t size, int access, int flags, int fd, off_t offset), at, size, access, flags, fd, offset)
 
-/* The requests cross into a second page, and end at different times. */
+/* The requests cross into a second page, and end at different times. The cache is off: it grows as one ends. */
 static void decode_steps_allocate_nothing(void **state) {
     struct model *model;
     struct backend *backend;
@@ -30,7 +30,8 @@ static void decode_steps_allocate_nothing(void **state) {
     assert_ok(backend = backend_open("cpu", 2, &err));
     struct draft_setup drafts = draft_setup_of((struct draft_options){DRAFT_AUTO}, &model->program);
     assert_ok(e = engine_open(backend, &model->program,
-                              &(struct engine_options){.slots = 3, .context = 256, .drafts = drafts}, &err));
+                              &(struct engine_options){.slots = 3, .context = 256, .drafts = drafts, .cache.off = true},
+                              &err));
     struct tokenizer *bytes = tokenizer_of_bytes();
     struct steering *steering = steering_open(bytes, program_sampler(&model->program)->n_tokens, (int[]){0}, 1);
     struct steer_options options = {.thinking_budget = -1, .min_tokens = 5};
