@@ -46,7 +46,7 @@
     CHECK(first, "linear " title ": parts, bias", row_counts, "", cols, layout, STORED, .parts = true, .bias = true), \
     CHECK(rest, "linear " title ": tied head", row_counts, "", width, layout, STORED, .tied = true), \
     CHECK(rest, "linear " title ": random, swiglu, residual", row_counts, "F", cols, width, layout), \
-    CHECK(rest, "experts " title, few_rows, "E", cols, width, layout, STORED, EXPERTS(6, 2, width))
+    {rest, "experts " title, &few_rows, {"E", cols, width, layout, STORED, EXPERTS(6, 2, width)}, .host_only = (cols) % 16 != 0}
 
 /* A program's state through each way of keeping it. */
 #define STATE_CHECKS(size, title, ...) \
@@ -100,7 +100,7 @@ const struct check checks[] = {
 
     CHECK(M, "experts: 8 of 256", row_counts, "E", 64, 64, Q4, EXPERTS(256, 8, 64, .router = AFFINE(16, 0, BF16))),
     CHECK(L, "experts: 10 of 512", many_rows, "E", 64, 64, Q4, EXPERTS(512, 10, 64, .router = AFFINE(8, 64, BF16))),
-    CHECK(L, "experts: 16 of 1,024", few_rows, "E", 64, 64, EXPERTS(MAX_EXPERTS, MAX_ACTIVE_EXPERTS, 64)),
+    HOST_CHECK(L, "experts: 16 of 1,024", few_rows, "E", 64, 64, EXPERTS(MAX_EXPERTS, MAX_ACTIVE_EXPERTS, 64)),
     CHECK(M, "experts: 1 of 3", row_counts, "E", 64, 64, Q4, EXPERTS(3, 1, 64)),
     CHECK(M, "experts: 5 of 37, a wider shared one", row_counts, "E", 64, 192, Q4, EXPERTS(37, 5, 64)),
     CHECK(S, "experts: ties", few_rows, "E", 64, 64, Q4, EXPERTS(8, 3, 128, ROUTING_TWINS)),

@@ -8,6 +8,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <unordered_set>
 
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
@@ -95,17 +96,14 @@ struct Gpu {
     void finish() const { check(cudaStreamSynchronize(stream), "running on the GPU"); }
 
   private:
-    template <class... Params, class... Args>
-    void start(bool early, void (*kernel)(Params...), Shape shape, Args... args) const {
-        /* Kernels can share a processor only if they agree on how its memory is divided. */
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
-        if (shape.shared) /* always the same, since graphs and other threads launch this kernel too */
-            check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card_shared_limit),
-                  "reserving shared memory");
-        cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
-        attribute.val.programmaticStreamSerializationAllowed = 1;
-        cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared, stream, &attribute, early};
-        check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+    mutable std::unordered_set<const void *> ready; /* kernels whose attributes are set */
+
+    void start(bool early, const void *kernel, Shape shape, void **arguments) const;
+
+    template <class... Params>
+    void start(bool early, void (*kernel)(Params...), Shape shape, std::common_type_t<Params>... arguments) const {
+        void *addresses[] = {&arguments...};
+        start(early, (const void *)kernel, shape, addresses);
     }
 };
 

@@ -30,7 +30,7 @@ static Product linear_of(const Plan &plan, int index, Purpose purpose, int most_
     return p;
 }
 
-static void launch_experts(const Gpu &gpu, const Plan &plan, int index, int most_rows) {
+static void launch_experts(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows) {
     const Node &node = plan.nodes[index];
     const experts_op &op = node.experts;
     Product router = product_of(plan, index, op.in, op.norm, most_rows);
@@ -41,7 +41,7 @@ static void launch_experts(const Gpu &gpu, const Plan &plan, int index, int most
     multiply_few(gpu, router);
     experts_generated(gpu,
                       {experts_of(plan, node, router.in), plan.pass, most_rows, plan.few_stream, op.norm != nullptr,
-                       plan.source.epsilon, node.out_norm},
+                       plan.source.epsilon, node.out_norm, next_weights(plan, index, purpose)},
                       node.stacks);
 }
 
@@ -58,7 +58,7 @@ void launch_few(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, in
     const Node &node = plan.nodes[index];
     switch (node.kind) {
     case OP_LINEAR: multiply_few(gpu, linear_of(plan, index, purpose, most_rows)); break;
-    case OP_EXPERTS: launch_experts(gpu, plan, index, most_rows); break;
+    case OP_EXPERTS: launch_experts(gpu, plan, index, purpose, most_rows); break;
     case OP_ATTENTION:
         attention_append(gpu, attention_of(plan, plan.few, node), most_rows);
         if (purpose != Purpose::CATCH_UP)

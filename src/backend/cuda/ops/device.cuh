@@ -134,6 +134,10 @@ DEVICE float4 operator*(float4 a, float x) {
 }
 
 /* a * x + b */
+DEVICE float2 multiply_add(float2 a, float x, float2 b) {
+    return {fmaf(a.x, x, b.x), fmaf(a.y, x, b.y)};
+}
+
 DEVICE float4 multiply_add(float4 a, float x, float4 b) {
     return {fmaf(a.x, x, b.x), fmaf(a.y, x, b.y), fmaf(a.z, x, b.z), fmaf(a.w, x, b.w)};
 }

@@ -63,6 +63,7 @@ struct FewExperts : Experts {
     bool normalize; /* `in` is the stream's operand */
     float epsilon;
     const float *norm; /* of the stream's next reader, or null */
+    Tiles next;        /* the weights of the product that follows */
 };
 
 void experts_generated(const Gpu &gpu, const FewExperts &x, const std::vector<Stack> &stacks);

@@ -7,6 +7,7 @@
 constexpr int MOST_PAIRS = FEW_ROWS * (MAX_ACTIVE_EXPERTS + 1);
 constexpr int TEAM = 3, MOST_TEAMS = 5; /* a team of warps shares a tile row of gate and up */
 constexpr int MOST_DOWN_WARPS = 16, STRIP_BYTES = 10 << 10;
+constexpr int PREFETCH_BYTES = 112 << 10;
 
 /* Up to STRIP_ROWS rows that chose one expert. */
 struct Group {
@@ -73,6 +74,12 @@ DEVICE void find_factors(const FewExperts &x, int columns, int inputs, int n_row
     }
 }
 
+/* Memory idles until the rows are routed, so the product after the experts is brought into L2 meanwhile. */
+DEVICE void prefetch_share(const Tiles &m) {
+    const int bytes = min(m.rows() * m.row_bytes() / gridDim.x / 16 * 16, PREFETCH_BYTES);
+    prefetch(m.data + (size_t)m.rows() * blockIdx.x / gridDim.x * m.row_bytes(), bytes);
+}
+
 DEVICE void team_meet() {
     asm volatile("barrier.sync %0, %1;" ::"r"(1 + warp_id() / TEAM), "n"(TEAM * 32) : "memory");
 }
@@ -85,8 +92,10 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
     char *memory = (char *)(&routing + 1) + warp_id() * room;
     const Tiles &m = stack.gate_up;
     const Columns columns(m.columns(), TEAM, warp_id() % TEAM);
-    const int n_rows = x.pass->n_rows, teams = gridDim.x * blockDim.x / (32 * TEAM);
+    const int n_rows = x.pass->n_rows, teams = blockDim.x / (32 * TEAM);
+    Strip<F> strip(memory, room);
     routing.clear();
+    if (warp_id() == 0) prefetch_share(x.next);
     await_inputs();
     release_next();
     find_factors(x, m.columns(), m.inputs, n_rows, routing.factors);
@@ -96,13 +105,13 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
         const int expert = routing.experts[routing.leaders[item / m.rows()]];
         return stack.tiles<F>(m, expert, item % m.rows()) + columns.first * F::BYTES;
     };
-    const int n_items = routing.n_groups * m.rows();
-    for (int item = warp_id() / TEAM * gridDim.x + blockIdx.x; item < n_items; item += teams) {
+    const int n_items = routing.n_groups * m.rows(), end = n_items * (blockIdx.x + 1) / gridDim.x;
+    for (int item = n_items * blockIdx.x / gridDim.x + warp_id() / TEAM; item < end; item += teams) {
         const Group group = routing.group(item / m.rows(), x.choices);
-        const Strip<F> strip(memory, room, weights(item), columns.n, group.n_rows);
-        if (item + teams < n_items) prefetch(weights(item + teams), columns.n * F::BYTES);
         const int pair = routing.my_pair(group, x.choices), row = pair / x.choices;
-        ((float4 *)memory)[lane_id()] = strip.multiply(x.in, row, columns.first);
+        strip.aim(weights(item), columns.n, group.n_rows);
+        if (item + teams < end) prefetch(weights(item + teams), columns.n * F::BYTES);
+        strip.leave(strip.multiply(x.in, row, columns.first));
         team_meet();
         if (const int second = warp_id() % TEAM; second < 2) { /* two warps finish a row of each lane's two */
             const int r = lane_id() % 4 * 2 + second;
@@ -120,6 +129,23 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
     }
 }
 
+/* One value of the stream among a block's, with all that it needs from memory. `first` is its warp's first. */
+struct Addition {
+    int first, end;
+    bool real;
+    int row, within, column;
+    float value = 0, gain = 0, weight = 0;
+
+    __device__ Addition(const FewExperts &x, int first, int first_tile_row, int band, int n_rows)
+        : first(first), end(n_rows * x.gains.lanes * band * TILE_OUTPUTS), real(first + lane_id() < end) {
+        const int index = (first + lane_id()) >> (3 + band), lane = index % x.gains.lanes; /* the band is 1 or 2 */
+        row = index / x.gains.lanes, within = lane_id() % (band * TILE_OUTPUTS);
+        column = lane * x.gains.width + first_tile_row * TILE_OUTPUTS + within;
+        if (real) value = __ldcg(x.stream.values[row] + column), gain = x.gains.of(row, lane);
+        if (real && x.norm) weight = x.norm[column];
+    }
+};
+
 /* A block takes `band` tile rows of every group. The results wait in shared memory, to be added in order of rank. */
 template <class F>
 __global__ __maxnreg__(80) void down_groups(const __grid_constant__ FewExperts x, const __grid_constant__ Stack stack,
@@ -131,6 +157,7 @@ __global__ __maxnreg__(80) void down_groups(const __grid_constant__ FewExperts x
     float *results = (float *)((char *)(&routing + 1) + warps * room); /* [pairs, band, TILE_OUTPUTS] */
     band = min(band, m.rows() - first);
     release_next();
+    Strip<F> strip(memory, room);
     routing.clear();
     routing.find(x, stack, n_rows); /* the kernel ahead waited for the router before it let this one start */
 
@@ -138,9 +165,12 @@ __global__ __maxnreg__(80) void down_groups(const __grid_constant__ FewExperts x
         return stack.tiles<F>(m, routing.experts[routing.leaders[item / band]], first + item % band);
     };
     const int n_items = routing.n_groups * band;
+    const bool early = stack.end_rank == x.choices; /* no other stack has yet to add to the stream */
+    Addition addition(x, 32 * warp_id(), first, band, early ? n_rows : 0);
     for (int item = warp_id(); item < n_items; item += warps) {
         const Group group = routing.group(item / band, x.choices);
-        const Strip<F> strip(memory, room, weights(item), m.columns(), group.n_rows);
+        strip.aim(weights(item), m.columns(), group.n_rows);
+        strip.preload();
         if (item + warps < n_items) prefetch(weights(item + warps), m.columns() * F::BYTES);
         const int pair = routing.my_pair(group, x.choices);
         await_inputs();
@@ -153,16 +183,16 @@ __global__ __maxnreg__(80) void down_groups(const __grid_constant__ FewExperts x
         }
     }
     await_inputs();
+    if (!early) addition = Addition(x, 32 * warp_id(), first, band, n_rows);
     __syncthreads();
 
-    const int width = band * TILE_OUTPUTS;
-    for (int i = threadIdx.x; i - lane_id() < n_rows * width; i += blockDim.x) {
-        const int row = i / width, column = i % width;
+    for (Addition add = addition; add.first < add.end; add = Addition(x, add.first + blockDim.x, first, band, n_rows)) {
         float sum = 0;
-        for (int rank = stack.first_rank; row < n_rows && rank < stack.end_rank; rank++)
-            sum =
-                fmaf(routing.weights[row * x.choices + rank], results[(row * x.choices + rank) * width + column], sum);
-        add_to_lanes(x.stream, x.gains, x.norm, row < n_rows, row, first * TILE_OUTPUTS + column, sum);
+        const int row_pairs = add.row * x.choices;
+#pragma unroll 4
+        for (int pair = row_pairs + stack.first_rank; add.real && pair < row_pairs + stack.end_rank; pair++)
+            sum = fmaf(results[pair * band * TILE_OUTPUTS + add.within], routing.weights[pair], sum);
+        x.stream.store(add.real, add.row, add.column, fmaf(sum, add.gain, add.value), add.weight);
     }
 }
 

@@ -3,7 +3,7 @@
 #include "backend/cuda/ops/strip.cuh"
 
 constexpr int PARTS = 2;              /* warps to a lane of down */
-constexpr int STRIP_BYTES = 11 << 10; /* which lets a block start beside a product's */
+constexpr int STRIP_BYTES = 10 << 10; /* which lets a block start beside a product's */
 
 struct FewMix : Mix {
     FewStream stream;
@@ -29,11 +29,12 @@ __global__ void mix_down(const __grid_constant__ FewMix x) {
     if (warp_id() < PARTS * lanes) {
         const Columns columns(lane_columns, PARTS, warp_id() % PARTS);
         const int first = warp_id() / PARTS * lane_columns + columns.first;
-        const Strip<F> strip(x.memory(warp_id()), x.room, F::tile(x.down, blockIdx.x, first), columns.n, x.n_rows());
+        Strip<F> strip(x.memory(warp_id()), x.room);
+        strip.aim(F::tile(x.down, blockIdx.x, first), columns.n, x.n_rows());
+        strip.preload();
         release_next();
         await_inputs();
-        ((float4 *)x.memory(warp_id()))[lane_id()] =
-            strip.multiply(x.stream.weighted, x.first_row() + lane_id(), first);
+        strip.leave(strip.multiply(x.stream.weighted, x.first_row() + lane_id(), first));
     } else {
         const int lane = warp_id() - PARTS * lanes, r = lane_id() / 4, row = x.first_row() + r;
         release_next();
@@ -59,7 +60,9 @@ __global__ void mix_down(const __grid_constant__ FewMix x) {
 template <class F>
 __global__ void mix_up(const __grid_constant__ FewMix x) {
     const int lane = warp_id(), first = lane * x.gains.width + blockIdx.x * TILE_OUTPUTS;
-    const Strip<F> strip(x.memory(lane), x.room, F::tile(x.up, first / TILE_OUTPUTS, 0), x.up.columns(), x.n_rows());
+    Strip<F> strip(x.memory(lane), x.room);
+    strip.aim(F::tile(x.up, first / TILE_OUTPUTS, 0), x.up.columns(), x.n_rows());
+    strip.preload();
     const int column = first + lane_id() / 4 * 2, row = x.first_row() + lane_id() % 4 * 2;
     const float2 norm = *(const float2 *)(x.norm + column);
     release_next();
@@ -68,9 +71,8 @@ __global__ void mix_up(const __grid_constant__ FewMix x) {
                  lower = *(const float2 *)(x.stream.values[row + 1] + column),
                  factors = {x.factors[row][lane], x.factors[row + 1][lane]};
     const float4 y = strip.multiply(Operand::plain(x.hidden), x.first_row() + lane_id(), 0);
-    ((float4 *)x.memory(lane))[lane_id()] = {
-        sigmoid(y.x) * (upper.x * factors.x * norm.x), sigmoid(y.y) * (lower.x * factors.y * norm.x),
-        sigmoid(y.z) * (upper.y * factors.x * norm.y), sigmoid(y.w) * (lower.y * factors.y * norm.y)};
+    strip.leave({sigmoid(y.x) * (upper.x * factors.x * norm.x), sigmoid(y.y) * (lower.x * factors.y * norm.x),
+                 sigmoid(y.z) * (upper.y * factors.x * norm.y), sigmoid(y.w) * (lower.y * factors.y * norm.y)});
     __syncthreads();
     for (int i = threadIdx.x; i < x.n_rows() * TILE_OUTPUTS; i += blockDim.x) {
         const int r = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;

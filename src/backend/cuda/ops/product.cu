@@ -31,9 +31,36 @@ struct Division {
     __device__ int begin(int block) const { return block * each + min(block, extra); }
 };
 
+/* Where results go, in one form for every kind of product: code that runs once is paid for by its length. A result is
+ * sum * factor * gain + addend. Whichever of these is not null gets it. */
+struct Sink {
+    Rows<float> wide;
+    Operand narrow;      /* times `weights`, or each pair as SwiGLU */
+    Rows<float> squares; /* as in FewStream */
+
+    Rows<const float> addends;
+    const float *weights;
+    Gains gains;
+    bool swiglu;
+};
+
+static Sink sink_of(const Product &p) {
+    if (p.swiglu.first) return {{}, p.swiglu, {}, {}, nullptr, {{}, 1}, true};
+    if (!p.stream.values.first)
+        return {p.projection, Operand::plain(p.narrow_projection), {}, {p.bias, 0}, nullptr, {{}, 1}};
+    const FewStream &s = p.stream;
+    return {s.values,
+            p.norm ? s.weighted : Operand{},
+            p.norm ? s.squares : Rows<float>{},
+            {s.values.first, s.values.stride},
+            p.norm,
+            p.gains.by_row.first ? p.gains : Gains{{}, 1}};
+}
+
 struct Geometry {
+    Sink sink;
     Division rows, next_rows;
-    int stages, stage_bytes;
+    int ring_at, stages, stage_bytes;
 };
 
 template <class F, int BAND>
@@ -44,22 +71,26 @@ struct Stage {
     static constexpr int bytes(int rows) { return sizeof tiles + rows * sizeof inputs; }
 };
 
-template <class F, int BAND>
-struct Shared {
+struct alignas(16) Shared {
     uint64_t filled[MAX_STAGES], emptied[MAX_STAGES];
-    float factors[FEW_ROWS];            /* what each row's sums must be multiplied by */
-    float4 exchange[BAND][WORKERS][32]; /* the workers' sums */
+    float factors[FEW_ROWS]; /* what each row's sums must be multiplied by */
+
+    /* The workers' sums follow, for one or two octets of rows: [octet, BAND, WORKERS, 32]. */
+    __device__ float4 *exchange() { return (float4 *)(this + 1); }
+    static int bytes(int band, int most_rows) {
+        return sizeof(Shared) + (most_rows > 8 ? 2 : 1) * band * WORKERS * 32 * sizeof(float4);
+    }
 };
 
 /* A warp's place in the ring, which follows Shared. */
 template <class F, int BAND>
 struct Cursor {
-    Shared<F, BAND> &shared;
+    Shared &shared;
     const Geometry &g;
     int index = 0, round = 0;
 
     __device__ Stage<F, BAND> &stage() const {
-        return *(Stage<F, BAND> *)((char *)(&shared + 1) + index * g.stage_bytes);
+        return *(Stage<F, BAND> *)((char *)&shared + g.ring_at + index * g.stage_bytes);
     }
     __device__ Barrier full() const { return {shared_address(shared.filled + index)}; }
     __device__ Barrier empty() const { return {shared_address(shared.emptied + index)}; }
@@ -130,7 +161,7 @@ DEVICE void find_factors(const Product &p, int n_rows, float unit, float *factor
 /* This worker's tile column of a stage. Tile rows past the block's and rows past the pass's hold anything, but they
  * touch only sums that are never stored. */
 template <class F, int BAND, int OCTETS>
-DEVICE void multiply_column(const Stage<F, BAND> &stage, int most_rows, float (&sums)[BAND][OCTETS][4]) {
+DEVICE void multiply_column(const Stage<F, BAND> &stage, int tile_rows, int most_rows, float (&sums)[BAND][OCTETS][4]) {
     uint4 inputs[OCTETS][2] = {};
 #pragma unroll
     for (int o = 0; o < OCTETS; o++) {
@@ -140,6 +171,7 @@ DEVICE void multiply_column(const Stage<F, BAND> &stage, int most_rows, float (&
     }
 #pragma unroll
     for (int m = 0; m < BAND; m++) {
+        if (OCTETS > 2 && m == tile_rows) break;
         const typename F::Share weights(stage.tiles[m][warp_id()]);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -153,58 +185,68 @@ DEVICE void multiply_column(const Stage<F, BAND> &stage, int most_rows, float (&
     }
 }
 
-/* One result. What it needs from memory is fetched when it is made, well before its sum is known. */
+/* Two neighbouring results. What they need from memory is fetched when this is made, before their sums are known. */
 struct Result {
     bool real;
-    int row, output;
-    float addend = 0, weight = 0;
+    int row, column;
+    float2 addends = {}, weights = {1, 1};
+    float gain = 1;
 
-    __device__ Result(const Product &p, bool real, int row, int output) : real(real), row(row), output(output) {
-        if (real && p.bias) addend = p.bias[output];
-        if (real && p.stream.values.first && !p.gains.by_row.first) addend = p.stream.values[row][output];
-        if (real && p.norm) weight = p.norm[output];
+    __device__ Result(const Sink &to, int row, int n_rows, int lane, int output)
+        : real(row < n_rows), row(row), column(lane * to.gains.width + output) {
+        if (real && to.addends.first) addends = *(const float2 *)(to.addends[row] + column);
+        if (real && to.weights) weights = *(const float2 *)(to.weights + column);
+        if (real) gain = to.gains.of(row, lane);
     }
 
-    __device__ void store(const Product &p, float sum, float factor) const {
-        const float value = fmaf(sum, factor, addend);
-        if (p.gains.by_row.first) return add_to_lanes(p.stream, p.gains, p.norm, real, row, output, value);
-        if (p.norm) return p.stream.store(real, row, output, value, weight);
-        const float up = __shfl_down_sync(ALL_LANES, value, 1);
-        if (!real) return;
-        if (p.stream.values.first) p.stream.values[row][output] = value;
-        else if (p.projection.first) p.projection[row][output] = value;
-        else if (p.narrow_projection.first) p.narrow_projection[row][output] = value;
-        else if (output % 2 == 0) *p.swiglu.at(row, output / 2) = silu(value) * up;
+    __device__ void store(const Sink &to, float2 sums, float factor) const {
+        const float2 y = multiply_add(sums, factor * gain, addends);
+        if (real && to.wide.first) *(float2 *)(to.wide[row] + column) = y;
+        if (real && to.narrow.first) {
+            bf16 *at = to.narrow.at(row, column >> to.swiglu);
+            if (to.swiglu) *at = silu(y.x) * y.y;
+            else *(unsigned *)at = pack(y.x * weights.x, y.y * weights.y);
+        }
+        if (!to.squares.first) return;
+        const float squares = tile_squares(y);
+        if (real && lane_id() < 4) to.squares[row][column / 16] = squares;
     }
 };
 
-/* Where the accumulator of lane 4 g + t lies among a tile's 32, such that neither writing nor summing collides. */
-DEVICE int exchange_slot(int g, int t) {
-    return 8 * t + (g ^ 2 * t);
-}
-
-/* Adds up the workers' sums, always in the same order, and stores them four rows at a time. `result` is for the first
- * four, and moves on. */
-template <class F, int BAND, int OCTETS>
-DEVICE void finish_band(Shared<F, BAND> &shared, const Product &p, const float (&sums)[BAND][OCTETS][4], Result result,
-                        int n_rows) {
-    const int i = threadIdx.x % 16, m = min(threadIdx.x / 16 % 4, BAND - 1);
-    const bool mine = result.real;
-#pragma unroll
-    for (int o = 0; o < OCTETS && 8 * o < n_rows; o++) {
-        if (o) WorkersMeet::wait();
-#pragma unroll
-        for (int n = 0; n < BAND; n++)
-            shared.exchange[n][warp_id()][exchange_slot(lane_id() / 4, lane_id() % 4)] = {sums[n][o][0], sums[n][o][1],
-                                                                                          sums[n][o][2], sums[n][o][3]};
-        WorkersMeet::wait();
+/* Adds up the workers' sums, always in the same order. In a round, a warp finishes one tile row of one octet: a thread
+ * has two outputs of two rows, for each lane of the stream. `result` is its first, and its rows end at `my_rows`. */
+template <int BAND, int OCTETS>
+DEVICE void finish_band(Shared &shared, const Sink &to, const float (&sums)[BAND][OCTETS][4], Result result,
+                        int my_rows, int n_rows) {
+    const auto exchange = [&](int octet, int m, int worker) -> float4 & {
+        return shared.exchange()[((octet * BAND + m) * WORKERS + worker) * 32 + lane_id()];
+    };
+    const int octet = warp_id() / 4, output = result.column;
 #pragma unroll 1
-        for (int row = result.row; row < min(n_rows, 8 * o + 8); row += 4) {
-            const Result next(p, mine && row + 4 < n_rows, row + 4, result.output);
-            const float *parts =
-                (float *)&shared.exchange[m][0][exchange_slot(i / 2, row % 8 / 2)] + i % 2 * 2 + row % 2;
-            const auto pair = [&](int w) { return parts[128 * w] + parts[128 * w + 128]; };
-            result.store(p, (pair(0) + pair(2)) + (pair(4) + pair(6)), shared.factors[row]);
+    for (int first = 0; first < (OCTETS > 2 ? n_rows : 1); first += 16) {
+        if (first) WorkersMeet::wait();
+#pragma unroll
+        for (int n = 0; n < MIN(OCTETS, 2) * BAND; n++) {
+            const auto mine = [&](int i) {
+                return first ? sums[n % BAND][(n / BAND + 2) % OCTETS][i] : sums[n % BAND][n / BAND][i];
+            };
+            exchange(n / BAND, n % BAND, warp_id()) = {mine(0), mine(1), mine(2), mine(3)};
+        }
+        WorkersMeet::wait();
+        const int seconds = min(2, my_rows - first - 8 * octet);
+        if (seconds <= 0) continue;
+        const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
+        const auto pair = [&](int w) {
+            return add(exchange(octet, warp_id() % 4, w), exchange(octet, warp_id() % 4, w + 1));
+        };
+        const float4 total = add(add(pair(0), pair(2)), add(pair(4), pair(6)));
+#pragma unroll 1
+        for (int second = 0, lane = 0; second < seconds;) {
+            const float2 y = second ? float2{total.y, total.w} : float2{total.x, total.z};
+            int row = result.row;
+            if (++lane == to.gains.lanes) lane = 0, row += second++ ? 15 : 1;
+            const Result next(to, row, my_rows, lane, output);
+            result.store(to, y, shared.factors[result.row]);
             result = next;
         }
     }
@@ -213,19 +255,19 @@ DEVICE void finish_band(Shared<F, BAND> &shared, const Product &p, const float (
 template <class F, int BAND, int OCTETS>
 DEVICE void work(Cursor<F, BAND> at, const Product &p, int begin, int end, int n_rows) {
     for (int first = begin; first < end; first += BAND) {
-        const int m = threadIdx.x / 16 % 4, row = threadIdx.x / 64;
-        const Result result(p, m < min(BAND, end - first) && row < n_rows, row,
-                            (first + m) * TILE_OUTPUTS + threadIdx.x % 16);
+        const int m = warp_id() % 4, my_rows = m < min(BAND, end - first) ? n_rows : 0;
+        const Result result(at.g.sink, warp_id() / 4 * 8 + lane_id() % 4 * 2, my_rows, 0,
+                            (first + m) * TILE_OUTPUTS + lane_id() / 4 * 2);
         float sums[BAND][OCTETS][4] = {};
 #pragma unroll 1
         for (int start = 0; start < p.weights.columns(); start += WORKERS, at.advance()) {
             at.full().wait(at.round);
-            if (start + warp_id() < p.weights.columns()) multiply_column(at.stage(), p.most_rows, sums);
+            if (start + warp_id() < p.weights.columns()) multiply_column(at.stage(), end - first, p.most_rows, sums);
             __syncwarp();
             if (lane_id() == 0) at.empty().arrive();
         }
         first == begin ? FactorsReady::wait() : WorkersMeet::wait();
-        finish_band(at.shared, p, sums, result, n_rows);
+        finish_band(at.shared, at.g.sink, sums, result, my_rows, n_rows);
     }
 }
 
@@ -233,7 +275,7 @@ DEVICE void work(Cursor<F, BAND> at, const Product &p, int begin, int end, int n
 template <class F, int BAND, int OCTETS>
 __global__ __maxnreg__(OCTETS == 1 ? 80 : 168) void product_kernel(const __grid_constant__ Geometry g,
                                                                    const __grid_constant__ Product p) {
-    const Cursor<F, BAND> start = {dynamic_shared<Shared<F, BAND>>(), g};
+    const Cursor<F, BAND> start = {dynamic_shared<Shared>(), g};
     const int begin = g.rows.begin(blockIdx.x), end = g.rows.begin(blockIdx.x + 1);
     const int job = __shfl_sync(ALL_LANES, warp_id(), 0); /* which shows the compiler that the lanes agree */
     if (job == WEIGHT_LOADER) {
@@ -271,21 +313,24 @@ template <class F, int BAND>
 static void launch_product(const Gpu &gpu, const Product &p) {
     const auto divide = [&](const Tiles &m) { return Division{m.rows() / gpu.processors, m.rows() % gpu.processors}; };
     const int rows = DIV_UP(p.weights.rows(), gpu.processors), stage_bytes = Stage<F, BAND>::bytes(p.most_rows);
-    size_t room = std::clamp<size_t>(sizeof(Shared<F, BAND>) + 4 * stage_bytes,
-                                     std::min<size_t>(SHARED_BYTES, gpu.shared_limit), gpu.shared_limit);
-    if (p.small) room = std::min(room, sizeof(Shared<F, BAND>) + DIV_UP(p.weights.columns(), WORKERS) * stage_bytes);
-    const int stages = std::min<int>(MAX_STAGES, (room - sizeof(Shared<F, BAND>)) / stage_bytes);
+    const int ring_at = Shared::bytes(BAND, p.most_rows);
+    size_t room = std::clamp<size_t>(ring_at + 4 * stage_bytes, std::min<size_t>(SHARED_BYTES, gpu.shared_limit),
+                                     gpu.shared_limit);
+    if (p.small) room = std::min<size_t>(room, ring_at + DIV_UP(p.weights.columns(), WORKERS) * stage_bytes);
+    const int stages = std::min<int>(MAX_STAGES, (room - ring_at) / stage_bytes);
     if constexpr (BAND > 1 && COMMON<F>)
-        if (stages < 2 || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND)) return launch_product<F, BAND - 1>(gpu, p);
+        if ((stages < 2 && !p.small) || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND))
+            return launch_product<F, BAND - 1>(gpu, p);
     gpu.chain(p.most_rows <= 8    ? product_kernel<F, BAND, 1>
               : p.most_rows <= 16 ? product_kernel<F, BAND, 2>
                                   : product_kernel<F, BAND, 4>,
-              {gpu.processors, WARPS * 32, room}, Geometry{divide(p.weights), divide(p.next), stages, stage_bytes}, p);
+              {gpu.processors, WARPS * 32, room},
+              Geometry{sink_of(p), divide(p.weights), divide(p.next), ring_at, stages, stage_bytes}, p);
 }
 
 void multiply_few(const Gpu &gpu, const Product &p) {
     with_format(p.weights, [&](auto format) {
         using F = decltype(format);
-        launch_product<F, COMMON<F> ? 4 : F::BITS == 16 ? 1 : 2>(gpu, p);
+        launch_product<F, COMMON<F> ? 4 : F::BITS == 4 ? 3 : 16 / F::BITS>(gpu, p);
     });
 }

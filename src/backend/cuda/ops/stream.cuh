@@ -26,22 +26,14 @@ struct Gains {
     Rows<float> by_row; /* null with one lane */
     int lanes, width;
 
-    __device__ float of(int row, int lane) const { return by_row.first ? by_row[row][lane] : 1; }
+    __device__ float of(int row, int lane) const { return by_row.first ? __ldcg(by_row[row] + lane) : 1; }
 };
 
-/* Called as FewStream::store is. `norm` is that of the stream's next reader, or null. */
-DEVICE void add_to_lanes(const FewStream &stream, const Gains &gains, const float *norm, bool real, int row, int column,
-                         float y) {
-    float sums[MAX_LANES] = {}, weights[MAX_LANES] = {};
-#pragma unroll
-    for (int lane = 0; lane < MAX_LANES; lane++) {
-        if (!real || lane >= gains.lanes) continue;
-        sums[lane] = fmaf(y, gains.of(row, lane), stream.values[row][lane * gains.width + column]);
-        if (norm) weights[lane] = norm[lane * gains.width + column];
-    }
-#pragma unroll
-    for (int lane = 0; lane < MAX_LANES; lane++)
-        if (lane < gains.lanes) stream.store(real, row, lane * gains.width + column, sums[lane], weights[lane]);
+/* The sum of squares of 16 aligned columns of a row, as tensor cores leave them: two in each lane 4 g + t of one t. */
+DEVICE float tile_squares(float2 values) {
+    float sum = fmaf(values.x, values.x, values.y * values.y);
+    for (int d = 4; d < 32; d *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, d);
+    return sum;
 }
 
 struct Embedding {

@@ -2,15 +2,24 @@
  * for product.cuh's ring, or chosen too late. The order of its sums does not depend on the rows or on the room. */
 #pragma once
 
+#include "backend/cuda/ops/barrier.cuh"
 #include "backend/cuda/ops/tiles.cuh"
 #include "backend/cuda/pass.cuh"
 
 constexpr int STRIP_ROWS = 8, TILE_INPUT_BYTES = TILE_INPUTS * sizeof(bf16);
 
-/* The shared memory for a warp to take `n_tiles` of one row at once, within `most`. */
+constexpr int ROW_PAD = 64; /* bytes after a row's inputs, so that two rows fall in different banks */
+
+/* What starts a warp's shared memory. Tiles follow, and then each row's inputs. */
+struct StripHead {
+    float4 results[32];
+    uint64_t barrier, unused;
+};
+
+/* The shared memory for a warp to take `n_tiles` of one row at once, within about `most`. */
 inline int strip_room(const Tiles &m, int n_tiles, int most) {
-    return std::max(std::min(n_tiles * (m.tile_bytes() + TILE_INPUT_BYTES), most),
-                    m.tile_bytes() + STRIP_ROWS * TILE_INPUT_BYTES);
+    return sizeof(StripHead) + std::max(std::min(n_tiles * (m.tile_bytes() + TILE_INPUT_BYTES), most) + ROW_PAD,
+                                        m.tile_bytes() + STRIP_ROWS * (TILE_INPUT_BYTES + ROW_PAD));
 }
 
 /* Part `index` of `n` equal ones of `total` tile columns. */
@@ -23,56 +32,84 @@ struct Columns {
 
 template <class F>
 class Strip {
-    char *memory; /* [step] tiles, then [step, n_rows] inputs */
+    StripHead *const head;
+    const int room;
     const char *weights;
-    int n_tiles, n_rows, step;
+    int n_tiles, n_rows, step, round = 0;
+    bool preloaded;
+
+    __device__ Barrier arrived() const { return {shared_address(&head->barrier)}; }
+    __device__ char *tile(int index) const { return (char *)(head + 1) + index * F::BYTES; }
+    __device__ char *inputs(int r) const { return tile(step) + r * (step * TILE_INPUT_BYTES + ROW_PAD); }
 
     __device__ void start_weights(int first) const {
         const int bytes = min(step, n_tiles - first) * F::BYTES;
-        for (int at = 16 * lane_id(); at < bytes; at += 512) copy_start(memory + at, weights + first * F::BYTES + at);
+        if (bytes) arrived().copy(shared_address(tile(0)), weights + first * F::BYTES, bytes);
+        arrived().expect(bytes);
+        if (!first) prefetch(weights + bytes, n_tiles * F::BYTES - bytes);
     }
 
-    /* Odd rows swap their halves, so that two rows fall in different banks. */
-    __device__ uint4 *input(int tile, int row, int piece) const {
-        return (uint4 *)(memory + step * F::BYTES) + (tile * n_rows + row) * 8 + (piece ^ row % 2 * 4);
+    /* A copy ends with a block of the operand. */
+    __device__ void start_inputs(const Operand &in, int my_row, int begin, int end) const {
+#pragma unroll 1
+        for (int r = 0; r < n_rows; r++) {
+            const int row = __shfl_sync(ALL_LANES, my_row, r);
+#pragma unroll 1
+            for (int at = begin, next; at < end; at = next) {
+                next = min(end, (at | (Operand::BLOCK - 1)) + 1);
+                arrived().copy(shared_address(inputs(r) + (at - begin) * sizeof(bf16)), (const char *)in.at(row, at),
+                               (next - at) * sizeof(bf16));
+            }
+        }
+        arrived().expect(n_rows * (end - begin) * sizeof(bf16));
     }
 
   public:
-    /* Starts loading the weights, and needs no inputs yet. */
-    __device__ Strip(char *memory, int room, const char *weights, int n_tiles, int n_rows)
-        : memory(memory), weights(weights), n_tiles(n_tiles), n_rows(n_rows),
-          step(room / (F::BYTES + n_rows * TILE_INPUT_BYTES)) {
+    __device__ Strip(char *memory, int room) : head((StripHead *)memory), room(room - sizeof(StripHead)) {
+        if (lane_id() == 0) arrived().init(2 * Barrier::COPIERS);
+        __syncwarp();
+    }
+
+    __device__ void aim(const char *tiles, int tiles_in_all, int rows) {
+        weights = tiles, n_tiles = tiles_in_all, n_rows = rows, preloaded = false;
+        step = (room - n_rows * ROW_PAD) / (F::BYTES + n_rows * TILE_INPUT_BYTES);
+    }
+
+    /* Starts loading the weights before the inputs exist. Otherwise inputs go first, and wait behind nothing. */
+    __device__ void preload() {
         start_weights(0);
-        prefetch(weights + step * F::BYTES, (n_tiles - step) * F::BYTES);
+        preloaded = true;
     }
 
     /* Lane r names the row of `in` that is the strip's row r. Lane 4 g + t gets output 2 g of rows 2 t and 2 t + 1,
-     * then output 2 g + 1 of the same. After this the memory is free. */
-    __device__ float4 multiply(const Operand &in, int my_row, int first_column) const {
-        float sums[4][4] = {};
-        for (int first = 0; first < n_tiles; first += step) {
-            const int n = min(step, n_tiles - first);
-            if (first) start_weights(first);
-            for (int r = 0; r < n_rows; r++) {
-                const int row = __shfl_sync(ALL_LANES, my_row, r);
-                for (int i = lane_id(); i < 8 * n; i += 32)
-                    copy_start(input(i / 8, r, i % 8), in.at(row, (first_column + first) * TILE_INPUTS + 8 * i));
-            }
-            copies_wait_all();
-            __syncwarp();
+     * then output 2 g + 1 of the same. */
+    __device__ float4 multiply(const Operand &in, int my_row, int first_column) {
+        float sums[2][4] = {};
+        int first = 0;
+        do {
+            const int n = min(step, n_tiles - first), begin = (first_column + first) * TILE_INPUTS;
+            start_inputs(in, my_row, begin, begin + n * TILE_INPUTS);
+            if (first || !preloaded) start_weights(first);
+            const uint4 *mine = (const uint4 *)inputs(min(lane_id() / 4, n_rows - 1)) + lane_id() % 4;
+            arrived().wait(round++);
 #pragma unroll 2
-            for (int tile = 0; tile < n; tile++) {
-                const typename F::Share share(memory + tile * F::BYTES);
+            for (int i = 0; i < n; i++) {
+                const typename F::Share share(tile(i));
 #pragma unroll
                 for (int half = 0; half < 2; half++) {
-                    const uint4 b = *input(tile, min(lane_id() / 4, n_rows - 1), 4 * half + lane_id() % 4);
-                    mma(sums[2 * half], share.operand(2 * half), b.x, b.y);
-                    mma(sums[2 * half + 1], share.operand(2 * half + 1), b.z, b.w);
+                    const uint4 b = mine[8 * i + 4 * half];
+                    mma(sums[0], share.operand(2 * half), b.x, b.y);
+                    mma(sums[1], share.operand(2 * half + 1), b.z, b.w);
                 }
             }
             __syncwarp();
-        }
-        const auto total = [&](int i) { return ((sums[0][i] + sums[1][i]) + (sums[2][i] + sums[3][i])) * F::UNIT; };
+        } while ((first += step) < n_tiles);
+        const auto total = [&](int i) { return (sums[0][i] + sums[1][i]) * F::UNIT; };
         return {total(0), total(1), total(2), total(3)};
+    }
+
+    /* For other warps to read. */
+    __device__ void leave(float4 results) const {
+        head->results[lane_id()] = results;
     }
 };

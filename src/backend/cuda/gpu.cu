@@ -1,0 +1,18 @@
+#include "backend/cuda/gpu.cuh"
+
+/* Kernels can share a processor only if they agree on how its memory is divided. A kernel's limit is always set to the
+ * most, since graphs and other threads launch it too. */
+void Gpu::start(bool early, const void *kernel, Shape shape, void **arguments) const {
+    if (ready.insert(kernel).second) {
+        cudaFuncAttributes loaded;
+        check(cudaFuncGetAttributes(&loaded, kernel), "loading a kernel");
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   card_shared_limit - loaded.sharedSizeBytes),
+              "reserving shared memory");
+    }
+    cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared, stream, &attribute, early};
+    check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
