@@ -116,6 +116,7 @@ static bool chat(struct run *run, struct error *err) {
     if (!llm_start(run->llm, err)) return false;
     bool typed = isatty(STDIN_FILENO), ok = true;
     if (typed) {
+        fprintf(stderr, "drafts: %s\n", draft_name(engine_drafts(run->llm->runner->engine)));
         fputs("/clear starts over and /exit leaves. Ctrl-C ends a reply. \"\"\" opens and closes a block of lines.\n",
               stderr);
         sigaction(SIGINT, &(struct sigaction){.sa_handler = do_nothing}, NULL); /* so that it only ends the read */

@@ -55,6 +55,12 @@ def test_a_pipe_gets_only_the_text(ridge):
     assert float(rates[2]) == pytest.approx(float(rates[1]) * weights / 1e9, abs=0.06)
 
 
+def test_a_checkpoint_without_its_head_says_how_to_get_one(ridge, refusal, toy_q4):
+    first, *_, last = ridge("run", toy_q4, "Hi", "--max-tokens", 1).stderr.splitlines()
+    assert "ngram only" in first and "--mtp" in first and "drafts (ngram)" in last
+    assert "--mtp" in refusal("run", toy_q4, "Hi", "--draft", "mtp")
+
+
 def test_byte_order_mark_is_not_part_of_the_prompt(answer):
     result = answer(TOY, "-", "--raw", "--max-tokens", 1, stdin="\ufeffdef main")
     assert result["prompt_token_ids"] == TOKENIZER.encode("def main").ids

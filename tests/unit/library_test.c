@@ -116,6 +116,8 @@ static void bad_loads_are_refused(void **state) {
     assert_non_null(strstr(error.text, "RIDGE_OPTIONS_INIT"));
     assert_null(ridge_load(TOY, &(struct ridge_options){sizeof(struct ridge_options), .quant_bits = 5}, &error));
     assert_non_null(strstr(error.text, "quant_bits"));
+    assert_null(ridge_load(TOY, &(struct ridge_options){sizeof(struct ridge_options), .draft_max = 64}, &error));
+    assert_non_null(strstr(error.text, "draft_max"));
 }
 
 int main(void) {

@@ -41,6 +41,20 @@ static void a_long_match_is_found_behind_many_short_ones(void **state) {
     assert_in_range(found, TRIES * 95 / 100, TRIES);
 }
 
+static void a_passage_far_back_is_found_within_a_few_tokens(void **state) {
+    enum { LONG_PROMPT = 50000, QUOTED = 8, TRIES = 20 };
+    static int text[LONG_PROMPT + QUOTED];
+    int found = 0;
+    for (int from = 1000; from < 1000 + TRIES; from++) {
+        for (int i = 0; i < COUNT(text); i++) text[i] = token_at(0, i < LONG_PROMPT ? i : from + i - LONG_PROMPT, 1000);
+        struct lookup *l = lookup_create(text, LONG_PROMPT, COUNT(text));
+        for (int i = 0; i < QUOTED; i++) lookup_advance(l);
+        found += next_guess(l) == text[from + QUOTED];
+        lookup_free(l);
+    }
+    assert_in_range(found, TRIES * 9 / 10, TRIES);
+}
+
 static void a_loop_is_drafted_past_the_end_of_the_text(void **state) {
     int text[8 + DRAFT] = {9, 9, 1, 2, 3, 1, 2, 3};
     struct lookup *l = lookup_create(text, 2, COUNT(text));
@@ -90,6 +104,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(new_text_has_no_draft),
         cmocka_unit_test(a_long_match_is_found_behind_many_short_ones),
+        cmocka_unit_test(a_passage_far_back_is_found_within_a_few_tokens),
         cmocka_unit_test(a_loop_is_drafted_past_the_end_of_the_text),
         cmocka_unit_test(a_copy_is_picked_up_just_after_an_edit),
         cmocka_unit_test(chances_are_what_happens),

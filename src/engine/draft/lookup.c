@@ -6,13 +6,14 @@
 #include "engine/draft/odds.h"
 
 enum {
-    GRAMS = 4,            /* tables, of the latest 2, 4, 8 and 16 tokens */
-    GRADES = 7,           /* of a match's length: 0, 1, 2-3, 4-7 and so on */
-    LONG_MATCH = 32,      /* the last grade: a longer match says no more */
-    REPLY_ROOM = 1 << 13, /* tokens that the tables leave room for; those of a longer reply push out older ones */
-    FIRM_MATCH = 3,       /* shows that the copy is still on its passage */
-    NEW_PASSAGE = 8,      /* a match that a copy which has lost its own moves to */
-    EDIT_TOKENS = 32,     /* the longest edit that a copy sees past */
+    GRAMS = 4,             /* tables, of the latest 2, 4, 8 and 16 tokens */
+    GRADES = 7,            /* of a match's length: 0, 1, 2-3, 4-7 and so on */
+    LONG_MATCH = 32,       /* the last grade: a longer match says no more */
+    REPLY_ROOM = 1 << 13,  /* tokens that the tables leave room for; those of a longer reply push out older ones */
+    NEAR_TOKENS = 1 << 13, /* the end of a prompt, which goes into every table */
+    FIRM_MATCH = 3,        /* shows that the copy is still on its passage */
+    NEW_PASSAGE = 8,       /* a match that a copy which has lost its own moves to */
+    EDIT_TOKENS = 32,      /* the longest edit that a copy sees past */
 };
 
 /* tokens[from] comes next, because the `length` tokens before it are the text's last. No guess has `from` 0. */
@@ -106,9 +107,11 @@ void lookup_advance(struct lookup *l) {
     follow_copy(l);
 }
 
+/* A cached prompt costs little else, so each token far back goes into only one table. A match there is found a few
+ * tokens later. */
 struct lookup *lookup_create(const int *tokens, int n, int most) {
-    int bits = 1;
-    while (1 << bits < MIN(most, n + REPLY_ROOM) * 2) bits++;
+    int far = MAX(n - NEAR_TOKENS, 0), entries = far / GRAMS + MIN(most, n + REPLY_ROOM) - far, bits = 1;
+    while (1 << bits < 2 * entries) bits++;
     struct lookup *l = allocate(1, sizeof *l);
     *l = (struct lookup){.tokens = tokens,
                          .tables = allocate((size_t)GRAMS << bits, sizeof *l->tables),
@@ -117,7 +120,8 @@ struct lookup *lookup_create(const int *tokens, int n, int most) {
                          .copy.priors = copy_priors};
     for (int *places[GRAMS]; l->n < n;) {
         roll(l, places);
-        for (int g = 0; g < GRAMS; g++) *places[g] = l->n;
+        if (l->n <= far) *places[l->n % GRAMS] = l->n;
+        for (int g = 0; l->n > far && g < GRAMS; g++) *places[g] = l->n;
     }
     return l;
 }
@@ -138,7 +142,8 @@ static const struct guesser *likelier(const struct lookup *l) {
 
 void lookup_chances(const struct lookup *l, float *chances, int n) {
     const struct guesser *g = likelier(l);
-    for (int i = 0; i < n; i++) chances[i] = i ? chances[i - 1] * chance(g, g->guess.length + i) : first_chance(g);
+    float all_right = 1;
+    for (int i = 0; i < n; i++) chances[i] = g->guess.from ? all_right *= chance(g, g->guess.length + i) : 0;
 }
 
 /* A guess that reaches the end of the text goes round again: that is a loop. */

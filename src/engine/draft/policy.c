@@ -41,9 +41,9 @@ struct policy {
 /* By the bytes that it reads. What that misses ends up in the measured cost of its rows. */
 static double head_cost(const struct program *p, double share_of_tokens) {
     double bytes = 0;
+    int logits = p->ops[p->n_ops - 1].sample.logits;
     for (int i = p->n_trunk; i < p->n_ops; i++)
-        bytes +=
-            (double)op_bytes_per_token(&p->ops[i]) * (i == p->ops[p->n_ops - 1].sample.logits ? share_of_tokens : 1);
+        bytes += (double)op_bytes_per_token(&p->ops[i]) * (i == logits ? share_of_tokens : 1);
     return bytes / (double)program_bytes_per_token(p);
 }
 
@@ -80,7 +80,7 @@ static bool on_trial(const struct policy *p) {
     return p->setup.timed && p->setup.head && p->trial_hits < TRIAL_HITS;
 }
 
-static bool write_common_tokens(struct sequence *const *sequences, int n) {
+static bool stay_common(struct sequence *const *sequences, int n) {
     int rare = 0;
     for (int i = 0; i < n; i++) {
         const struct sequence *q = sequences[i];
@@ -163,7 +163,7 @@ bool policy_choose(struct policy *p, struct sequence *const *sequences, int n) {
     for (int i = 0; i < n; i++) sequences[i]->draft = (struct draft){0};
     int max_rows = MIN(n + p->draft_rows, COSTS_MAX_ROWS);
     if (!n || n >= max_rows || (p->setup.timed && !costs_estimate(p->costs, n, max_rows, p->cost))) return false;
-    p->draft_tokens = p->setup.head && p->has_rare_tokens && write_common_tokens(sequences, n) ? COMMON_TOKENS : 0;
+    p->draft_tokens = p->setup.head && p->has_rare_tokens && stay_common(sequences, n) ? COMMON_TOKENS : 0;
     for (int i = 0; i < n; i++) make_offer(p, sequences[i], n, max_rows, &p->offers[i]);
     take_rows(p, n, max_rows);
     bool any = false;
