@@ -18,6 +18,7 @@ FLAGS = [
     "--headless",
     "--remote-debugging-pipe",
     "--no-sandbox",  # which root and most containers lack; it opens only the server's own page
+    "--single-process",  # which halves its CPU time
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",

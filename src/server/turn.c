@@ -75,10 +75,16 @@ static void send_rest(struct turn *turn) {
 static void record(struct turn *turn, int status, enum outcome outcome, const char *ending) {
     const struct timings *t = &turn->ticket.timings;
     metrics_add_reply(&turn->served->metrics, outcome, t, exchange_seconds(turn->exchange));
-    struct entry entry = {
-        turn->route, turn->served->offer->id,   ending,    turn->order.job.prompt.tokens.n, turn->ticket.resumptions,
-        *t,          turn->first_token_seconds, time(NULL)};
-    entry.miss = prompt_explain_miss(turn->served->llm->codec, &turn->order.job.prompt, t);
+    const struct prompt *prompt = &turn->order.job.prompt;
+    struct entry entry = {.route = turn->route,
+                          .model = turn->served->offer->id,
+                          .ending = ending,
+                          .n_prompt = prompt->tokens.n,
+                          .resumptions = turn->ticket.resumptions,
+                          .timings = *t,
+                          .first_token_seconds = turn->first_token_seconds,
+                          .time = time(NULL),
+                          .miss = prompt_explain_miss(turn->served->llm->codec, prompt, t)};
     journal_add_reply(&turn->office->journal, turn->exchange, status, &entry);
 }
 

@@ -17,12 +17,12 @@ static struct footprint measure(struct backend *backend, const struct program *p
     return backend->calls->footprint(backend, program, &limits);
 }
 
-/* With a third to spare, for what the engine adds of its own: snapshots, drafts and further slots. */
+/* The engine gives up to a quarter of the room beside the weights to snapshots, and an eighth to further slots. */
 static size_t bytes_for(struct backend *backend, const struct program *program, int slots, int context,
                         int n_contexts) {
     struct footprint size = measure(backend, program, slots, context);
     size_t kv = size.page * DIV_UP(context, PAGE_TOKENS) * n_contexts;
-    return size.weights + (size.scratch + size.state * slots + kv) * 3 / 2;
+    return size.weights + (size.scratch + size.state * slots + size.snapshot + kv) * 5 / 3;
 }
 
 struct claim claim_measure(struct backend *backend, const struct program *program, const struct engine_options *options,

@@ -8,7 +8,7 @@
 enum {
     SUSPECT_CRASHES = 2,
     LEAST_MATCH = 256,   /* tokens of a prompt that make a replica worth going back to */
-    HOPELESS_STARTS = 6, /* which fail over about 8 seconds */
+    HOPELESS_STARTS = 5, /* which fail over about 4 seconds */
 };
 
 struct fleet *fleet_start(const struct station *station, struct error *err) {
@@ -158,7 +158,7 @@ size_t fleet_memory(const struct fleet *fleet) {
         if (!instance->proven) continue;
         if (instance->claim.shared) shared = instance->claim.weights;
         else own += instance->claim.weights;
-        own += instance->claim.page * instance->stats.pages_used;
+        own += instance->claim.page * MAX(instance->stats.pages_used, instance->stats.pages_cached);
     }
     return shared + own;
 }

@@ -27,4 +27,4 @@ void fleet_tend(struct fleet *fleet); /* whenever the bell has rung */
 const struct error *fleet_breakdown(const struct fleet *fleet);
 
 struct engine_stats fleet_stats(const struct fleet *fleet); /* its replicas' gauges together; accepts NULL */
-size_t fleet_memory(const struct fleet *fleet);             /* bytes of weights and of KV in use; accepts NULL */
+size_t fleet_memory(const struct fleet *fleet); /* bytes of weights and of KV in use or cached; accepts NULL */

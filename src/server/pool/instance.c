@@ -13,6 +13,7 @@
 
 enum {
     STALL_TICKS = 4,     /* silence is counted in ticks, so that time in which the server stood still too is left out */
+    RELOAD_STALLS = 10,  /* a restart may take this many times as long */
     STEADY_SECONDS = 10, /* a worker that lived this long was not lost in a loop of crashes */
     MOST_LOOPS = 3,      /* replies in a row. More likely than chance is that the device has spoilt some state */
     FIRST_PAUSE_MS = 250,
@@ -221,14 +222,16 @@ static bool is_suspended(int pid) {
     return waitid(P_PID, (id_t)pid, &news, WSTOPPED | WNOHANG | WNOWAIT) == 0 && news.si_pid;
 }
 
-/* A worker with jobs reports after every step. Loading may take any time, so there only a suspended one has stalled. */
+/* A worker with jobs reports after every step. Loading is silent, and the first load may take any time. */
 static void watch(struct instance *instance) {
     bool owes_word = instance->n_tickets || instance->dismissed || is_suspended(instance->pid);
-    instance->silent_ticks = owes_word ? instance->silent_ticks + 1 : 0;
+    bool reloading = instance->proven && instance->state == INSTANCE_LOADING;
+    int stalls = owes_word ? 1 : RELOAD_STALLS;
+    instance->silent_ticks = owes_word || reloading ? instance->silent_ticks + 1 : 0;
     await_tick(instance);
-    if (instance->silent_ticks <= STALL_TICKS) return;
+    if (instance->silent_ticks <= stalls * STALL_TICKS) return;
     struct error why;
-    error_set(&why, "the engine made no progress for %d s (--stall)", instance->station->stall_seconds);
+    error_set(&why, "the engine made no progress for %d s (--stall)", stalls * instance->station->stall_seconds);
     instance_kill(instance, instance->dismissed ? NULL : &why);
 }
 

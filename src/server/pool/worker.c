@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -33,8 +34,10 @@ struct errand {
 };
 
 struct worker {
+    struct buf launch; /* the parts of that frame, which the options point into */
     int weights_file;
-    int n_replicas; /* of the model on this device */
+    char device[16]; /* if it is chosen here */
+    int n_replicas;  /* of the model on this device */
     struct llm *llm;
     struct steering *steering;
     struct crew *crew;
@@ -191,33 +194,32 @@ static bool claim_memory(void *context, struct backend *backend, const struct pr
     return frame.kind == FRAME_GRANT;
 }
 
-/* Replicas take the GPUs in turn, unless they are told which. The caller frees the name. */
-static char *choose_device(struct worker *w, const struct launch *launch) {
-    const char *device = launch->options.device ? launch->options.device : "auto";
-    const char *gpu = launch->n_replicas > 1 ? platform_gpu() : NULL;
+/* Replicas take the GPUs in turn, unless they are told which. */
+static void choose_device(struct worker *w, struct launch *launch) {
+    const char *device = launch->options.device, *gpu = launch->n_replicas > 1 ? platform_gpu() : NULL;
     int n_gpus = gpu && (device_is_auto(device) || !strcmp(device, gpu)) ? platform_count_gpus() : 1;
     w->n_replicas = launch->n_replicas;
-    if (n_gpus < 2) return format("%s", device);
+    if (n_gpus < 2) return;
     int index = launch->replica % n_gpus;
     w->n_replicas = DIV_UP(launch->n_replicas - index, n_gpus);
-    return format("%s:%d", gpu, index);
+    snprintf(w->device, sizeof w->device, "%s:%d", gpu, index);
+    launch->options.device = w->device;
 }
 
 static bool load(struct worker *w, void (*warn)(const char *text), struct error *err) {
     struct frame frame;
     if (!await_frame(w, &frame, err)) return false;
-    struct launch launch = wire_take_launch(&frame.parts);
+    buf_add(&w->launch, frame.parts);
+    struct str parts = buf_str(&w->launch);
+    struct launch launch = wire_take_launch(&parts);
+    choose_device(w, &launch);
     struct llm_options options = {launch.options, CHAT_NO_TEMPLATE};
-    char *device = choose_device(w, &launch);
-    options.runner.device = device;
     options.runner.warn = warn;
     options.runner.consult = claim_memory;
     options.runner.context = w;
     w->weights_file = launch.weights_file;
     w->llm = llm_open(launch.path, &options, err);
-    bool ok = w->llm && llm_start(w->llm, err);
-    free(device);
-    return ok;
+    return w->llm && llm_start(w->llm, err);
 }
 
 static bool get_ready(struct worker *w, struct error *err) {
@@ -238,7 +240,7 @@ static bool get_ready(struct worker *w, struct error *err) {
 
 bool worker_run(void (*warn)(const char *text)) {
     platform_become_child("ridge-worker");
-    struct worker w = {.outbox.cap = SIZE_MAX};
+    struct worker w = {.launch.cap = SIZE_MAX, .outbox.cap = SIZE_MAX};
     TAILQ_INIT(&w.errands);
     struct error err;
     bool ok = load(&w, warn, &err) && get_ready(&w, &err) && serve(&w, &err);
@@ -260,6 +262,7 @@ bool worker_run(void (*warn)(const char *text)) {
         free(errand);
     }
     free(w.inbox.bytes);
+    buf_free(&w.launch);
     buf_free(&w.outbox);
     return ok;
 }

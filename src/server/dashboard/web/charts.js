@@ -1,7 +1,7 @@
-// The last few minutes, from the differences between one poll's totals and the next.
+// The last two minutes, from the differences between one poll's totals and the next.
 import { byId, count, duration, element, percent, rate, size } from "./common.js";
 
-const SPAN = 180; // seconds
+const SPAN = 120; // seconds
 
 // `of` gets the totals and how much each has grown. Where nothing happened it gives NaN, and the line skips that time.
 const charts = [
