@@ -117,7 +117,7 @@ MLX_MIX: dict[str, Json | bool] = {
 
 
 def is_centered_norm(name: str) -> bool:
-    return name.endswith("norm.weight") and "linear_attn" not in name
+    return "norm" in name and "linear_attn" not in name
 
 
 def random_tensor(name: str, shape: torch.Size, qwen3_5: bool) -> torch.Tensor:
@@ -125,7 +125,7 @@ def random_tensor(name: str, shape: torch.Size, qwen3_5: bool) -> torch.Tensor:
     noise = torch.randn(shape)
     if name.endswith("A_log"):
         return noise - 3  # states last from a few tokens to hundreds
-    if name.endswith("norm.weight"):
+    if "norm" in name:
         return 0.25 * noise + (0 if qwen3_5 and is_centered_norm(name) else 1)
     return noise * (shape[-1] ** -0.5 if len(shape) > 1 else 0.5)
 
@@ -169,7 +169,11 @@ def write_weights(folder: Path, recipe: Recipe) -> None:
 
 def load_f32(folder: Path) -> Any:
     model, report = CausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not report["missing_keys"], report
     return model
@@ -214,7 +218,8 @@ def convert_with_mlx(source: Path, folder: Path) -> Tensors:
 
 
 def main() -> None:
-    shutil.rmtree(OUT, ignore_errors=True)
+    for name in [*RECIPES, "qwen3_5-mlx"]:
+        shutil.rmtree(OUT / name, ignore_errors=True)
     for seed, (name, recipe) in enumerate(RECIPES.items()):
         torch.manual_seed(seed)
         folder = OUT / name

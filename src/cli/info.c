@@ -1,4 +1,5 @@
-/* ridge info: a model's shape and size, and what each device could hold of it. It loads and downloads no weights. */
+/* ridge info: a model's shape and size, and what each device could hold of it. It loads no weights, and downloads
+ * none but a head that --mtp names. */
 #include <stdlib.h>
 
 #include "base/file.h"
@@ -33,6 +34,7 @@ static bool stand_in(const char *path, struct model_options *options, struct err
     bool ok = config && (quantization_read(config, &bits, err) || fail_in(err, "%s", file));
     if (bits || !options->quant_bits) options->quant_bits = bits ? ROUND_UP(bits, 4) : 16;
     options->random_weights = true;
+    options->mtp_from[0] = 0;
     json_object_put(config);
     free(file);
     return ok;
@@ -40,49 +42,79 @@ static bool stand_in(const char *path, struct model_options *options, struct err
 
 static struct model *load_shape(const char *name, const char *path, struct model_options *options, struct error *err) {
     bool ok = options->random_weights || weights_on_disk(name, path) || stand_in(path, options, err);
-    return ok ? model_load(path, options, err) : NULL;
+    return ok && (options->random_weights || resolve_head(options, err)) ? model_load(path, options, err) : NULL;
 }
 
-struct shape {
-    int attention_layers, deltanet_layers;
-    const struct attention_op *attention; /* one of each, or NULL */
-    const struct deltanet_op *deltanet;
-};
+/* The trunk's last op of a kind, or NULL. Sets `count` to how many it has. */
+static const struct op *find_op(const struct program *p, enum op_kind kind, int *count) {
+    const struct op *found = NULL;
+    *count = 0;
+    for (const struct op *op = p->ops; op < p->ops + p->n_trunk; op++)
+        if (op->kind == kind) found = op, ++*count;
+    return found;
+}
 
-static struct shape shape_of(const struct program *p) {
-    struct shape shape = {0};
-    for (const struct op *op = p->ops; op < p->ops + p->n_ops; op++) {
-        shape.attention_layers += op->kind == OP_ATTENTION;
-        shape.deltanet_layers += op->kind == OP_DELTANET;
-        if (op->kind == OP_ATTENTION) shape.attention = &op->attention;
-        if (op->kind == OP_DELTANET) shape.deltanet = &op->deltanet;
+/* These two return their numbers of layers. */
+static int put_attention(json *info, const struct program *p) {
+    int layers;
+    const struct attention_op *op = &find_op(p, OP_ATTENTION, &layers)->attention;
+    json *attention = put(info, "attention", json_object_new_object());
+    put_int(attention, "layers", layers);
+    put_int(attention, "heads", op->heads);
+    put_int(attention, "kv_heads", op->kv_heads);
+    put_int(attention, "head_dim", op->head_dim);
+    if (op->indexer.heads) put_int(attention, "budget_tokens", (int64_t)op->indexer.budget * INDEX_BLOCK);
+    return layers;
+}
+
+static int put_deltanet(json *info, const struct program *p) {
+    int layers;
+    const struct op *op = find_op(p, OP_DELTANET, &layers);
+    if (!op) return 0;
+    json *deltanet = put(info, "deltanet", json_object_new_object());
+    put_int(deltanet, "layers", layers);
+    put_int(deltanet, "key_heads", op->deltanet.key_heads);
+    put_int(deltanet, "value_heads", op->deltanet.value_heads);
+    put_int(deltanet, "key_dim", op->deltanet.key_dim);
+    put_int(deltanet, "value_dim", op->deltanet.value_dim);
+    return layers;
+}
+
+static void put_experts(json *info, const struct program *p) {
+    const struct op *op = find_op(p, OP_EXPERTS, &(int){0});
+    if (!op) return;
+    json *experts = put(info, "experts", json_object_new_object());
+    put_int(experts, "count", op->experts.n_experts);
+    put_int(experts, "active", op->experts.n_active);
+    put_int(experts, "width", op->experts.routed->gate->rows);
+}
+
+static void put_ngram_table(json *info, const struct program *p) {
+    const struct op *op = find_op(p, OP_NGRAM, &(int){0});
+    if (!op) return;
+    int64_t parameters = 0, bytes = 0;
+    for (const struct matrix *piece = op->ngram.pieces; piece < op->ngram.pieces + op->ngram.n_pieces; piece++) {
+        parameters += (int64_t)piece->rows * piece->cols;
+        bytes += (int64_t)layout_bytes(piece->stored, (size_t)piece->rows * piece->cols);
     }
-    return shape;
+    json *table = put(info, "ngram_table", json_object_new_object());
+    put_int(table, "parameters", parameters);
+    put_int(table, "bytes", bytes);
 }
 
 static void put_model(json *info, const struct model *model) {
-    struct shape shape = shape_of(&model->program);
+    const struct program *p = &model->program;
     put_text(info, "architecture", str_of(model->architecture));
     put_int(info, "parameters", model->parameters);
-    put_int(info, "layers", shape.attention_layers + shape.deltanet_layers);
-    put_int(info, "hidden_size", model->program.values[0].width);
+    int attention_layers = put_attention(info, p);
+    put_int(info, "layers", attention_layers + put_deltanet(info, p));
+    put_int(info, "hidden_size", p->ops[0].embed.table->cols);
+    put_int(info, "streams", p->lanes);
     put_int(info, "vocabulary", model->vocabulary);
     put_int(info, "context", model->context);
-    if (shape.attention) {
-        json *attention = put(info, "attention", json_object_new_object());
-        put_int(attention, "layers", shape.attention_layers);
-        put_int(attention, "heads", shape.attention->heads);
-        put_int(attention, "kv_heads", shape.attention->kv_heads);
-        put_int(attention, "head_dim", shape.attention->head_dim);
-    }
-    if (shape.deltanet) {
-        json *deltanet = put(info, "deltanet", json_object_new_object());
-        put_int(deltanet, "layers", shape.deltanet_layers);
-        put_int(deltanet, "key_heads", shape.deltanet->key_heads);
-        put_int(deltanet, "value_heads", shape.deltanet->value_heads);
-        put_int(deltanet, "key_dim", shape.deltanet->key_dim);
-        put_int(deltanet, "value_dim", shape.deltanet->value_dim);
-    }
+    put_experts(info, p);
+    put_ngram_table(info, p);
+    if (model->mtp && model->checkpoint) put_text(info, "mtp", str_of(model->mtp));
     put_text(info, "weights", str_of(model->weights));
     put_int(info, "weight_bytes", (int64_t)program_weight_bytes(&model->program));
     put_int(info, "weight_bytes_per_token", (int64_t)program_bytes_per_token(&model->program));
@@ -148,6 +180,22 @@ static void print_device(const json *d) {
     else printf("  does not fit %s\n", text(d, "reason"));
 }
 
+static void print_family(const json *info) {
+    const json *experts = json_get(info, "experts"), *table = json_get(info, "ngram_table");
+    long long budget = number(json_get(info, "attention"), "budget_tokens");
+    if (budget) printf("sparse         a token attends to %lld others at most, and the latest few\n", budget);
+    if (number(info, "streams") > 1) printf("residual       %lld streams\n", number(info, "streams"));
+    if (experts)
+        printf("experts        %lld of width %lld in each layer, of which a token uses %lld and a shared one\n",
+               number(experts, "count"), number(experts, "width"), number(experts, "active"));
+    if (table)
+        printf("n-gram table   %.1f million more parameters; %s that stay on disk\n",
+               (double)number(table, "parameters") / 1e6, size(table, "bytes").text);
+    if (json_get(info, "mtp")) printf("MTP head       in %s\n", text(info, "mtp"));
+    else if (json_get(info, "deltanet") && !number(info, "config_only"))
+        puts("MTP head       none; --mtp MODEL takes one from another checkpoint");
+}
+
 static void print_info(const json *info) {
     const json *a = json_get(info, "attention"), *d = json_get(info, "deltanet"), *devices = json_get(info, "devices");
     printf("model          %s%s\n", text(info, "model"), number(info, "config_only") ? " (from its config alone)" : "");
@@ -161,6 +209,7 @@ static void print_info(const json *info) {
     if (d)
         printf("DeltaNet       %lld layers, %lld key heads of %lld and %lld value heads of %lld\n", number(d, "layers"),
                number(d, "key_heads"), number(d, "key_dim"), number(d, "value_heads"), number(d, "value_dim"));
+    print_family(info);
     printf("weights        %s; %s, of which a token reads %s\n", text(info, "weights"), size(info, "weight_bytes").text,
            size(info, "weight_bytes_per_token").text);
     for (int i = 0; i < json_count(devices); i++) print_device(json_at(devices, i));

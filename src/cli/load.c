@@ -22,15 +22,29 @@ bool option_quant(const struct option *option, const char *text, struct error *e
     return true;
 }
 
+bool option_path(const struct option *option, const char *text, struct error *err) {
+    return (*text && snprintf(option->to, PATH_MAX, "%s", text) < PATH_MAX) || fail(err, "a path or a hub id");
+}
+
 void warn_user(const char *text) {
     fprintf(stderr, "ridge: %s\n", text);
+}
+
+bool resolve_head(struct model_options *options, struct error *err) {
+    if (!*options->mtp_from) return true;
+    char *path = resolve_with_progress(options->mtp_from, (struct hub_options){.need = HUB_HEAD}, err);
+    bool found = path != NULL;
+    if (found) snprintf(options->mtp_from, sizeof options->mtp_from, "%s", path);
+    free(path);
+    return found || fail_in(err, "--mtp");
 }
 
 struct llm *load_model(const char *name, struct llm_options options, struct error *err) {
     options.runner.warn = warn_user;
     enum hub_need need = options.runner.model.random_weights ? HUB_SETTINGS : HUB_WEIGHTS;
     char *path = resolve_with_progress(name, (struct hub_options){.need = need}, err);
-    struct llm *llm = path ? llm_open(path, &options, err) : NULL;
+    bool found = path && resolve_head(&options.runner.model, err);
+    struct llm *llm = found ? llm_open(path, &options, err) : NULL;
     free(path);
     return llm;
 }

@@ -5,6 +5,7 @@
 #include "llm/llm.h"
 
 option_reader option_quant;
+option_reader option_path; /* into a char[PATH_MAX] */
 
 /* Rows of an option table that fill `o`, a struct runner_options. */
 /* clang-format off */
@@ -18,13 +19,17 @@ option_reader option_quant;
      &(o).model.random_weights}, \
     {"--draft", DRAFT_MODES, "speculative decoding, which never changes the text (auto)", option_choice, \
      &(o).draft.mode}, \
-    {"--draft-max", "N", "most drafts in a round", option_int, &(o).draft.max, 1, BACKEND_MAX_DRAFT}
+    {"--draft-max", "N", "most drafts in a round", option_int, &(o).draft.max, 1, BACKEND_MAX_DRAFT}, \
+    {"--mtp", "MODEL", "take the MTP head from another checkpoint", option_path, (o).model.mtp_from}
 #define MEMORY_OPTION(o) \
     {"--memory", "SIZE", "most device memory to use, as in 8G (what is free)", option_size, &(o).engine.memory}
 /* clang-format on */
 
 /* Finds or downloads a model and opens it, with progress and warnings on standard error. */
 struct llm *load_model(const char *name, struct llm_options options, struct error *err);
+
+/* Finds or downloads the head that --mtp names, if any, and puts its path in that name's place. */
+bool resolve_head(struct model_options *options, struct error *err);
 
 void warn_user(const char *text); /* one line on standard error */
 

@@ -81,7 +81,9 @@ static bool fill_catalogue(struct catalogue *c, const struct call *call, const c
         if (!offer) return false;
         offer->named = true;
     }
-    return (call->n_args || catalogue_add_cached(c, err)) && (!settings || settings_apply(settings, c, err));
+    bool ok = (call->n_args || catalogue_add_cached(c, err)) && (!settings || settings_apply(settings, c, err));
+    for (int i = 0; ok && i < c->n; i++) ok = resolve_head(&c->offers[i].load.runner.model, err);
+    return ok;
 }
 
 static void set_up_caches(struct catalogue *c, const struct pool_options *pool, const char *folder) {

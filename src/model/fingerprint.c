@@ -85,7 +85,7 @@ static bool add_files(struct digest *sum, const struct checkpoint *checkpoint, c
 bool model_fingerprint(const struct model *model, const char *folder, struct digest *out, struct error *err) {
     *out = digest_after(model->settings, &model->program.n_ops, sizeof model->program.n_ops);
     char *notes = format("%s/digests-v1", folder);
-    bool ok = add_files(out, model->checkpoint, notes, err);
+    bool ok = add_files(out, model->checkpoint, notes, err) && add_files(out, model->mtp_checkpoint, notes, err);
     free(notes);
     return ok;
 }

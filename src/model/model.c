@@ -17,18 +17,37 @@ static const struct {
                      [ARCH_QWEN2] = {build_transformer},
                      [ARCH_QWEN3] = {build_transformer}};
 
-/* Configs announce a head whether or not its tensors were kept, so only they can tell. A head of floats is quantized
- * about as much as its trunk is: that cannot change the text. */
-static void add_drafter(struct model *model, struct builder *b, const struct model_options *options) {
-    const char *file =
-        b->source.checkpoint ? source_has(&b->source, "mtp.pre_fc_norm_hidden.weight") : "random weights";
-    if (!file || !architectures[b->config->architecture].drafter) return;
-    model->mtp = format("%s", file);
-    if (!options->mtp) return;
+/* Its config may be that of a head alone, so only its settings for quantization and sidecars count. */
+static bool open_other_head(struct model *model, const char *path, struct error *err) {
+    if (!package_is(path)) return fail(err, "%s is neither a folder nor a GGUF file", path);
+    char *file = package_need(path, "config.json", err);
+    json *config = file ? package_load(file, "config.json", CONFIG_MAX_FILE, err) : NULL;
+    if (config) model->mtp_checkpoint = checkpoint_open_head(path, config, err);
+    json_object_put(config);
+    free(file);
+    return model->mtp_checkpoint;
+}
+
+/* Configs announce a head whether or not its tensors were kept, so only they can tell. */
+static bool find_head(struct model *model, struct source *source, const struct config *c, const char *from,
+                      struct error *err) {
+    if (!architectures[c->architecture].drafter)
+        return !*from || fail(err, "--mtp: a %s model has no place for an MTP head; leave the flag out", c->name);
+    if (*from && !model->checkpoint)
+        return fail(err, "--mtp: random weights have a head of their own; leave the flag out");
+    if (*from && !open_other_head(model, from, err)) return fail_in(err, "--mtp");
+    if (*from) source_take_head(source, model->mtp_checkpoint);
+    const char *file = model->checkpoint ? source_has(source, "mtp.pre_fc_norm_hidden.weight") : "random weights";
+    if (file) model->mtp = format("%s", file);
+    return true;
+}
+
+/* A head of floats is quantized about as much as its trunk is: that cannot change the text. */
+static bool add_drafter(const struct model *model, struct builder *b) {
     double bits = 8.0 * (double)program_weight_bytes(b->program) / (double)model->parameters;
     if (!b->source.quant.group && bits < 12) b->source.quant = layout_default(bits < 6 ? 4 : 8);
     architectures[b->config->architecture].drafter(b);
-    if (b->failed) error_prefix(b->err, "the MTP head does not fit the model (--draft ngram runs without it)");
+    return !b->failed || fail_in(b->err, "the MTP head does not fit the model, which --draft ngram runs without it");
 }
 
 static bool build_program(struct model *model, const struct config *c, const struct model_options *options,
@@ -43,9 +62,10 @@ static bool build_program(struct model *model, const struct config *c, const str
     if (b.failed || !source_check_all_used(&b.source, err)) return false;
     model->parameters = b.parameters;
     tally_describe(&b.source.tally, model->weights, sizeof model->weights);
-    add_drafter(model, &b, options);
-    if (!b.failed) program_finish(&model->program);
-    return !b.failed;
+    if (!find_head(model, &b.source, c, options->mtp_from, err)) return false;
+    if (model->mtp && options->mtp && !add_drafter(model, &b)) return false;
+    program_finish(&model->program);
+    return true;
 }
 
 static bool load_config(struct config *c, const char *path, bool alone, struct error *err) {
@@ -99,6 +119,7 @@ void model_free(struct model *model) {
     if (!model) return;
     program_free(&model->program);
     checkpoint_close(model->checkpoint);
+    checkpoint_close(model->mtp_checkpoint);
     free(model->mtp);
     free(model);
 }

@@ -2,6 +2,8 @@
  * vectors, so it is quick and takes little memory whatever the model's size. */
 #pragma once
 
+#include <limits.h>
+
 #include "backend/program.h"
 #include "backend/sampling.h"
 #include "base/digest.h"
@@ -15,6 +17,7 @@ struct model_options {
     int n_tokens;        /* ids that the tokenizer knows, so that padding is never sampled; 0 for all */
     struct layout random_layout; /* if set, random weights take it instead of quant_bits' */
     bool mtp; /* add the MTP head to the program, if there is one. Random weights then get a random head */
+    char mtp_from[PATH_MAX]; /* empty, or the path of another checkpoint to take the head from */
 };
 
 struct model {
@@ -33,8 +36,9 @@ struct model {
     /* Defaults, by whether the model thinks: generation_config.json, else its makers' advice, else neutral. */
     struct sampling sampling[2];
 
-    struct digest settings;        /* of all that decides the program, but for the weights' files and the head */
-    struct checkpoint *checkpoint; /* the mapped files; NULL with random weights */
+    struct digest settings;            /* of all that decides the program, but for the weights' files and the head */
+    struct checkpoint *checkpoint;     /* the mapped files; NULL with random weights */
+    struct checkpoint *mtp_checkpoint; /* those of mtp_from, or NULL */
 };
 
 /* `path` is a model's folder, GGUF file or Ollama manifest or, with random weights, also a config file. */

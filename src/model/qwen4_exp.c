@@ -4,8 +4,6 @@
  *     x += gains * mixer(mix(x));    x += gains * experts(mix(x))
  *
  * Before one early layer, the last three tokens look up a memory in a huge table and add it to the stream. */
-#include <stdlib.h>
-
 #include "model/builder.h"
 
 static const float *lanes_norm(struct builder *b, const char *name) {
@@ -66,26 +64,22 @@ void build_qwen4_exp(struct builder *b) {
     head(b, x, "");
 }
 
-/* fc_embedding e + fc_hidden h is one product with the two side by side. Unless the file has them so, they are copied
- * into memory as bf16, and quantized again if they were. */
+/* fc_embedding e + fc_hidden h is one product with the two side by side. Unless the file has them so, their rows are
+ * copied into memory in turn. */
 static const struct matrix *joined_fc(struct builder *b) {
     int width = b->config->hidden;
     if (source_has(&b->source, "mtp.fc")) return build_matrix(b, "fc", width, 2 * width);
-    const struct matrix *left = build_matrix(b, "fc_embedding", width, width);
-    const struct matrix *right = build_matrix(b, "fc_hidden", width, width);
+    struct matrix *halves[2];
+    for (int i = 0; i < 2; i++) halves[i] = build_matrix(b, i ? "fc_hidden" : "fc_embedding", width, width);
     if (b->failed) return NULL;
+    struct layout layout = halves[0]->layout = halves[1]->layout = layout_widest(halves[0]->layout, halves[1]->layout);
+    size_t n = (size_t)width * 2 * width, data = layout_data_bytes(layout, n), scales = layout_scale_bytes(layout, n);
+    char *bytes = program_allocate(b->program, layout_bytes(layout, n), 1);
+    struct plain_rows rows = {bytes, bytes + data, layout.coding == CODING_AFFINE ? bytes + data + scales : NULL};
+    for (int i = 0; i < 2 * width; i++)
+        matrix_read(halves[i % 2], i / 2, 1, layout_skip(layout, rows, (size_t)i * width));
     struct matrix *fc = program_allocate(b->program, 1, sizeof *fc);
-    uint16_t *halves = program_allocate(b->program, (size_t)width * 2 * width, sizeof *halves);
-    struct layout codes = layout_default(MAX(left->layout.bits, right->layout.bits)), floats = layout_default(16);
-    *fc = (struct matrix){width,         2 * width, 2 * width % MAX(codes.group, 1) ? floats : codes,
-                          MATRIX_MEMORY, floats,    {halves}};
-    float *row = allocate(2 * (size_t)width, sizeof *row);
-    for (int i = 0; i < width; i++) {
-        matrix_row(left, i, row);
-        matrix_row(right, i, row + width);
-        for (int j = 0; j < 2 * width; j++) *halves++ = bf16_narrow(row[j]);
-    }
-    free(row);
+    *fc = (struct matrix){width, 2 * width, layout, MATRIX_MEMORY, layout, rows};
     return fc;
 }
 

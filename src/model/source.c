@@ -19,15 +19,23 @@ static const struct {
     {"model.", "", false},
 };
 
+static bool in_head(const char *name) {
+    return str_starts(str_of(name), STR(MTP));
+}
+
+static struct checkpoint *holder(const struct source *s, const char *name) {
+    return in_head(name) ? s->mtp_checkpoint : s->checkpoint;
+}
+
 /* The checkpoint's name, which the caller frees. */
 static char *whole_name(const struct source *s, const char *name) {
-    if (str_starts(str_of(name), STR(MTP))) return format("%s%s", s->mtp, name + strlen(MTP));
+    if (in_head(name)) return format("%s%s", s->mtp, name + strlen(MTP));
     return format("%s%s", strcmp(name, "lm_head") == 0 ? s->head : s->trunk, name);
 }
 
 static const struct tensor *find(const struct source *s, const char *name) {
     char *whole = whole_name(s, name);
-    const struct tensor *t = s->checkpoint ? format_find(s->checkpoint, whole) : NULL;
+    const struct tensor *t = s->checkpoint ? format_find(holder(s, name), whole) : NULL;
     free(whole);
     return t;
 }
@@ -72,7 +80,10 @@ static bool shifted_by_mlx(const struct source *s, const struct config *c, bool 
 }
 
 struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options) {
-    struct source s = {checkpoint, layout_default(options->quant_bits ? options->quant_bits : checkpoint ? 16 : 4)};
+    struct source s = {checkpoint, checkpoint,
+                       layout_default(options->quant_bits ? options->quant_bits
+                                      : checkpoint        ? 16
+                                                          : 4)};
     if (options->random_layout.bits) s.quant = options->random_layout;
     s.mtp = checkpoint && checkpoint_head_prefix(checkpoint) ? checkpoint_head_prefix(checkpoint) : MTP;
     bool mlx_names = false;
@@ -83,6 +94,11 @@ struct source source_of(struct checkpoint *checkpoint, const struct config *c, c
     s.shifted = checkpoint_is_gguf(checkpoint) || shifted_by_mlx(&s, c, mlx_names);
     if (checkpoint_is_gguf(checkpoint) && c->architecture == ARCH_LLAMA) s.paired_rows = c->head_dim;
     return s;
+}
+
+void source_take_head(struct source *s, struct checkpoint *other) {
+    s->mtp_checkpoint = other;
+    s->mtp = checkpoint_head_prefix(other);
 }
 
 /* ---- Matrices ---- */
@@ -98,7 +114,7 @@ static uint64_t next_seed(struct source *s) {
 static bool take_stack(struct source *s, const char *module, int n, int rows, int cols, struct matrix *out,
                        struct error *err) {
     char *whole = whole_name(s, module);
-    bool ok = format_take(s->checkpoint, whole, n, rows, cols, out, err);
+    bool ok = format_take(holder(s, module), whole, n, rows, cols, out, err);
     free(whole);
     if (!ok) return false;
     if (!out->stored.group && can_quantize(s, cols)) out->layout = s->quant;
@@ -195,16 +211,18 @@ static float random_element(enum vector_kind kind, uint64_t seed, int i) {
     }
 }
 
-/* Beside a shifted trunk, an MTP head's norms come either way, even within one file. As trained, the two before its
- * first product average below 0, and shifted from 0.27 up. The others are near their namesakes in the trunk. */
+/* Once a converter has been at an MTP head, its norms come either way, even within one file. As trained, the two before
+ * its first product average below 0, and shifted from 0.27 up. The others are near their namesakes in the trunk. */
 static bool is_shifted(const struct source *s, const char *name, const struct tensor *t) {
-    if (!s->shifted || !str_starts(str_of(name), STR(MTP))) return s->shifted;
-    if (checkpoint_is_gguf(s->checkpoint)) return !str_starts(str_of(t->own_name), STR(MTP)); /* which is Ollama's */
+    bool borrowed = s->mtp_checkpoint != s->checkpoint;
+    if (!in_head(name)) return s->shifted;
+    if (borrowed ? checkpoint_head_is_original(s->mtp_checkpoint) : !s->shifted) return false;
+    if (checkpoint_is_gguf(s->mtp_checkpoint)) return !in_head(t->own_name); /* which is Ollama's */
     const char *own = name + strlen(MTP);
     if (str_starts(str_of(own), STR("pre_fc_norm"))) return mean_of(t) > 0.15f;
     const struct str layer = STR("layers.0.");
     float trunks = str_starts(str_of(own), layer) ? mean_in_layers(s, own + layer.n) : mean_of(find(s, own));
-    return !(mean_of(t) < trunks - 0.4f);
+    return !(mean_of(t) < trunks + (s->shifted ? 0.0f : 1.0f) - 0.4f);
 }
 
 /* A convolution's taps lie the same way in Hugging Face's shape, MLX's and GGUF's. */
@@ -218,7 +236,7 @@ static struct shape stored_shape(enum vector_kind kind, const struct tensor *t, 
 
 static const struct tensor *need(struct source *s, const char *name, struct error *err) {
     char *whole = whole_name(s, name);
-    const struct tensor *t = checkpoint_need(s->checkpoint, whole, "", err);
+    const struct tensor *t = checkpoint_need(holder(s, name), whole, "", err);
     free(whole);
     return t;
 }

@@ -17,7 +17,8 @@ enum vector_kind {
 };
 
 struct source {
-    struct checkpoint *checkpoint; /* borrowed; NULL for random values */
+    struct checkpoint *checkpoint;     /* borrowed; NULL for random values */
+    struct checkpoint *mtp_checkpoint; /* the same, or another that the MTP head comes from */
     struct layout quant; /* for float and random matrices whose width allows it; without a group they stay floats */
     const char *trunk, *head, *mtp; /* what the checkpoint has before all other names, before lm_head, and for "mtp." */
     bool shifted;                   /* the trunk's centered norms already hold 1 + w */
@@ -28,6 +29,9 @@ struct source {
 };
 
 struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options);
+
+/* From now on, names that start with "mtp." are looked up there. */
+void source_take_head(struct source *s, struct checkpoint *other);
 
 /* The file that holds this tensor or module, or NULL if there is none. */
 const char *source_has(const struct source *s, const char *name);

@@ -12,6 +12,10 @@
 
 enum { MAX_INDEX = 64 << 20, MAX_SHARDS = 1 << 14 }; /* Ollama has a file for each weight */
 
+/* The last is that of a folder or file that holds nothing else. */
+static const char *const head_prefixes[] = {"mtp.", "language_model.mtp.", "model.mtp.", "model.language_model.mtp.",
+                                            ""};
+
 struct entry {
     const struct tensor *tensor;
     bool taken;
@@ -19,6 +23,8 @@ struct entry {
 
 struct checkpoint {
     char *path;
+    bool head_only;
+    bool converted;    /* by MLX, or with its head in a file of its own */
     struct gguf *gguf; /* or else: */
     struct safetensors *shards;
     struct entry *entries; /* of all shards, sorted by name */
@@ -60,6 +66,16 @@ static bool stays_inside(struct str name) {
            !str_starts(name, STR("../")) && !strstr(name.p, "/../");
 }
 
+/* A head without a prefix is known by lacking those of a trunk and a vision tower. */
+bool checkpoint_names_head(const char *tensor) {
+    const char *const others[] = {"model.", "language_model.", "lm_head.", "visual.", "vision_tower."};
+    for (int i = 0; *head_prefixes[i]; i++)
+        if (str_starts(str_of(tensor), str_of(head_prefixes[i]))) return true;
+    for (int i = 0; i < COUNT(others); i++)
+        if (str_starts(str_of(tensor), str_of(others[i]))) return false;
+    return true;
+}
+
 static bool add_listed_shards(struct checkpoint *c, const char *path, json *map, struct error *err) {
     if (!json_object_is_type(map, json_type_object))
         return fail(err, "%s has no \"weight_map\" object; download it again", path);
@@ -67,7 +83,7 @@ static bool add_listed_shards(struct checkpoint *c, const char *path, json *map,
         if (!stays_inside(json_str(file)))
             return fail(err, "%s puts %.200s in %.200s, which is not a .safetensors file inside the model's folder",
                         path, tensor, json_text(file));
-        if (!add_shard(c, json_str(file).p, err)) return false;
+        if ((!c->head_only || checkpoint_names_head(tensor)) && !add_shard(c, json_str(file).p, err)) return false;
     }
     return true;
 }
@@ -97,7 +113,8 @@ static int by_name(const void *a, const void *b) {
 }
 
 static bool sort_entries(struct checkpoint *c, struct error *err) {
-    if (!c->n_entries) return fail(err, "%s has no weights; download them (.bin files are not supported)", c->path);
+    if (!c->n_entries)
+        return c->head_only || fail(err, "%s has no weights; download them (.bin files are not supported)", c->path);
     qsort(c->entries, c->n_entries, sizeof *c->entries, by_name);
     for (const struct entry *e = c->entries + 1; e < c->entries + c->n_entries; e++)
         if (by_name(e - 1, e) == 0)
@@ -122,6 +139,7 @@ static bool add_sidecar(struct checkpoint *c, const json *config, struct error *
     checkpoint_sidecars(config, names);
     bool ok = true;
     for (int i = 0; ok && i < COUNT(names) && !checkpoint_head_prefix(c); i++) {
+        c->converted = true;
         char *path = format("%s/%s", c->path, names[i]);
         ok = !*names[i] || !file_exists(path) || (open_shard(c, path, err) && sort_entries(c, err));
         free(path);
@@ -131,6 +149,7 @@ static bool add_sidecar(struct checkpoint *c, const json *config, struct error *
 
 static bool open_folder(struct checkpoint *c, const json *config, struct error *err) {
     char *index = format("%s/model.safetensors.index.json", c->path);
+    c->converted = json_get(config, "quantization");
     bool ok = (quantization_read(config, &(int){0}, err) || fail_in(err, "%s/config.json", c->path)) &&
               (file_exists(index) ? read_index(c, index, err) : scan_folder(c, err)) && sort_entries(c, err) &&
               add_sidecar(c, config, err);
@@ -145,15 +164,25 @@ static bool open_gguf(struct checkpoint *c, struct error *err) {
     return sort_entries(c, err);
 }
 
-struct checkpoint *checkpoint_open(const char *path, const json *config, struct error *err) {
+static struct checkpoint *open_any(const char *path, const json *config, bool head_only, struct error *err) {
     struct checkpoint *c = allocate(1, sizeof *c);
+    c->head_only = head_only;
     c->path = format("%s", path);
     bool ok = file_is_folder(path) ? open_folder(c, config, err)
               : gguf_is(path)      ? open_gguf(c, err)
                                    : ollama_visit_weights(path, open_shard, c, err) && sort_entries(c, err);
+    if (ok && head_only && !checkpoint_head_prefix(c)) ok = fail(err, CHECKPOINT_NO_HEAD, path);
     if (ok) return c;
     checkpoint_close(c);
     return NULL;
+}
+
+struct checkpoint *checkpoint_open(const char *path, const json *config, struct error *err) {
+    return open_any(path, config, false, err);
+}
+
+struct checkpoint *checkpoint_open_head(const char *path, const json *config, struct error *err) {
+    return open_any(path, config, true, err);
 }
 
 void checkpoint_close(struct checkpoint *c) {
@@ -204,10 +233,13 @@ const struct tensor *checkpoint_need(struct checkpoint *c, const char *name, con
 }
 
 const char *checkpoint_head_prefix(const struct checkpoint *c) {
-    static const char *const prefixes[] = {"mtp.", "language_model.mtp.", "model.mtp.", "model.language_model.mtp."};
-    for (int i = 0; i < COUNT(prefixes); i++)
-        if (find(c, prefixes[i], "pre_fc_norm_hidden.weight")) return prefixes[i];
+    for (int i = 0; c->n_entries && i < COUNT(head_prefixes); i++)
+        if (find(c, head_prefixes[i], "pre_fc_norm_hidden.weight")) return head_prefixes[i];
     return NULL;
+}
+
+bool checkpoint_head_is_original(const struct checkpoint *c) {
+    return !c->converted && !c->gguf && checkpoint_head_prefix(c) == head_prefixes[0];
 }
 
 const struct tensor *checkpoint_next_left(const struct checkpoint *c, int *at) {

@@ -7,8 +7,14 @@
 
 enum { CHECKPOINT_SIDECARS = 6 };
 
+#define CHECKPOINT_NO_HEAD "%s has no MTP head; name the checkpoint that the model was made from"
+
 /* `config` is the model's config.json. */
 struct checkpoint *checkpoint_open(const char *path, const json *config, struct error *err);
+
+/* For a checkpoint that is wanted for its MTP head alone: shards without any of that need not be there. It is an error
+ * if there is no head. */
+struct checkpoint *checkpoint_open_head(const char *path, const json *config, struct error *err);
 void checkpoint_close(struct checkpoint *c); /* accepts NULL */
 
 bool checkpoint_is_gguf(const struct checkpoint *c);
@@ -26,6 +32,11 @@ const struct tensor *checkpoint_need(struct checkpoint *c, const char *name, con
 
 /* What goes before the MTP head's "layers.0", such as "mtp."; NULL if there is no head. */
 const char *checkpoint_head_prefix(const struct checkpoint *c);
+
+/* Whether the head is where and as its makers saved it, so that no converter can have changed its norms. */
+bool checkpoint_head_is_original(const struct checkpoint *c);
+
+bool checkpoint_names_head(const char *tensor); /* whether an index's entry is one of an MTP head's */
 
 /* Walks the tensors that were never taken, in order of name. Start with *at = 0; NULL ends it. */
 const struct tensor *checkpoint_next_left(const struct checkpoint *c, int *at);

@@ -6,7 +6,8 @@
 
 enum hub_need {
     HUB_SETTINGS, /* config.json and the other small files */
-    HUB_WEIGHTS,  /* those, the tokenizer and the weights */
+    HUB_HEAD,     /* those, and only the weights' files that hold the MTP head */
+    HUB_WEIGHTS,  /* the settings, the tokenizer and the weights */
 };
 
 /* Called often while a file downloads, and a last time with done == total. */

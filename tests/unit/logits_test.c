@@ -1,5 +1,5 @@
-/* Whole models against transformers: the folders that scripts/oracles/tiny_models.py writes.
- * They run on ref and cpu, or on the one device that RIDGE_TEST_DEVICE names. */
+/* Whole models against transformers, and their MTP heads against NumPy: the folders that scripts/oracles/tiny_models.py
+ * and tiny_experts.py write. They run on ref and cpu, or on the one device that RIDGE_TEST_DEVICE names. */
 #include <math.h>
 
 #include "scratch.h"
@@ -9,27 +9,46 @@
 #include "backend/check/check.h"
 #include "model/model.h"
 
-enum { N_TOKENS = 300, N_DECODED = 4, N_PAGES = DIV_UP(N_TOKENS, PAGE_TOKENS) };
+enum { MAX_TOKENS = 300, N_DECODED = 3, N_DRAFTS = 3, N_PAGES = DIV_UP(MAX_TOKENS, PAGE_TOKENS) };
 
-/* A prompt in one span, then the last tokens one at a time. Returns [N_TOKENS, vocabulary]. */
-static float *run(struct backend *b, const struct model *model, const int *tokens) {
-    struct limits limits = {.slots = 1, .context = N_TOKENS, .pages = N_PAGES, .rows = N_TOKENS, .out_rows = N_TOKENS};
+struct numbers {
+    const int *at;
+    int n;
+};
+
+/* Empty if the oracle has none by that name. */
+static struct numbers numbers_named(const struct safetensors *oracle, const char *name) {
+    for (const struct tensor *t = oracle->tensors; t < oracle->tensors + oracle->n_tensors; t++)
+        if (!strcmp(t->name, name)) return (struct numbers){t->data, (int)t->shape.sizes[0]};
+    return (struct numbers){0};
+}
+
+/* A prompt, then the last tokens one at a time. At each of the oracle's rounds the head drafts instead, a bias makes it
+ * draw the oracle's token, and all its drafts are rejected. Fills [positions, vocabulary] and [drafts, vocabulary]. */
+static void run(struct backend *b, const struct model *model, const struct safetensors *oracle, float *logits,
+                float *draft_logits) {
+    struct numbers tokens = numbers_named(oracle, "tokens"), rounds = numbers_named(oracle, "rounds");
+    struct limits limits = {1, MAX_TOKENS, N_PAGES, .rows = MAX_TOKENS, .out_rows = MAX_TOKENS, .draft = N_DRAFTS};
     assert_ok(b->calls->compile(b, &model->program, &limits, &err) && b->calls->reserve(b, N_PAGES, &err));
-    float *logits = allocate((size_t)N_TOKENS * model->vocabulary, sizeof *logits);
-    int pages[N_PAGES], sampled[N_TOKENS];
+    int pages[N_PAGES], sampled[MAX_TOKENS], drafted[N_DRAFTS];
     for (int i = 0; i < N_PAGES; i++) pages[i] = N_PAGES - 1 - i;
-    for (int pos = 0, n = N_TOKENS - N_DECODED; pos < N_TOKENS; pos += n, n = 1) {
-        struct span span = {.pos = pos,
-                            .n_rows = n,
-                            .n_out = n,
-                            .tokens = tokens + pos,
-                            .pages = pages,
-                            .sampling = &SAMPLING_GREEDY,
-                            .sampled = sampled,
-                            .logits = logits + (size_t)pos * model->vocabulary};
+    struct logit_bias bias = {rounds.n ? *numbers_named(oracle, "drafts").at : 0, 100};
+    struct sampling sampling = {.top_p = 1, .repetition_penalty = 1, .biases = &bias, .n_biases = 1};
+    for (int pos = 0, round = 0; pos < tokens.n;) {
+        int next_round = round < rounds.n ? rounds.at[round] : tokens.n;
+        struct span span = {
+            .pos = pos, .tokens = tokens.at + pos, .pages = pages, .sampling = &sampling, .sampled = sampled};
+        span.n_rows = MAX(1, MIN(next_round, tokens.n - N_DECODED) - pos);
+        span.logits = logits + (size_t)pos * model->vocabulary;
+        if (pos == next_round) {
+            span.n_rows += span.n_draft = N_DRAFTS;
+            span.drafted = drafted;
+            span.draft_logits = draft_logits + (size_t)round++ * N_DRAFTS * model->vocabulary;
+        }
+        span.n_out = span.n_rows;
         assert_ok(b->calls->submit(b, &(struct batch){&span, 1}, &err) && b->calls->wait(b, &err));
+        pos += span.n_rows - span.n_draft;
     }
-    return logits;
 }
 
 static double row_rms(const struct tensor *logits, int row) {
@@ -38,56 +57,81 @@ static double row_rms(const struct tensor *logits, int row) {
     return sqrt(sum / width);
 }
 
-static void compare(const char *folder, const char *device) {
+/* Returns the largest difference. */
+static double compare_row(const struct model *model, const char *device, const float *got,
+                          const struct tensor *expected, int row, int position, int draft_step) {
+    double tolerance = 1e-4, worst = 0;
+    if (strcmp(device, "ref") != 0)
+        tolerance = check_tolerance(&model->program, device, draft_step) * row_rms(expected, row);
+    assert_int_equal(expected->shape.sizes[1], model->vocabulary);
+    for (int token = 0; token < model->vocabulary; token++) {
+        float want = tensor_float(expected, row * model->vocabulary + token);
+        if (!(fabsf(got[token] - want) <= tolerance))
+            fail_msg("%s, position %d, draft %d, token %d: %g is not %g within %g", device, position, draft_step, token,
+                     got[token], want, tolerance);
+        worst = fmax(worst, fabsf(got[token] - want));
+    }
+    return worst;
+}
+
+static void compare(const struct model *model, const struct safetensors *oracle, const char *device) {
+    struct numbers positions = numbers_named(oracle, "positions"), rounds = numbers_named(oracle, "rounds");
+    size_t width = (size_t)model->vocabulary;
+    float *logits = allocate(MAX_TOKENS * width, sizeof *logits);
+    float *draft_logits = allocate(width * rounds.n * N_DRAFTS, sizeof *draft_logits);
+    struct backend *b;
+    assert_ok((b = backend_open(device, 2, &err)));
+    run(b, model, oracle, logits, draft_logits);
+
+    double trunk = 0, head = 0;
+    for (int row = 0; row < positions.n; row++)
+        trunk = fmax(trunk, compare_row(model, device, logits + positions.at[row] * width,
+                                        tensor_named(oracle, "logits"), row, positions.at[row], 0));
+    for (int row = 0; row < rounds.n * N_DRAFTS; row++)
+        head = fmax(head, compare_row(model, device, draft_logits + row * width, tensor_named(oracle, "draft_logits"),
+                                      row, rounds.at[row / N_DRAFTS], 1 + row % N_DRAFTS));
+    print_message("%s: largest difference %.2g, and %.2g in %d rounds of drafts\n", device, trunk, head, rounds.n);
+    backend_close(b);
+    free(draft_logits);
+    free(logits);
+}
+
+/* MLX picks its kernels by shape, so it does not promise this. */
+static void forgets_rejected_drafts(const struct model *model, const char *device) {
+    if (strstr(device, "mlx")) return;
+    struct check_result result = check_rollback(&model->program, device, 2);
+    if (result.status != CHECK_PASSED) fail_msg("%s, after drafts: %s", device, result.detail.text);
+}
+
+static void agrees_with_its_oracle(void **state) {
+    const char *folder = *state, *named = getenv("RIDGE_TEST_DEVICE");
+    if (named && strstr(named, "cuda") && strstr(folder, "-odd")) skip(); /* its kernels need real models' heads */
     struct safetensors oracle;
     struct model *model;
-    struct backend *b;
     assert_ok(safetensors_open(&oracle, IN(folder, "expected.safetensors"), &err));
-    assert_ok((model = model_load(folder, &(struct model_options){0}, &err)));
-    assert_ok((b = backend_open(device, 2, &err)));
-    const struct tensor *positions = tensor_named(&oracle, "positions"), *expected = tensor_named(&oracle, "logits");
-    assert_int_equal(tensor_named(&oracle, "tokens")->shape.sizes[0], N_TOKENS);
-    assert_int_equal(expected->shape.sizes[1], model->vocabulary);
-
-    float *logits = run(b, model, tensor_named(&oracle, "tokens")->data);
-    double relative = check_tolerance(&model->program, b->name, 0), worst = 0, share = 0;
-    for (int row = 0; row < positions->shape.sizes[0]; row++) {
-        int position = ((const int *)positions->data)[row];
-        double tolerance = strcmp(b->name, "ref") == 0 ? 1e-4 : relative * row_rms(expected, row);
-        for (int token = 0; token < model->vocabulary; token++) {
-            float got = logits[position * model->vocabulary + token];
-            float want = tensor_float(expected, row * model->vocabulary + token);
-            if (!(fabsf(got - want) <= tolerance))
-                fail_msg("%s, position %d, token %d: %g is not %g within %g", device, position, token, got, want,
-                         tolerance);
-            worst = fmax(worst, fabsf(got - want));
-            share = fmax(share, fabsf(got - want) / tolerance);
-        }
-    }
-    print_message("%s: largest difference %.2g, at most %.2g of the tolerance\n", device, worst, share);
-    free(logits);
-    backend_close(b);
+    assert_ok((model = model_load(folder, &(struct model_options){.mtp = true}, &err)));
+    if (!named) compare(model, &oracle, "ref");
+    compare(model, &oracle, named ? named : "cpu");
+    forgets_rejected_drafts(model, named ? named : "cpu");
     model_free(model);
     safetensors_close(&oracle);
 }
 
-static void agrees_with_transformers(void **state) {
-    const char *folder = *state, *device = getenv("RIDGE_TEST_DEVICE");
-    if (!device) {
-        compare(folder, "ref");
-        compare(folder, "cpu");
-    } else if (strstr(folder, "-odd") && strstr(device, "cuda")) {
-        skip(); /* its kernels need the head sizes of real models */
-    } else {
-        compare(folder, device);
-    }
-}
-
 #define TINY(model)                                                                                                    \
-    { .name = (model), .test_func = agrees_with_transformers, .initial_state = "data/tiny/" model }
+    { .name = (model), .test_func = agrees_with_its_oracle, .initial_state = "data/tiny/" model }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {TINY("qwen3_5"), TINY("qwen3_5-mlx"), TINY("qwen3_5-odd"), TINY("llama"),
-                                       TINY("llama3"),  TINY("qwen2"),       TINY("qwen3")};
+    const struct CMUnitTest tests[] = {TINY("qwen3_5"),
+                                       TINY("qwen3_5-mlx"),
+                                       TINY("qwen3_5-odd"),
+                                       TINY("llama"),
+                                       TINY("llama3"),
+                                       TINY("qwen2"),
+                                       TINY("qwen3"),
+                                       TINY("qwen3_5_moe-odd"),
+                                       TINY("qwen3_5_moe-mlx"),
+                                       TINY("qwen4_exp-odd"),
+                                       TINY("qwen4_exp-odd-mlx"),
+                                       TINY("qwen4_exp-mlx")};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -74,18 +74,6 @@ static json *plain_shards(json *listing) {
     return shards;
 }
 
-/* An MTP head's own file, which no index lists. */
-static bool pull_sidecar(const struct pull *pull, struct error *err) {
-    json *config = json_load(repo_file(pull->repo, "config.json").text, &(struct error){0});
-    const char *names[CHECKPOINT_SIDECARS];
-    checkpoint_sidecars(config, names);
-    int i = 0;
-    while (i < COUNT(names) && !json_get(pull->listing, names[i])) i++;
-    bool ok = i == COUNT(names) || pull_file(pull, names[i], err);
-    json_object_put(config);
-    return ok;
-}
-
 static bool pull_build(const struct pull *pull, struct error *err) {
     const char *first = build_choose(pull->listing, pull->repo->tag, err);
     if (!first || !path_make_parents(repo_blob(pull->repo, "").text, err)) return false;
@@ -103,8 +91,12 @@ static bool pull_build(const struct pull *pull, struct error *err) {
 static bool pull_weights(const struct pull *pull, struct error *err) {
     bool indexed = json_get(pull->listing, SNAPSHOT_INDEX);
     if (indexed && !pull_file(pull, SNAPSHOT_INDEX, err)) return false;
-    json *shards = indexed ? snapshot_indexed_shards(pull->repo, err) : plain_shards(pull->listing);
-    bool ok = shards && pull_shards(pull, shards, err) && (indexed || repo_note_lack(pull->repo, SNAPSHOT_INDEX, err));
+    enum hub_need need = pull->options->need;
+    json *shards = indexed ? snapshot_indexed_shards(pull->repo, need, err) : plain_shards(pull->listing);
+    bool headless = shards && need == HUB_HEAD && !json_object_object_length(shards);
+    if (headless) error_set(err, CHECKPOINT_NO_HEAD, "the repository");
+    bool ok = shards && !headless && pull_shards(pull, shards, err) &&
+              (indexed || repo_note_lack(pull->repo, SNAPSHOT_INDEX, err));
     json_object_put(shards);
     return ok;
 }
@@ -115,8 +107,13 @@ static bool pull_files(const struct pull *pull, struct error *err) {
     if (pull->repo->tag) return pull_build(pull, err);
     if (!pull_small_files(pull, HUB_SETTINGS, err)) return false;
     if (options->need == HUB_SETTINGS) return true;
-    return (!options->accept || options->accept(repo_snapshot(pull->repo).text, err)) &&
-           pull_small_files(pull, HUB_WEIGHTS, err) && pull_sidecar(pull, err) && pull_weights(pull, err);
+    bool whole = options->need == HUB_WEIGHTS;
+    if (whole && options->accept && !options->accept(repo_snapshot(pull->repo).text, err)) return false;
+    if (whole && !pull_small_files(pull, HUB_WEIGHTS, err)) return false;
+    char *sidecar = snapshot_sidecar(pull->repo, pull->listing); /* which no index lists */
+    bool ok = (!sidecar || pull_file(pull, sidecar, err)) && ((sidecar && !whole) || pull_weights(pull, err));
+    free(sidecar);
+    return ok;
 }
 
 enum pull_result pull_snapshot(struct repo *repo, bool newest, const struct hub_options *options, struct error *err) {

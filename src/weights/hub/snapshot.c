@@ -2,8 +2,10 @@
 
 #include <dirent.h>
 #include <fnmatch.h>
+#include <stdlib.h>
 
 #include "base/file.h"
+#include "weights/checkpoint.h"
 
 const struct snapshot_file snapshot_files[] = {
     {"config.json", HUB_SETTINGS, true},
@@ -16,20 +18,20 @@ const struct snapshot_file snapshot_files[] = {
     {0},
 };
 
-static bool collect_shards(json *weight_map, json *shards, struct error *err) {
+static bool collect_shards(json *weight_map, enum hub_need need, json *shards, struct error *err) {
     if (!json_object_is_type(weight_map, json_type_object) || !json_object_object_length(weight_map))
         return fail(err, SNAPSHOT_INDEX ": \"weight_map\" must map tensors to files");
     json_object_object_foreach(weight_map, tensor, file) {
         if (!cache_is_file_name(json_str(file)))
             return fail(err, SNAPSHOT_INDEX ": refusing the unsafe file name %s for %s", json_text(file), tensor);
-        json_object_object_add(shards, json_str(file).p, NULL);
+        if (need != HUB_HEAD || checkpoint_names_head(tensor)) json_object_object_add(shards, json_str(file).p, NULL);
     }
     return true;
 }
 
-json *snapshot_indexed_shards(const struct repo *repo, struct error *err) {
+json *snapshot_indexed_shards(const struct repo *repo, enum hub_need need, struct error *err) {
     json *index = json_load(repo_file(repo, SNAPSHOT_INDEX).text, err), *shards = json_object_new_object();
-    bool ok = index && collect_shards(json_get(index, "weight_map"), shards, err);
+    bool ok = index && collect_shards(json_get(index, "weight_map"), need, shards, err);
     json_object_put(index);
     if (ok) return shards;
     json_object_put(shards);
@@ -40,11 +42,23 @@ static bool has(const struct repo *repo, const char *name) {
     return file_exists(repo_file(repo, name).text);
 }
 
-static bool has_indexed_shards(const struct repo *repo) {
+char *snapshot_sidecar(const struct repo *repo, const json *listing) {
+    json *config = json_load(repo_file(repo, "config.json").text, &(struct error){0});
+    const char *names[CHECKPOINT_SIDECARS];
+    checkpoint_sidecars(config, names);
+    char *found = NULL;
+    for (int i = 0; !found && i < COUNT(names); i++)
+        if (*names[i] && (listing ? json_get(listing, names[i]) != NULL : has(repo, names[i])))
+            found = format("%s", names[i]);
+    json_object_put(config);
+    return found;
+}
+
+static bool has_indexed_shards(const struct repo *repo, enum hub_need need) {
     struct error ignored;
-    json *shards = snapshot_indexed_shards(repo, &ignored);
+    json *shards = snapshot_indexed_shards(repo, need, &ignored);
     if (!shards) return false;
-    bool all = true;
+    bool all = json_object_object_length(shards) > 0;
     struct json_object_iter shard;
     json_object_object_foreachC(shards, shard) all = all && has(repo, shard.key);
     json_object_put(shards);
@@ -64,14 +78,19 @@ static bool has_plain_shards(const struct repo *repo) {
     return found && !dangling;
 }
 
-static bool has_weights(const struct repo *repo) {
-    if (has(repo, SNAPSHOT_INDEX)) return has_indexed_shards(repo);
+static bool has_weights(const struct repo *repo, enum hub_need need) {
+    char *sidecar = need == HUB_HEAD ? snapshot_sidecar(repo, NULL) : NULL;
+    if (sidecar) {
+        free(sidecar);
+        return true;
+    }
+    if (has(repo, SNAPSHOT_INDEX)) return has_indexed_shards(repo, need);
     /* A pull notes that there is no index only after the last shard has come. */
     return has(repo, "model.safetensors") || (repo_lacks(repo, SNAPSHOT_INDEX) && has_plain_shards(repo));
 }
 
 enum snapshot_state snapshot_state(const struct repo *repo, enum hub_need need) {
-    if (!*repo->commit || (need == HUB_WEIGHTS && !has_weights(repo))) return SNAPSHOT_PARTIAL;
+    if (!*repo->commit || (need != HUB_SETTINGS && !has_weights(repo, need))) return SNAPSHOT_PARTIAL;
     enum snapshot_state state = SNAPSHOT_WHOLE;
     for (const struct snapshot_file *file = snapshot_files; file->name; file++) {
         if (file->need > need || has(repo, file->name)) continue;

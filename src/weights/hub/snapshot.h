@@ -15,8 +15,13 @@ extern const struct snapshot_file {
     bool required;
 } snapshot_files[];
 
-/* An object whose keys are the files that the cached index names, each safe as a path. The caller releases it. */
-json *snapshot_indexed_shards(const struct repo *repo, struct error *err);
+/* An object whose keys are the files that the cached index names for this need, each safe as a path. The caller
+ * releases it. */
+json *snapshot_indexed_shards(const struct repo *repo, enum hub_need need, struct error *err);
+
+/* The first of the files in which the cached config may keep an MTP head that `listing` has or, without one, that the
+ * snapshot has; for the caller to free. NULL if there is none. */
+char *snapshot_sidecar(const struct repo *repo, const json *listing);
 
 enum snapshot_state {
     SNAPSHOT_PARTIAL,

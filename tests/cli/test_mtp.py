@@ -1,0 +1,76 @@
+"""--mtp MODEL: a build without its MTP head takes one from another checkpoint, and downloads no more than that."""
+
+import json
+
+import pytest
+from conftest import DATA, TOY
+from mock_hub import ID, MockHub
+
+INDEX = "model.safetensors.index.json"
+COPY = "Repeat this exactly:\ndef area(width, height):\n    total = width * height\n    return total + offset"
+
+
+def toy_files():
+    return {path.name: path.read_bytes() for path in TOY.iterdir()}
+
+
+@pytest.fixture
+def publish(tmp_path):
+    """Starts a hub with these files, and gives it with the environment that leads there."""
+    hubs = []
+
+    def start(files):
+        hubs.append(MockHub(files))
+        return hubs[-1], {"HF_ENDPOINT": hubs[-1].url, "HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 0, "no_proxy": "*"}
+
+    yield start
+    for hub in hubs:
+        hub.stop()
+
+
+def test_only_the_heads_shards_are_downloaded_and_its_drafts_are_accepted(answer, toy_q4, publish):
+    files = toy_files()
+    weight_map = json.loads(files[INDEX])["weight_map"]
+    shards = sorted({file for name, file in weight_map.items() if name.startswith("mtp.")})
+    weight_map["model.language_model.layers.9.more"] = "trunk.safetensors"
+    hub, env = publish(files | {INDEX: json.dumps({"weight_map": weight_map}).encode(), "trunk.safetensors": b"big"})
+
+    arguments = [toy_q4, COPY, "--think", "off", "--threads", 1, "--draft", "mtp", "--mtp", ID]
+    reply = answer(*arguments, env=env)
+    assert reply["text"] == COPY.partition("\n")[2]
+    assert reply["timings"]["draft_n_accepted"] >= 0.8 * reply["timings"]["draft_n"] > 0
+    assert [name for name in hub.downloaded() if ".safetensors" in name and name != INDEX] == shards
+    assert "tokenizer.json" not in hub.downloaded()
+
+    hub.seen.clear()
+    assert answer(*arguments, "--max-tokens", 2, env=env) and not hub.seen
+
+
+def test_a_sidecar_is_enough(ridge, publish):
+    folder = DATA / "tiny/qwen3_5_moe-mlx"
+    hub, env = publish({path.name: path.read_bytes() for path in folder.iterdir()})
+    info = json.loads(ridge("info", folder, "--mtp", ID, "--device", "cpu", "--json", env=env).stdout)
+    assert info["mtp"].endswith(f"{hub.main}/mtp.safetensors")
+    assert hub.downloaded() == ["config.json", "mtp.safetensors"]
+
+
+def test_a_repository_without_a_head_is_refused_before_its_weights(ridge, publish):
+    index = json.dumps({"weight_map": {"language_model.model.norm.weight": "trunk.safetensors"}}).encode()
+    hub, env = publish({"config.json": b"{}", INDEX: index, "trunk.safetensors": b"big"})
+    line = ridge("run", TOY, "Hi", "--mtp", ID, env=env, status=1).stderr.splitlines()[-1]
+    assert line.startswith(f"ridge: --mtp: {ID}: the repository has no MTP head")
+    assert "trunk.safetensors" not in hub.downloaded()
+
+
+def test_info_describes_experts_and_the_table(ridge):
+    folder = DATA / "tiny/qwen4_exp-odd"
+    config = json.loads((folder / "config.json").read_text())["text_config"]
+    info = json.loads(ridge("info", folder, "--device", "cpu", "--json").stdout)
+    assert (info["layers"], info["hidden_size"], info["streams"]) == (3, config["hidden_size"], config["hc_count"])
+    assert info["experts"] == {"count": 5, "active": 3, "width": config["moe_intermediate_size"]}
+    assert info["attention"]["budget_tokens"] == config["indexer_budget"]
+    assert info["ngram_table"]["bytes"] == 2 * info["ngram_table"]["parameters"] > 0
+    text = ridge("info", folder, "--device", "cpu").stdout
+    assert all(
+        f"\n{line}" in text for line in ["sparse ", "residual ", "experts ", "n-gram table ", "MTP head       in"]
+    )
