@@ -7,7 +7,7 @@
 constexpr int MOST_PAIRS = FEW_ROWS * (MAX_ACTIVE_EXPERTS + 1);
 constexpr int TEAM = 3, MOST_TEAMS = 5; /* a team of warps shares a tile row of gate and up */
 constexpr int MOST_DOWN_WARPS = 16, STRIP_BYTES = 10 << 10;
-constexpr int PREFETCH_BYTES = 112 << 10;
+constexpr int PREFETCH_BYTES = 64 << 10;
 
 /* Up to STRIP_ROWS rows that chose one expert. */
 struct Group {
@@ -129,69 +129,65 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
     }
 }
 
-/* One value of the stream among a block's, with all that it needs from memory. `first` is its warp's first. */
+/* One of a block's values of the stream, with all that it needs from memory. They are counted by row, lane and column.
+ */
 struct Addition {
-    int first, end;
     bool real;
-    int row, within, column;
+    int row, column;
     float value = 0, gain = 0, weight = 0;
 
-    __device__ Addition(const FewExperts &x, int first, int first_tile_row, int band, int n_rows)
-        : first(first), end(n_rows * x.gains.lanes * band * TILE_OUTPUTS), real(first + lane_id() < end) {
-        const int index = (first + lane_id()) >> (3 + band), lane = index % x.gains.lanes; /* the band is 1 or 2 */
-        row = index / x.gains.lanes, within = lane_id() % (band * TILE_OUTPUTS);
-        column = lane * x.gains.width + first_tile_row * TILE_OUTPUTS + within;
+    __device__ Addition(const FewExperts &x, int index, int n_rows) {
+        const int lane = index / TILE_OUTPUTS % x.gains.lanes;
+        row = index / TILE_OUTPUTS / x.gains.lanes, real = row < n_rows;
+        column = lane * x.gains.width + blockIdx.x * TILE_OUTPUTS + index % TILE_OUTPUTS;
         if (real) value = __ldcg(x.stream.values[row] + column), gain = x.gains.of(row, lane);
         if (real && x.norm) weight = x.norm[column];
     }
 };
 
-/* A block takes `band` tile rows of every group. The results wait in shared memory, to be added in order of rank. */
+/* A block takes one tile row of every group. The results wait in shared memory, to be added in order of rank. */
 template <class F>
 __global__ __maxnreg__(80) void down_groups(const __grid_constant__ FewExperts x, const __grid_constant__ Stack stack,
-                                            int room, int band) {
+                                            int room) {
     Routing &routing = dynamic_shared<Routing>();
     const Tiles &m = stack.down;
-    const int n_rows = x.pass->n_rows, warps = blockDim.x / 32, first = blockIdx.x * band;
-    char *memory = (char *)(&routing + 1) + warp_id() * room;
-    float *results = (float *)((char *)(&routing + 1) + warps * room); /* [pairs, band, TILE_OUTPUTS] */
-    band = min(band, m.rows() - first);
+    const int n_rows = x.pass->n_rows, warps = blockDim.x / 32;
+    float *results = (float *)((char *)(&routing + 1) + warps * room); /* [pairs, TILE_OUTPUTS] */
     release_next();
-    Strip<F> strip(memory, room);
+    Strip<F> strip((char *)(&routing + 1) + warp_id() * room, room);
     routing.clear();
     routing.find(x, stack, n_rows); /* the kernel ahead waited for the router before it let this one start */
 
-    const auto weights = [&](int item) {
-        return stack.tiles<F>(m, routing.experts[routing.leaders[item / band]], first + item % band);
+    const auto weights = [&](int group) {
+        return stack.tiles<F>(m, routing.experts[routing.leaders[group]], blockIdx.x);
     };
-    const int n_items = routing.n_groups * band;
     const bool early = stack.end_rank == x.choices; /* no other stack has yet to add to the stream */
-    Addition addition(x, 32 * warp_id(), first, band, early ? n_rows : 0);
-    for (int item = warp_id(); item < n_items; item += warps) {
-        const Group group = routing.group(item / band, x.choices);
-        strip.aim(weights(item), m.columns(), group.n_rows);
+    Addition add(x, threadIdx.x, early ? n_rows : 0);
+    for (int index = warp_id(); index < routing.n_groups; index += warps) {
+        const Group group = routing.group(index, x.choices);
+        strip.aim(weights(index), m.columns(), group.n_rows);
         strip.preload();
-        if (item + warps < n_items) prefetch(weights(item + warps), m.columns() * F::BYTES);
+        if (index + warps < routing.n_groups) prefetch(weights(index + warps), m.columns() * F::BYTES);
         const int pair = routing.my_pair(group, x.choices);
         await_inputs();
         const float4 y = strip.multiply(Operand::plain(x.hidden), pair, 0);
 #pragma unroll
         for (int second = 0; second < 2; second++) {
-            const int r = lane_id() % 4 * 2 + second, its = __shfl_sync(ALL_LANES, pair, r);
-            float2 *out = (float2 *)(results + (its * band + item % band) * TILE_OUTPUTS);
+            const int r = lane_id() % 4 * 2 + second;
+            float2 *out = (float2 *)(results + __shfl_sync(ALL_LANES, pair, r) * TILE_OUTPUTS);
             if (r < group.n_rows) out[lane_id() / 4] = second ? float2{y.y, y.w} : float2{y.x, y.z};
         }
     }
     await_inputs();
-    if (!early) addition = Addition(x, 32 * warp_id(), first, band, n_rows);
+    if (!early) add = Addition(x, threadIdx.x, n_rows);
     __syncthreads();
 
-    for (Addition add = addition; add.first < add.end; add = Addition(x, add.first + blockDim.x, first, band, n_rows)) {
+    for (int index = threadIdx.x; __any_sync(ALL_LANES, add.real); add = Addition(x, index += blockDim.x, n_rows)) {
+        const int first = add.row * x.choices;
         float sum = 0;
-        const int row_pairs = add.row * x.choices;
 #pragma unroll 4
-        for (int pair = row_pairs + stack.first_rank; add.real && pair < row_pairs + stack.end_rank; pair++)
-            sum = fmaf(results[pair * band * TILE_OUTPUTS + add.within], routing.weights[pair], sum);
+        for (int pair = first + stack.first_rank; add.real && pair < first + stack.end_rank; pair++)
+            sum = fmaf(results[pair * TILE_OUTPUTS + index % TILE_OUTPUTS], routing.weights[pair], sum);
         x.stream.store(add.real, add.row, add.column, fmaf(sum, add.gain, add.value), add.weight);
     }
 }
@@ -211,13 +207,12 @@ static void launch_gate_up(const Gpu &gpu, const FewExperts &x, const Stack &sta
 
 static void launch_down(const Gpu &gpu, const FewExperts &x, const Stack &stack) {
     const Tiles &m = stack.down;
-    const int room = strip_room(m, m.columns(), STRIP_BYTES), band = m.rows() > gpu.processors ? 2 : 1;
-    const size_t fixed = sizeof(Routing) + sizeof(float) * x.most_rows * x.choices * band * TILE_OUTPUTS;
+    const int room = strip_room(m, m.columns(), STRIP_BYTES);
+    const size_t fixed = sizeof(Routing) + sizeof(float) * x.most_rows * x.choices * TILE_OUTPUTS;
     const int warps = std::min(
         {MOST_DOWN_WARPS, x.most_rows * (stack.end_rank - stack.first_rank), (int)((gpu.shared_limit - fixed) / room)});
     with_format(m, [&](auto format) {
-        gpu.chain(down_groups<decltype(format)>, {DIV_UP(m.rows(), band), 32 * warps, fixed + warps * room}, x, stack,
-                  room, band);
+        gpu.chain(down_groups<decltype(format)>, {m.rows(), 32 * warps, fixed + warps * room}, x, stack, room);
     });
 }
 

@@ -1,7 +1,8 @@
 /* One block on each processor takes an equal run of tile rows, a band of a few at a time. Its warps have jobs. One
  * streams the weights through a ring in shared memory, starting before the inputs exist; one adds the inputs to each
  * stage; one finds the rows' rms; and WORKERS share out the tile columns. Weights are the tensor cores' 16-row operand
- * and activations the 8-column one, so eight rows cost little more than one.
+ * and activations the 8-column one, so eight rows cost little more than one. Workers wait mostly for their own
+ * instructions, so rows past CREW_ROWS get a second crew of them, on the same stages.
  *
  * The workers load nothing from global memory in their loop: behind the weights, such a load takes over a microsecond.
  */
@@ -10,7 +11,8 @@
 #include "backend/cuda/ops/barrier.cuh"
 
 constexpr int WORKERS = Operand::BLOCK / TILE_INPUTS; /* a stage of the ring has a tile column for each */
-constexpr int WEIGHT_LOADER = WORKERS, INPUT_LOADER = WORKERS + 1, NORMER = WORKERS + 2, WARPS = WORKERS + 3;
+constexpr int CREW_ROWS = 16;
+enum { WEIGHT_LOADER, INPUT_LOADER, NORMER, HELPERS }; /* the warps after the workers */
 constexpr int MAX_STAGES = 16;
 
 /* Over half of a Hopper processor's shared memory, or the next product's blocks would pile up two to a processor, which
@@ -20,9 +22,12 @@ constexpr int SHARED_BYTES = 130 << 10;
 /* Of the next product's weights, for each block. It gains 1 to 2%; from 120 KB on it loses. */
 constexpr int PREFETCH_BYTES = 48 << 10;
 
-using RingReady = Meeting<1, WORKERS + 2>;
-using FactorsReady = Meeting<2, WORKERS + 1>;
-using WorkersMeet = Meeting<3, WORKERS>;
+template <int CREWS>
+using RingReady = Meeting<1, CREWS * WORKERS + 2>;
+template <int CREWS>
+using FactorsReady = Meeting<2, CREWS * WORKERS + 1>;
+template <int CREWS>
+using WorkersMeet = Meeting<3, CREWS * WORKERS>;
 
 /* How the blocks share a matrix's tile rows. */
 struct Division {
@@ -75,10 +80,11 @@ struct alignas(16) Shared {
     uint64_t filled[MAX_STAGES], emptied[MAX_STAGES];
     float factors[FEW_ROWS]; /* what each row's sums must be multiplied by */
 
-    /* The workers' sums follow, for one or two octets of rows: [octet, BAND, WORKERS, 32]. */
+    /* The workers' sums follow, for each octet of rows: [octet, BAND, WORKERS, 32]. */
     __device__ float4 *exchange() { return (float4 *)(this + 1); }
     static int bytes(int band, int most_rows) {
-        return sizeof(Shared) + (most_rows > 8 ? 2 : 1) * band * WORKERS * 32 * sizeof(float4);
+        return sizeof(Shared) +
+               (most_rows <= 8 ? 1 : ROUND_UP(most_rows, CREW_ROWS) / 8) * band * WORKERS * 32 * sizeof(float4);
     }
 };
 
@@ -158,21 +164,21 @@ DEVICE void find_factors(const Product &p, int n_rows, float unit, float *factor
     }
 }
 
-/* This worker's tile column of a stage. Tile rows past the block's and rows past the pass's hold anything, but they
- * touch only sums that are never stored. */
+/* A worker's tile column of a stage. Tile rows past the block's hold anything, but they touch only sums that are never
+ * stored. `mine` says where this lane's inputs lie, in bytes. */
 template <class F, int BAND, int OCTETS>
-DEVICE void multiply_column(const Stage<F, BAND> &stage, int tile_rows, int most_rows, float (&sums)[BAND][OCTETS][4]) {
-    uint4 inputs[OCTETS][2] = {};
+DEVICE void multiply_column(const Stage<F, BAND> &stage, int worker, int tile_rows, const int (&mine)[OCTETS],
+                            float (&sums)[BAND][OCTETS][4]) {
+    uint4 inputs[OCTETS][2];
 #pragma unroll
     for (int o = 0; o < OCTETS; o++) {
-        const int row = 8 * o + lane_id() / 4;
-        const uint4 *at = (const uint4 *)(stage.inputs + row) + warp_id() * 8 + lane_id() % 4;
-        if (row < most_rows) inputs[o][0] = at[0], inputs[o][1] = at[4];
+        const uint4 *at = (const uint4 *)((const char *)stage.inputs + mine[o]);
+        inputs[o][0] = at[0], inputs[o][1] = at[4];
     }
 #pragma unroll
     for (int m = 0; m < BAND; m++) {
-        if (OCTETS > 2 && m == tile_rows) break;
-        const typename F::Share weights(stage.tiles[m][warp_id()]);
+        if (m && m == tile_rows) break;
+        const typename F::Share weights(stage.tiles[m][worker]);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const Fragment a = weights.operand(i);
@@ -213,76 +219,79 @@ struct Result {
     }
 };
 
-/* Adds up the workers' sums, always in the same order. In a round, a warp finishes one tile row of one octet: a thread
- * has two outputs of two rows, for each lane of the stream. `result` is its first, and its rows end at `my_rows`. */
-template <int BAND, int OCTETS>
+/* Adds up the workers' sums, always in the same order. A warp finishes one tile row of one octet: a thread has two
+ * outputs of two rows, for each lane of the stream. `result` is its first, and its rows end at `my_rows`. */
+template <int CREWS, int BAND, int OCTETS>
 DEVICE void finish_band(Shared &shared, const Sink &to, const float (&sums)[BAND][OCTETS][4], Result result,
-                        int my_rows, int n_rows) {
+                        int my_rows) {
     const auto exchange = [&](int octet, int m, int worker) -> float4 & {
         return shared.exchange()[((octet * BAND + m) * WORKERS + worker) * 32 + lane_id()];
     };
-    const int octet = warp_id() / 4, output = result.column;
-#pragma unroll 1
-    for (int first = 0; first < (OCTETS > 2 ? n_rows : 1); first += 16) {
-        if (first) WorkersMeet::wait();
 #pragma unroll
-        for (int n = 0; n < MIN(OCTETS, 2) * BAND; n++) {
-            const auto mine = [&](int i) {
-                return first ? sums[n % BAND][(n / BAND + 2) % OCTETS][i] : sums[n % BAND][n / BAND][i];
-            };
-            exchange(n / BAND, n % BAND, warp_id()) = {mine(0), mine(1), mine(2), mine(3)};
-        }
-        WorkersMeet::wait();
-        const int seconds = min(2, my_rows - first - 8 * octet);
-        if (seconds <= 0) continue;
-        const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
-        const auto pair = [&](int w) {
-            return add(exchange(octet, warp_id() % 4, w), exchange(octet, warp_id() % 4, w + 1));
-        };
-        const float4 total = add(add(pair(0), pair(2)), add(pair(4), pair(6)));
+    for (int n = 0; n < OCTETS * BAND; n++) {
+        const float *mine = sums[n % BAND][n / BAND];
+        exchange(warp_id() / WORKERS * OCTETS + n / BAND, n % BAND, warp_id() % WORKERS) = {mine[0], mine[1], mine[2],
+                                                                                            mine[3]};
+    }
+    WorkersMeet<CREWS>::wait();
+    const int octet = warp_id() / 4, m = warp_id() % 4, output = result.column, seconds = min(2, my_rows - 8 * octet);
+    if (seconds <= 0) return;
+    const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
+    const auto pair = [&](int w) { return add(exchange(octet, m, w), exchange(octet, m, w + 1)); };
+    const float4 total = add(add(pair(0), pair(2)), add(pair(4), pair(6)));
 #pragma unroll 1
-        for (int second = 0, lane = 0; second < seconds;) {
-            const float2 y = second ? float2{total.y, total.w} : float2{total.x, total.z};
-            int row = result.row;
-            if (++lane == to.gains.lanes) lane = 0, row += second++ ? 15 : 1;
-            const Result next(to, row, my_rows, lane, output);
-            result.store(to, y, shared.factors[result.row]);
-            result = next;
-        }
+    for (int second = 0, lane = 0; second < seconds;) {
+        const float2 y = second ? float2{total.y, total.w} : float2{total.x, total.z};
+        if (++lane == to.gains.lanes) lane = 0, second++;
+        const Result next(to, result.row | second, second < seconds ? my_rows : 0, lane, output);
+        result.store(to, y, shared.factors[result.row]);
+        result = next;
     }
 }
 
-template <class F, int BAND, int OCTETS>
+template <int CREWS, int OCTETS, class F, int BAND>
 DEVICE void work(Cursor<F, BAND> at, const Product &p, int begin, int end, int n_rows) {
+    const int worker = warp_id() % WORKERS, m = warp_id() % 4;
+    int mine[OCTETS];
+#pragma unroll
+    for (int o = 0; o < OCTETS; o++) {
+        const int row = min(warp_id() / WORKERS * CREW_ROWS + 8 * o + lane_id() / 4, p.most_rows - 1);
+        mine[o] = sizeof(bf16) * (row * Operand::PADDED + worker * TILE_INPUTS + lane_id() % 4 * 8);
+    }
+    await_inputs();
     for (int first = begin; first < end; first += BAND) {
-        const int m = warp_id() % 4, my_rows = m < min(BAND, end - first) ? n_rows : 0;
+        const int my_rows = m < min(BAND, end - first) ? n_rows : 0;
         const Result result(at.g.sink, warp_id() / 4 * 8 + lane_id() % 4 * 2, my_rows, 0,
                             (first + m) * TILE_OUTPUTS + lane_id() / 4 * 2);
         float sums[BAND][OCTETS][4] = {};
 #pragma unroll 1
         for (int start = 0; start < p.weights.columns(); start += WORKERS, at.advance()) {
             at.full().wait(at.round);
-            if (start + warp_id() < p.weights.columns()) multiply_column(at.stage(), end - first, p.most_rows, sums);
+            if (start + worker < p.weights.columns()) /* with one crew, skipping tiles costs more than it saves */
+                multiply_column(at.stage(), worker, CREWS > 1 ? end - first : BAND, mine, sums);
             __syncwarp();
             if (lane_id() == 0) at.empty().arrive();
         }
-        first == begin ? FactorsReady::wait() : WorkersMeet::wait();
-        finish_band(at.shared, at.g.sink, sums, result, my_rows, n_rows);
+        first == begin ? FactorsReady<CREWS>::wait() : WorkersMeet<CREWS>::wait();
+        finish_band<CREWS>(at.shared, at.g.sink, sums, result, my_rows);
     }
 }
 
 /* With one octet, the registers leave room for a DeltaNet block to start beside this one. */
-template <class F, int BAND, int OCTETS>
-__global__ __maxnreg__(OCTETS == 1 ? 80 : 168) void product_kernel(const __grid_constant__ Geometry g,
-                                                                   const __grid_constant__ Product p) {
+template <class F, int BAND, int OCTETS, int CREWS>
+__global__ __maxnreg__(OCTETS == 1  ? 80
+                       : CREWS == 1 ? 128
+                                    : 96) void product_kernel(const __grid_constant__ Geometry g,
+                                                              const __grid_constant__ Product p) {
     const Cursor<F, BAND> start = {dynamic_shared<Shared>(), g};
     const int begin = g.rows.begin(blockIdx.x), end = g.rows.begin(blockIdx.x + 1);
-    const int job = __shfl_sync(ALL_LANES, warp_id(), 0); /* which shows the compiler that the lanes agree */
+    const int job =
+        __shfl_sync(ALL_LANES, warp_id(), 0) - CREWS * WORKERS; /* which shows the compiler that the lanes agree */
     if (job == WEIGHT_LOADER) {
         const Cursor<F, BAND> mine = {start.shared, g, lane_id()};
-        if (lane_id() < g.stages) mine.full().init(2 * Barrier::COPIERS), mine.empty().init(WORKERS);
+        if (lane_id() < g.stages) mine.full().init(2 * Barrier::COPIERS), mine.empty().init(CREWS * WORKERS);
         __syncwarp();
-        RingReady::arrive();
+        RingReady<CREWS>::arrive();
         load_weights(start, p.weights, begin, end);
         release_next();
         prefetch_next(p.next, g);
@@ -290,18 +299,18 @@ __global__ __maxnreg__(OCTETS == 1 ? 80 : 168) void product_kernel(const __grid_
     }
     release_next(); /* which takes effect once the weights' loader has said so too */
     if (job == INPUT_LOADER) {
-        RingReady::wait();
+        RingReady<CREWS>::wait();
         await_inputs();
         load_inputs(start, p, begin, end);
         return copies_wait_all();
     }
     const int n_rows = p.n_rows ? *p.n_rows : p.most_rows;
-    if (job != NORMER) RingReady::wait();
+    if (job != NORMER) RingReady<CREWS>::wait();
+    if (job != NORMER) return work<CREWS, OCTETS>(start, p, begin, end, n_rows);
     await_inputs();
-    if (job != NORMER) return work<F, BAND, OCTETS>(start, p, begin, end, n_rows);
     if (begin == end) return;
     find_factors(p, p.most_rows, F::UNIT, start.shared.factors);
-    FactorsReady::arrive();
+    FactorsReady<CREWS>::arrive();
 }
 
 /* Bands come in every width for the formats of most models' weights. Each costs compile time, so the rest have one. */
@@ -321,10 +330,10 @@ static void launch_product(const Gpu &gpu, const Product &p) {
     if constexpr (BAND > 1 && COMMON<F>)
         if ((stages < 2 && !p.small) || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND))
             return launch_product<F, BAND - 1>(gpu, p);
-    gpu.chain(p.most_rows <= 8    ? product_kernel<F, BAND, 1>
-              : p.most_rows <= 16 ? product_kernel<F, BAND, 2>
-                                  : product_kernel<F, BAND, 4>,
-              {gpu.processors, WARPS * 32, room},
+    gpu.chain(p.most_rows <= 8           ? product_kernel<F, BAND, 1, 1>
+              : p.most_rows <= CREW_ROWS ? product_kernel<F, BAND, 2, 1>
+                                         : product_kernel<F, BAND, 2, 2>,
+              {gpu.processors, 32 * (DIV_UP(p.most_rows, CREW_ROWS) * WORKERS + HELPERS), room},
               Geometry{sink_of(p), divide(p.weights), divide(p.next), ring_at, stages, stage_bytes}, p);
 }
 
