@@ -22,6 +22,22 @@ DEVICE float float_at(const void *halves, size_t index, bool f16) {
     return f16 ? (float)((const __half *)halves)[index] : (float)((const bf16 *)halves)[index];
 }
 
+template <class F>
+DEVICE int code_at(const plain_rows &from, size_t index) {
+    return ((const uint8_t *)from.data)[index * F::BITS / 8] >> index * F::BITS % 8 & ((1 << F::BITS) - 1);
+}
+
+/* Codes that were widened fill only the low end of their range. This is how far to move a group's to its middle. */
+template <class F>
+DEVICE int centering(const plain_rows &from, size_t group) {
+    if (F::CODES != Codes::CENTERED) return 0;
+    int low = 255, high = 0;
+#pragma unroll 1
+    for (size_t i = group * F::GROUP; i < (group + 1) * F::GROUP; i++)
+        low = min(low, code_at<F>(from, i)), high = max(high, code_at<F>(from, i));
+    return ((1 << F::BITS) - 1 - low - high) >> 1;
+}
+
 /* `to` covers just the staged rows. */
 template <class F>
 __global__ void repack(Tiles to, plain_rows from, bool alternate) {
@@ -34,6 +50,7 @@ __global__ void repack(Tiles to, plain_rows from, bool alternate) {
     for (int odd = 0; odd < 2; odd++) {
         const int output = blockIdx.x * TILE_OUTPUTS + 2 * g + odd;
         const size_t start = (size_t)(alternate ? output / 2 + odd * (to.outputs / 2) : output) * to.inputs;
+        int shift = 0;
 #pragma unroll
         for (int n = 0; n < 16; n++) {
             const int input = column * TILE_INPUTS + n / 8 * 32 + t * 8 + n % 8, j = n % 4 / 2 * 2 + odd;
@@ -43,9 +60,12 @@ __global__ void repack(Tiles to, plain_rows from, bool alternate) {
             if constexpr (F::GROUP == 0) {
                 bits = pack(float_at(from.data, at, f16), 0);
             } else {
-                bits = ((const uint8_t *)from.data)[at * F::BITS / 8] >> at * F::BITS % 8 & ((1 << F::BITS) - 1);
-                scales[n / 8][odd] = float_at(from.scales, at / F::GROUP, f16);
-                if (F::BIASED) biases[n / 8][odd] = float_at(from.biases, at / F::GROUP, f16);
+                if (n % 8 == 0) {
+                    const float scale = scales[n / 8][odd] = float_at(from.scales, at / F::GROUP, f16);
+                    shift = centering<F>(from, at / F::GROUP);
+                    if (F::BIASED) biases[n / 8][odd] = fmaf(-shift, scale, float_at(from.biases, at / F::GROUP, f16));
+                }
+                bits = code_at<F>(from, at) + shift;
             }
             words[F::word_of(n / 4, j)] |= F::scatter(bits, j, n % 2);
         }
