@@ -4,7 +4,7 @@
 #
 #     python3 -m venv VENV
 #     VENV/bin/pip install claude-agent-sdk==0.2.205 openai-codex-cli-bin==0.169.0 llama-benchy==0.4.0
-#     scripts/agents/check.sh VENV [claude|codex|stock|benchy]...
+#     scripts/agents/check.sh VENV [claude|codex|stock|turns|benchy]...
 #
 # Agents run what a model says, and read their user's settings and keys. So everything here gets an empty home and
 # environment, and a network with nothing but loopback. Other files stay visible.
@@ -13,7 +13,7 @@ here=$(dirname "$(realpath "$0")")
 root=$(realpath "$here/../..")
 
 if [ "${1:-}" != --isolated ]; then
-    venv=$(realpath "${1:?usage: $0 VENV [claude|codex|stock|benchy]...}")
+    venv=$(realpath "${1:?usage: $0 VENV [claude|codex|stock|turns|benchy]...}")
     packages=$(echo "$venv"/lib/python3*/site-packages)
     home=$(mktemp -d)
     trap 'rm -rf "$home"' EXIT
@@ -23,7 +23,7 @@ if [ "${1:-}" != --isolated ]; then
     exit
 fi
 shift
-[ $# -gt 0 ] || set -- claude codex stock benchy
+[ $# -gt 0 ] || set -- claude codex stock turns benchy
 
 export DISABLE_TELEMETRY=1 DISABLE_ERROR_REPORTING=1 DISABLE_AUTOUPDATER=1 HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
 mkdir ~/.codex
@@ -34,9 +34,13 @@ printf '%s\n' check_for_update_on_startup=false analytics.enabled=false feedback
 cp -r "$root/tests/data/toy-qwen3.5" ~/toy
 sed -i 's/"top_k": 20/"top_k": 1/' ~/toy/generation_config.json
 ip link set lo up
-ridge serve ~/toy --threads 1 2>~/server.log &
+serve() {
+    ridge serve ~/toy --threads 1 2>>~/server.log &
+    server=$!
+    timeout 60 sh -c 'until ridge launch codex --print; do sleep 0.2; done' >/dev/null 2>&1
+}
 trap 'grep -v /v1/models ~/server.log' EXIT
-timeout 60 sh -c 'until ridge launch codex --print; do sleep 0.2; done' >/dev/null 2>&1
+serve
 
 # saves FILE TEXT COMMAND...: a turn in which the agent must write the file, and the model then see the result.
 saves() {
@@ -67,6 +71,51 @@ check_codex() {
 check_stock() {
     timeout 300 ridge launch claude -- -p "Good morning"
     timeout 300 ridge launch codex -- exec --skip-git-repo-check "Good morning"
+}
+
+# A client's short request for a title.
+side_request() {
+    python -c 'import json, sys, urllib.request as web
+body = {"messages": [{"role": "user", "content": "Name this chat. " * 20 + sys.argv[1]}], "max_tokens": 8}
+web.urlopen("http://127.0.0.1:8080/v1/chat/completions", json.dumps(body).encode())' "$1"
+}
+
+# turn ROUTE COMMAND...: runs it, and sets `prompt` and `cached` from the log's line for its longest request.
+turn() {
+    local lines
+    lines=$(wc -l <~/server.log)
+    "${@:2}" >/dev/null 2>&1
+    read -r prompt cached < <(tail -n +$((lines + 1)) ~/server.log |
+        sed -nE "s|.* $1 200 .*: ([0-9]+) prompt tokens \(([0-9]+) cached.*|\1 \2|p" | sort -n | tail -n 1)
+}
+
+# ten_turns ROUTE FIRST NEXT: the last two name commands that take a message. The server is restarted half way, and
+# before a second conversation. A turn may compute what follows the last prompt, and 64 tokens more.
+ten_turns() {
+    local before
+    turn "$1" "$2" "Good morning"
+    for number in 2 3 4 5 6 7 8 9 10; do
+        before=$prompt
+        side_request "$number"
+        [ "$number" != 6 ] || { kill "$server" && wait "$server" && serve; }
+        turn "$1" "$3" "Good morning, for time number $number"
+        echo "$1, turn $number: $((prompt - cached)) of $prompt tokens computed, $((prompt - before)) after the last prompt"
+        [ "$cached" -ge $((before - 64)) ]
+    done
+    kill "$server" && wait "$server" && serve
+    turn "$1" "$2" "Good evening"
+    echo "$1, a new conversation: $((prompt - cached)) of $prompt tokens computed"
+    [ "$cached" -ge $((prompt / 2)) ]
+}
+
+claude_says() { timeout 1200 ridge launch claude -- -p "$@"; }
+claude_goes_on() { claude_says --continue "$1"; }
+codex_says() { timeout 1200 ridge launch codex -- exec --skip-git-repo-check -c model_reasoning_effort=medium "$@"; }
+codex_goes_on() { codex_says resume --last "$1"; }
+
+check_turns() {
+    ten_turns /v1/messages claude_says claude_goes_on
+    ten_turns /v1/responses codex_says codex_goes_on
 }
 
 check_benchy() {

@@ -64,9 +64,9 @@ struct node *cache_add(struct cache *c, struct strand s, struct fork fork, int s
     return node;
 }
 
-/* A state is large, so it is stored only if the KV that it saves weighs at least an eighth as much. */
+/* A state is large, so it is stored only if the KV that it saves weighs at least a sixteenth as much. */
 static void store(struct cache *c, struct strand s, int n, int snapshot, int worth) {
-    if (!c->writer || n <= CACHE_LEAST_GAIN || 8 * c->size.page * worth < c->size.snapshot * PAGE_TOKENS) return;
+    if (!c->writer || n <= CACHE_LEAST_GAIN || 16 * c->size.page * worth < c->size.snapshot * PAGE_TOKENS) return;
     if (writer_count(c->writer) == MAX_JOBS) cache_take_back_job(c, AT_ONCE);
     int n_pages = DIV_UP(n, PAGE_TOKENS);
     struct write_job *job = allocate(1, sizeof *job);
