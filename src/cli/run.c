@@ -153,6 +153,7 @@ bool command_run(struct call *call, struct error *err) {
     if (run.system) messages_add(run.messages, "system", str_of(run.system), STR(""));
 
     const char *prompt = call->n_args > 1 ? call->args[1] : NULL;
+    run.load.runner.engine.cache.off = prompt != NULL; /* no second prompt will come */
     bool piped = prompt && !strcmp(prompt, "-");
     struct buf input = {.cap = PROMPT_MAX_BYTES};
     if (!piped || load_text(prompt, &input, err)) run.llm = load_model(call->args[0], run.load, err);

@@ -11,21 +11,21 @@ enum {
 };
 
 struct place {
-    int number;    /* of a turn, from 1 */
-    char role[16]; /* the word that it starts with */
+    int number; /* of a turn, from 1 */
+    const char *role;
 };
 
-/* The first small letters from a token on, which any other character or a special token ends. */
-static void read_word(const struct tokenizer *t, const struct tokens *tokens, int at, char *word, size_t size) {
-    size_t n = 0;
-    for (; at < tokens->n; at++) {
-        struct str piece = tokenizer_is_special(t, tokens->ids[at]) ? STR(" ") : tokenizer_piece(t, tokens->ids[at]);
-        for (size_t i = 0; i < piece.n; i++) {
-            bool letter = piece.p[i] >= 'a' && piece.p[i] <= 'z';
-            if (letter ? n == size - 1 : n > 0) return;
-            if (letter) word[n++] = piece.p[i];
-        }
-    }
+/* The word that a turn opens with. It is one of these texts, since a client's own must stay out of the log. */
+static const char *role_at(const struct tokenizer *t, const struct tokens *tokens, int start) {
+    static const char *const roles[] = {"system", "user", "assistant"};
+    struct buf opening = {.cap = 64};
+    for (int i = start; i < tokens->n && !opening.overflow; i++)
+        if (!tokenizer_is_special(t, tokens->ids[i])) buf_add(&opening, tokenizer_piece(t, tokens->ids[i]));
+    const char *role = "other";
+    for (int i = 0; i < COUNT(roles); i++)
+        if (str_starts(str_trim_start(buf_str(&opening)), str_of(roles[i]))) role = roles[i];
+    buf_free(&opening);
+    return role;
 }
 
 static struct place locate(const struct codec *codec, const struct tokens *tokens, int pos) {
@@ -36,7 +36,7 @@ static struct place locate(const struct codec *codec, const struct tokens *token
         place.number++;
         start = i + 1;
     }
-    read_word(codec->tokenizer, tokens, start, place.role, sizeof place.role);
+    place.role = role_at(codec->tokenizer, tokens, start);
     return place;
 }
 

@@ -115,7 +115,7 @@ def test_other_weights_under_the_same_name_miss(start_server, toy_copy, tmp_path
             return ask(server, LONG | {"max_tokens": 1})[1]
 
     assert cached() == 0 and cached() > 0
-    assert cached("--quant", "q8") == 0
+    assert cached("--quant", "q8") == cached("--draft", "ngram") == 0
     weights = min(toy_copy.glob("model*.safetensors"))
     before, content = weights.stat(), bytearray(weights.read_bytes())
     content[len(content) // 4 * 2] ^= 1

@@ -1,12 +1,15 @@
 /* A tier below the device: blobs up to a capacity. One thread writes while any others read.
  *
  * Each blob has a rank, and the lowest go first. A rank is the time of its last use in seconds, plus a second for each
- * token that it saves, so a stream of short prompts takes hours to push out a long one. */
+ * token that it saves, so a stream of short prompts takes hours to push out a long one. That bonus has a bound, or the
+ * old turns of one long conversation would outrank the newest of another. */
 #pragma once
 
 #include "base/error.h"
 #include "engine/cache/blob.h"
 #include "engine/cache/options.h"
+
+enum { STORE_MOST_BONUS = 8192 };
 
 /* Room is made for at least this fraction of the capacity at a time, since that looks at every blob. */
 enum { STORE_SLACK = 16 };

@@ -110,7 +110,7 @@ static bool start_job(struct writer *w) {
                                    .chain = tiers_chain(w->tiers, job->tokens, job->n),
                                    .next = -1,
                                    .n_parts = DIV_UP(job->n, PAGE_TOKENS) + (w->tiers->size.snapshot > 0),
-                                   .rank = time(NULL) + job->worth};
+                                   .rank = time(NULL) + MIN(job->worth, STORE_MOST_BONUS)};
     return true;
 }
 
