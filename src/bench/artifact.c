@@ -1,18 +1,13 @@
 #include "bench/artifact.h"
 
-#include <dirent.h>
-#include <inttypes.h>
 #include <libgen.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/file.h"
 #include "base/json_put.h"
-#include "base/random.h"
+#include "model/fingerprint.h"
 #include "text/utf8.h"
 #include "weights/hub/cache.h"
-
-enum { SAMPLES = 64, SAMPLE_BYTES = 4096 };
 
 static struct str last_component(struct str path) {
     size_t begin = path.n;
@@ -52,39 +47,6 @@ static json *public_name(const char *name) {
     return text_without_paths(home && !strcmp(folder.text, home) ? "~" : last_component(str_of(folder.text)).p);
 }
 
-static uint64_t digest_file(uint64_t digest, const char *path) {
-    struct str bytes;
-    struct error ignored;
-    if (!file_map(path, &bytes, &ignored)) return digest;
-    digest = random_bits(digest, bytes.n);
-    size_t stride = MAX(bytes.n / SAMPLES, SAMPLE_BYTES);
-    for (size_t begin = 0; begin < bytes.n; begin += stride)
-        for (size_t i = begin; i < MIN(begin + SAMPLE_BYTES, bytes.n); i++)
-            digest = random_bits(digest, (uint8_t)bytes.p[i]);
-    file_unmap(bytes);
-    return digest;
-}
-
-static int is_model_file(const struct dirent *entry) {
-    struct str name = str_of(entry->d_name);
-    return str_ends(name, STR(".safetensors")) || str_ends(name, STR(".gguf")) || str_equal(name, STR("config.json"));
-}
-
-/* Of each file's size and of samples spread through it: enough to tell two checkpoints apart in a millisecond, where
- * hashing all of them would take longer than the benchmark. */
-static uint64_t digest_of(const char *path) {
-    struct dirent **entries;
-    int n = scandir(path, &entries, is_model_file, alphasort);
-    if (n < 0) return digest_file(0, path);
-    uint64_t digest = 0;
-    for (int i = 0; i < n; i++) {
-        digest = digest_file(digest, path_of("%s/%s", path, entries[i]->d_name).text);
-        free(entries[i]);
-    }
-    free(entries);
-    return digest;
-}
-
 /* The hub's cache keeps a commit's files in snapshots/COMMIT. */
 static json *revision_of(const char *path) {
     const char *snapshots = strstr(path, "/snapshots/"), *commit = snapshots ? strchr(snapshots + 1, '/') + 1 : "";
@@ -93,10 +55,11 @@ static json *revision_of(const char *path) {
                : NULL;
 }
 
-void artifact_describe(json *about, const char *name, const char *path) {
-    char digest[24];
-    snprintf(digest, sizeof digest, "%016" PRIx64, digest_of(path));
+bool artifact_describe(json *about, const char *name, const struct llm *llm, const char *notes, struct error *err) {
+    struct digest digest;
+    if (!model_files_digest(llm->runner->model, notes, &digest, err)) return false;
     put(about, "model", public_name(name));
-    put(about, "revision", revision_of(path));
-    put_name(about, "digest", digest);
+    put(about, "revision", revision_of(llm->path));
+    put_name(about, "digest", llm->options.model.random_weights ? NULL : digest_text(digest).text);
+    return true;
 }

@@ -1,10 +1,11 @@
 /* How a record names a model's files without saying whose they are. */
 #pragma once
 
-#include "base/json.h"
+#include "llm/llm.h"
 
-/* Adds "model", "revision" and "digest" for the model that the user called `name`, whose files are at `path`. */
-void artifact_describe(json *about, const char *name, const char *path);
+/* Adds "model", "revision" and "digest" for a started model that the user called `name`. `notes` is the folder of
+ * model_files_digest(), so that large files are read only the first time. */
+bool artifact_describe(json *about, const char *name, const struct llm *llm, const char *notes, struct error *err);
 
 /* A JSON string in which the home folder is ~ and every other absolute path is cut to its last component. */
 json *text_without_paths(const char *text);

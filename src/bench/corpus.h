@@ -6,6 +6,8 @@
 
 #define CORPUS_NAME "ridge-code-1" /* for records; it changes whenever corpus.txt does */
 
+enum { CORPUS_STRIDE = 2741 }; /* tokens between the places at which the requests of a batch start to read it */
+
 extern const struct str corpus;
 
 void corpus_add(struct buf *out, size_t from, size_t n); /* appends n bytes, starting over at its end */

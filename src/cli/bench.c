@@ -4,6 +4,7 @@
 
 #include "bench/suite/ladder.h"
 #include "cli/bench_output.h"
+#include "cli/cache.h"
 #include "cli/load.h"
 
 enum { MAX_RUNS = 1000, MAX_BATCH = 256, MAX_SECONDS = 24 * 60 * 60, LADDER_PROMPT = 512 };
@@ -11,7 +12,7 @@ enum { MAX_RUNS = 1000, MAX_BATCH = 256, MAX_SECONDS = 24 * 60 * 60, LADDER_PROM
 struct settings {
     struct bench_plan plan;
     struct int_list depths, prompts, generated, batches; /* empty unless given */
-    struct llm_options load;
+    struct local_options local;
     struct remote_options remote;
     const char *out;
     bool json, profile;
@@ -65,7 +66,7 @@ static void check_call(const struct call *call, const struct settings *s) {
 
 static void parse(struct call *call, struct settings *s) {
     struct bench_plan *plan = &s->plan;
-    int suite = SUITE_GRID, *draft = &s->load.runner.draft.mode;
+    int suite = SUITE_GRID, *draft = &s->local.llm.runner.draft.mode;
     *draft = -1;
     const struct option options[] = {
         {"--suite", "grid|agent|tasks|ladder", "what to run (grid); a ladder takes any number of models", option_choice,
@@ -89,22 +90,22 @@ static void parse(struct call *call, struct settings *s) {
         {"--raw", NULL, "send the grid to the server's /completions, with no template", option_flag, &s->remote.raw},
         {"--timeout", "SECONDS", "that the server may go without a token (120)", option_float, &s->remote.timeout, 0.1,
          MAX_SECONDS},
-        LOAD_OPTIONS(s->load.runner),
-        MEMORY_OPTION(s->load.runner),
+        LOAD_OPTIONS(s->local.llm.runner),
+        MEMORY_OPTION(s->local.llm.runner),
     };
     options_parse(call, options, COUNT(options));
     plan->suite = (enum suite)suite;
     check_call(call, s);
     /* Random weights fall into loops that flatter drafts, and the ladder is about one pass over the weights. */
-    if (*draft < 0) *draft = s->load.runner.model.random_weights || suite == SUITE_LADDER ? DRAFT_OFF : DRAFT_AUTO;
+    if (*draft < 0) *draft = s->local.llm.runner.model.random_weights || suite == SUITE_LADDER ? DRAFT_OFF : DRAFT_AUTO;
     s->remote.model = call->n_args ? call->args[0] : NULL;
-    s->remote.context = s->load.runner.engine.context;
+    s->remote.context = s->local.llm.runner.engine.context;
 }
 
 /* The grid needs no template, and no more of the device than its largest workload. */
 static void size_engine(struct settings *s) {
-    struct engine_options *engine = &s->load.runner.engine;
-    s->load.template_file = CHAT_NO_TEMPLATE;
+    struct engine_options *engine = &s->local.llm.runner.engine;
+    s->local.llm.template_file = CHAT_NO_TEMPLATE;
     engine->slots = bench_slots(&s->plan);
     if (!engine->context) engine->context = bench_context(&s->plan);
 }
@@ -118,7 +119,7 @@ static void catch_signals(void) {
 
 static bool run_on_target(const struct settings *s, struct error *err) {
     struct target *target = s->remote.url ? target_of_server(&s->remote, &stop_asked, err)
-                                          : target_of_model(s->remote.model, s->load, load_model, &stop_asked, err);
+                                          : target_of_model(s->remote.model, s->local, &stop_asked, err);
     bool ok = target;
     if (ok && target->runner && has_grid(s) && target->context < bench_context(&s->plan))
         ok = fail(err, "--depth, --pp and --tg come to %d tokens, but the context is %d; lower them or raise --context",
@@ -133,11 +134,13 @@ static bool run_on_target(const struct settings *s, struct error *err) {
 
 static bool run_ladder(const struct call *call, const struct settings *s, struct error *err) {
     catch_signals();
-    return ladder_run(&s->plan, &(struct ladder_plan){call->args, call->n_args, s->load, load_model, &stop_asked}, err);
+    return ladder_run(&s->plan, &(struct ladder_plan){call->args, call->n_args, s->local, &stop_asked}, err);
 }
 
 bool command_bench(struct call *call, struct error *err) {
-    struct settings s = {bench_plan_default(), .remote = {.key = getenv("RIDGE_API_KEY"), .timeout = 120}};
+    struct path notes = usual_cache_folder();
+    struct settings s = {bench_plan_default(), .local = {.notes = notes.text, .load = load_model},
+                         .remote = {.key = getenv("RIDGE_API_KEY"), .timeout = 120}};
     parse(call, &s);
     struct bench_output *output = bench_output_open(&s.plan, s.out, s.json, err);
     if (!output) return false;

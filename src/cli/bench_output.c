@@ -25,9 +25,7 @@ struct bench_output {
 };
 
 static struct path usual_path(void) {
-    const char *data = cache_variable("XDG_DATA_HOME"), *home = cache_variable("HOME");
-    return data ? path_of("%s/ridge/bench.jsonl", data)
-                : path_of("%s/.local/share/ridge/bench.jsonl", home ? home : ".");
+    return path_of("%s/ridge/bench.jsonl", path_in_variable("XDG_DATA_HOME", "~/.local/share").text);
 }
 
 static bool store(struct bench_output *o, const json *record, struct error *err) {

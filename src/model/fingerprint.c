@@ -82,10 +82,17 @@ static bool add_files(struct digest *sum, const struct checkpoint *checkpoint, c
     return true;
 }
 
-bool model_fingerprint(const struct model *model, const char *folder, struct digest *out, struct error *err) {
-    *out = digest_after(model->settings, &model->program.n_ops, sizeof model->program.n_ops);
+bool model_files_digest(const struct model *model, const char *folder, struct digest *out, struct error *err) {
+    *out = (struct digest){0};
     char *notes = format("%s/digests-v1", folder);
     bool ok = add_files(out, model->checkpoint, notes, err) && add_files(out, model->mtp_checkpoint, notes, err);
     free(notes);
     return ok;
+}
+
+bool model_fingerprint(const struct model *model, const char *folder, struct digest *out, struct error *err) {
+    if (!model_files_digest(model, folder, out, err)) return false;
+    *out = digest_after(*out, &model->settings, sizeof model->settings);
+    *out = digest_after(*out, &model->program.n_ops, sizeof model->program.n_ops);
+    return true;
 }

@@ -28,11 +28,17 @@ static int compare_members(const void *a, const void *b) {
     return order ? order : (x.n > y.n) - (x.n < y.n);
 }
 
+/* Control characters and no-break spaces become spaces. */
 static void add_part(struct buf *key, struct str text) {
-    size_t start = key->n;
+    size_t n = key->n;
     buf_add(key, text);
-    for (char *c = key->p + start, *end = c + text.n; c < end; c++)
-        if ((uint8_t)*c < ' ' || *c == 0x7f) *c = ' ';
+    for (size_t i = 0; i < text.n; i++) {
+        uint8_t c = (uint8_t)text.p[i];
+        bool wide = c == 0xc2 && i + 1 < text.n && (uint8_t)text.p[i + 1] >= 0x80 && (uint8_t)text.p[i + 1] <= 0xa0;
+        key->p[n++] = c < ' ' || c == 0x7f || wide ? ' ' : (char)c;
+        i += wide;
+    }
+    buf_cut(key, n);
     buf_add_byte(key, PART_END);
 }
 
@@ -188,7 +194,7 @@ struct label group_test(const struct group *g) {
                  {"scale", " scaled %.*s", ""},
                  {"prompts", " %.*s prompts", ""}};
     enum { MOST = 18 }; /* bytes of a value, so that all the parts fit */
-    char text[sizeof(struct label)] = " -";
+    char text[sizeof(struct label)] = " ";
     int n = 0;
     for (int i = 0; i < COUNT(parts); i++) {
         const char *value = group_condition(g, parts[i].key);

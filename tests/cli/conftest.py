@@ -17,11 +17,12 @@ RIDGE = Path(os.environ.get("RIDGE", ROOT / "build" / "ridge")).resolve()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache_folder(tmp_path_factory):
-    """Keeps every test out of the user's cache of prompts, and leaves the Hugging Face cache where it is."""
+def own_folders(tmp_path_factory):
+    """Keeps every test out of the user's prompts and benchmark records, and leaves the Hugging Face cache as it is."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("user-data"))
 
 
 def run_ridge(*args, status=0, stdin="", env=None, timeout=300):
@@ -103,9 +104,3 @@ def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)
     path.write_text(json.dumps(value))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def own_records(tmp_path_factory):
-    """Keeps the records of `ridge bench` out of the user's own file."""
-    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))

@@ -19,7 +19,8 @@ static bool measure_bandwidth(void *context, struct backend *backend, struct err
 }
 
 static bool check_fit(const struct climb *c, const struct model_shape *shape, struct error *err) {
-    struct runner_options options = c->ladder.options.runner;
+    struct runner_options options = c->ladder.options.llm.runner;
+    options.model = runner_model_options(&options);
     options.model.random_weights = true;
     char *config = shape_write(shape, err);
     struct model *model = config ? model_load(config, &options.model, err) : NULL;
@@ -55,8 +56,8 @@ static bool run_rung(const struct climb *c, const char *name, struct error *err)
     const struct model_shape *shape = shape_find(name);
     struct error why;
     if (shape && !check_fit(c, shape, &why)) return note(c, shape->name, "skipped", why.text, err);
-    if (shape && shape->hub_id && !c->ladder.options.runner.model.random_weights) name = shape->hub_id;
-    struct target *target = target_of_model(name, c->ladder.options, c->ladder.load, c->ladder.cancel, &why);
+    if (shape && shape->hub_id && !c->ladder.options.llm.runner.model.random_weights) name = shape->hub_id;
+    struct target *target = target_of_model(name, c->ladder.options, c->ladder.cancel, &why);
     if (!target) return note(c, name, "failed", why.text, err) && fail(err, "%s", why.text);
     put_count(target->about, "read_bytes_per_second", c->bandwidth);
     bool ok = bench_run(c->plan, target, err);
@@ -66,7 +67,7 @@ static bool run_rung(const struct climb *c, const char *name, struct error *err)
 
 bool ladder_run(const struct bench_plan *plan, const struct ladder_plan *ladder, struct error *err) {
     struct climb c = {plan, *ladder};
-    struct runner_options *options = &c.ladder.options.runner;
+    struct runner_options *options = &c.ladder.options.llm.runner;
     c.probe = device_start(options, measure_bandwidth, &c.bandwidth, err);
     if (!c.probe) return false;
     if (device_is_auto(options->device)) options->device = c.probe->name; /* never another */

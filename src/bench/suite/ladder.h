@@ -7,8 +7,7 @@
 struct ladder_plan {
     char *const *models; /* built-in shapes by name, or any models; with none, Qwen3.5's six sizes */
     int n_models;
-    struct llm_options options;
-    model_loader *load;
+    struct local_options options;
     const atomic_bool *cancel;
 };
 

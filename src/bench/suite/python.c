@@ -14,7 +14,7 @@
 #include "weights/hub/cache.h"
 
 enum {
-    CPU_SECONDS = 2,
+    CPU_SECONDS = 1,
     WALL_SECONDS = 20,
     MEMORY_BYTES = 1 << 30,
     FILE_BYTES = 1 << 20,

@@ -58,7 +58,7 @@ static bool make_filler(const struct local *l, const struct errand *e, int index
     int length = e->work.depth + e->work.prompt, n_ids = program_sampler(&l->base.runner->model->program)->n_tokens;
     if (!tokenizer_encode(l->llm->codec->tokenizer, str_of(mark_of(e->mark, index).text), false, out, err))
         return false;
-    for (int at = index * TARGET_CORPUS_STRIDE; out->n < length; at++) tokens_add(out, l->corpus.ids[at % l->corpus.n]);
+    for (int at = index * CORPUS_STRIDE; out->n < length; at++) tokens_add(out, l->corpus.ids[at % l->corpus.n]);
     out->n = length;
     for (int i = 0; i < length; i++)
         out->ids[i] %= n_ids; /* random weights may have fewer tokens than there are bytes */
@@ -176,12 +176,11 @@ static int count_experts(const struct program *p) {
     return 0;
 }
 
-static void describe(struct local *l, const char *name) {
+static void describe(struct local *l) {
     const struct runner *runner = l->llm->runner;
     const struct model *model = runner->model;
     struct draft_setup drafts = engine_drafts(runner->engine);
     json *about = l->base.about;
-    artifact_describe(about, name, l->llm->path);
     put_name(about, "weights", model->weights);
     put_bool(about, "random_weights", l->llm->options.model.random_weights);
     put_int(about, "experts", count_experts(&model->program));
@@ -195,7 +194,7 @@ static void describe(struct local *l, const char *name) {
     put_count(about, "draft_max", l->base.drafts ? (double)drafts.max : NAN);
 }
 
-static bool start(struct local *l, const char *name, struct error *err) {
+static bool start(struct local *l, struct error *err) {
     if (!l->llm || !llm_start(l->llm, err) ||
         !tokenizer_encode(l->llm->codec->tokenizer, corpus, false, &l->corpus, err))
         return false;
@@ -205,21 +204,21 @@ static bool start(struct local *l, const char *name, struct error *err) {
     l->base.chunk = runner->backend->chunk_rows;
     l->base.sampling = runner->model->sampling[true]; /* what a Qwen3.5 does unless told otherwise */
     l->base.drafts = engine_drafts(runner->engine).lookup || engine_drafts(runner->engine).head;
-    describe(l, name);
+    describe(l);
     return true;
 }
 
-struct target *target_of_model(const char *name, struct llm_options options, model_loader *load,
-                               const atomic_bool *cancel, struct error *err) {
+struct target *target_of_model(const char *name, struct local_options options, const atomic_bool *cancel,
+                               struct error *err) {
     static const struct target_calls calls = {send_local, measure, close_local};
-    const struct model_shape *shape = options.runner.model.random_weights ? shape_find(name) : NULL;
+    const struct model_shape *shape = options.llm.runner.model.random_weights ? shape_find(name) : NULL;
     char *config = shape ? shape_write(shape, err) : NULL;
     if (shape && !config) return NULL;
-    if (!options.runner.threads) options.runner.threads = platform_cores();
+    if (!options.llm.runner.threads) options.llm.runner.threads = platform_cores();
     struct local *l = allocate(1, sizeof *l);
     l->base = (struct target){&calls, json_object_new_object(), .cancel = cancel};
-    l->llm = load(shape ? config : name, options, err);
-    bool ok = start(l, shape ? shape->name : name, err);
+    l->llm = options.load(shape ? config : name, options.llm, err);
+    bool ok = start(l, err) && artifact_describe(l->base.about, shape ? shape->name : name, l->llm, options.notes, err);
     shape_remove(config);
     if (ok) return &l->base;
     target_close(&l->base);

@@ -53,7 +53,7 @@ static void learn(struct remote *r, struct sizing seen) {
 /* In a chat the depth is an earlier turn, since that is where servers keep a recurrent state to go on from. */
 static void add_filler(const struct remote *r, const struct errand *e, bool priming, int index, json *body) {
     struct buf text = {.cap = SIZE_MAX};
-    size_t from = (size_t)index * TARGET_CORPUS_STRIDE * (size_t)usual_bytes_a_token;
+    size_t from = (size_t)index * CORPUS_STRIDE * (size_t)usual_bytes_a_token;
     size_t past = e->work.depth ? bytes_for(r, e->work.depth) : 0;
     buf_add(&text, str_of(mark_of(e->mark, index).text));
     corpus_add(&text, from, past);

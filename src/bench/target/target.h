@@ -24,12 +24,17 @@ struct target_calls {
     void (*close)(struct target *t);
 };
 
-/* Finds a model by name and opens it, without starting it. */
-typedef struct llm *model_loader(const char *name, struct llm_options options, struct error *err);
+struct local_options {
+    struct llm_options llm; /* only tasks need a chat template */
+    const char *notes;      /* a folder in which to remember the digests of large files */
 
-/* With random weights, `name` may be that of a built-in shape. Only tasks need the chat template of `options`. */
-struct target *target_of_model(const char *name, struct llm_options options, model_loader *load,
-                               const atomic_bool *cancel, struct error *err);
+    /* Finds a model by name and opens it, without starting it. */
+    struct llm *(*load)(const char *name, struct llm_options options, struct error *err);
+};
+
+/* With random weights, `name` may be that of a built-in shape. */
+struct target *target_of_model(const char *name, struct local_options options, const atomic_bool *cancel,
+                               struct error *err);
 
 struct remote_options {
     const char *url;   /* up to /v1 */
@@ -49,6 +54,3 @@ static inline void target_close(struct target *t) { /* accepts NULL */
     json_object_put(t->about);
     t->calls->close(t);
 }
-
-/* Each request of a batch reads its own part of the corpus, this many tokens after the one before. */
-enum { TARGET_CORPUS_STRIDE = 2741 };

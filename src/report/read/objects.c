@@ -100,5 +100,6 @@ bool read_objects(struct input *in, struct error *err) {
         in->at = start;
         return read_array(in, err);
     }
-    return !str_starts(line, STR("{")) || read_object(in, line, err);
+    bool opens = json_scan_take(&s, '{') && (line.n > 1 || json_scan_take(&s, '"')); /* and is not a brace of code */
+    return !opens || read_object(in, line, err);
 }

@@ -129,11 +129,15 @@ static void name_conditions(struct row *row) {
     if (is_among(row_get(row, "quantization"), "n/a|unknown|-|?")) row_take(row, "quantization");
 }
 
-static bool has_failed(struct row *row, const struct run *run) {
+static bool has_failed(struct input *in, const struct run *run) {
+    struct row *row = &in->row;
     struct str status = row_take(row, "status"), error = row_take(row, "error");
     bool any = false;
     for (int f = 0; f < N_FIGURES; f++) any |= !isnan(run->figures[f]);
-    return !any || error.n || (status.n && !is_among(status, "ok|success|succeeded|done|completed|pass|passed|true"));
+    bool ok = !status.n || is_among(status, "ok|success|succeeded|done|completed|pass|passed|true");
+    if (any && !ok && !is_among(status, "fail|failed|failure|error|timeout|oom|interrupted|false"))
+        input_warn(in, "this status is not one such as ok, so the run counts as failed");
+    return !any || error.n || !ok;
 }
 
 static bool is_warm_up(struct row *row) {
@@ -155,12 +159,12 @@ bool import_plain(struct input *in, struct error *err) {
     }
     take_length(row, &run);
     name_conditions(row);
-    run.failed = has_failed(row, &run);
+    run.failed = has_failed(in, &run);
     if (row_take_number(row, "cached_tokens") > 0) run.caveats |= 1U << CAVEAT_CACHED_PREFILL;
     if (row_take(row, "peak_memory").n) run.caveats |= 1U << CAVEAT_MEMORY_UNITS;
     run_check_ttft(&run, row_get_number(row, "prompt_tokens"));
     run_check_length(&run, row_get_number(row, "generated_tokens"));
-    row_drop(row,
-             "run|trial|rep|repeat|repetition|iteration|index|id|run_id|seed|date|time|timestamp|note|notes|comment");
+    row_drop(row, "run|trial|rep|repeat|repetition|iteration|index|id|run_id|seed|date|time|timestamp|note|notes|"
+                  "comment|comments|remarks");
     return input_add(in, &run, err);
 }

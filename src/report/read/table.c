@@ -1,9 +1,10 @@
 /* Tables with a line of names: CSV as RFC 4180 and spreadsheets have it, with commas, semicolons or tabs, and Markdown.
  * Names are read in lower case with _ between words, so "TTFT (ms)" is ttft_ms. */
 #include <ctype.h>
-#include <stdlib.h>
+#include <utf8proc.h>
 
 #include "report/read/input.h"
+#include "report/read/numeral.h"
 
 struct table {
     char delimiter;
@@ -47,54 +48,38 @@ static bool take_cells(struct input *in, char delimiter, struct row *row) {
     return true;
 }
 
+/* A byte that is not UTF-8 stays, to be refused if its column is used. */
 static struct str normal_name(struct row *row, struct str name) {
     char *normal = allocate(name.n + 1, 1);
     size_t n = 0;
-    for (size_t i = 0; i < name.n; i++) {
-        uint8_t c = (uint8_t)name.p[i];
-        bool no_break_space = c == 0xc2 && i + 1 < name.n && name.p[i + 1] == '\xa0';
-        i += no_break_space;
-        if (!no_break_space && (isalnum(c) || c >= 0x80)) normal[n++] = (char)tolower(c);
-        else if (n && normal[n - 1] != '_') normal[n++] = '_';
+    for (size_t at = 0; at < name.n;) {
+        int32_t point;
+        utf8proc_ssize_t length =
+            utf8proc_iterate((const uint8_t *)name.p + at, (utf8proc_ssize_t)(name.n - at), &point);
+        bool in_word = length < 0 || strchr("LMN", *utf8proc_category_string(point));
+        for (size_t end = at + (size_t)MAX(length, 1); at < end; at++)
+            if (in_word) normal[n++] = (char)tolower((uint8_t)name.p[at]);
+        if (!in_word && n && normal[n - 1] != '_') normal[n++] = '_';
     }
     normal[n - (n && normal[n - 1] == '_')] = 0;
     return row_own(row, normal);
 }
 
-/* Reads one line alone, and returns the first column that holds a figure, or -1. */
-static int take_names(struct input *in, char delimiter, struct row *names) {
-    struct input line = {.text = input_take_line(in), .newline = in->newline};
-    if (delimiter == '\t') line.text = str_slice(in->text, in->fault, in->at); /* a first name may be empty */
-    if (!take_cells(&line, delimiter, names) || names->broken) return -1;
-    int found = -1;
-    for (int i = names->n - 1; i >= 0; i--) {
-        struct str name = names->cells[i].value = normal_name(names, names->cells[i].value);
-        if (names_a_figure(name) || str_equal(name, STR("avg_ts"))) found = i;
+static bool holds_figures(struct str name) {
+    return names_a_figure(name) || str_equal(name, STR("avg_ts"));
+}
+
+/* Reads one line alone, and returns whether any of its cells names a figure. */
+static bool take_names(struct input *in, char delimiter, struct row *names) {
+    input_take_line(in);
+    struct input line = {.text = str_slice(in->text, in->fault, in->at), .newline = in->newline};
+    if (!take_cells(&line, delimiter, names) || names->broken) return false;
+    bool found = false;
+    for (struct cell *name = names->cells; name < names->cells + names->n; name++) {
+        name->value = normal_name(names, name->value);
+        found |= holds_figures(name->value);
     }
     return found;
-}
-
-/* A title may have a figure's name in it too, but no row follows it. */
-static bool has_row_below(struct input below, const struct table *t, int column, struct row *scratch) {
-    input_skip_blank_lines(&below);
-    struct input again = below;
-    if (take_names(&again, t->delimiter, scratch) >= 0 || below.at == below.text.n) return false;
-    return scratch->n == t->names.n ? scratch->n > 1 || isdigit((uint8_t)*scratch->cells->value.p)
-                                    : scratch->n > column && isdigit((uint8_t)*scratch->cells[column].value.p);
-}
-
-static bool take_header(struct input *in, struct table *t) {
-    struct str line = input_line(in);
-    for (const char *delimiter = "\t;|,"; *delimiter; delimiter++) {
-        if (*delimiter != ',' && !memchr(line.p, *delimiter, line.n)) continue;
-        struct input after = *in;
-        t->delimiter = *delimiter;
-        int column = take_names(&after, t->delimiter, &t->names);
-        if (column < 0 || !has_row_below(after, t, column, &in->row)) continue;
-        in->at = after.at;
-        return true;
-    }
-    return false;
 }
 
 static int count_filled(const struct row *row) {
@@ -103,83 +88,69 @@ static int count_filled(const struct row *row) {
     return n;
 }
 
-/* A table ends at a fence, at a line of prose, or at the names of another. */
-static bool ends_here(const struct input *in, const struct table *t, struct row *scratch) {
+static bool has_number(const struct row *row) {
+    for (int i = 0; i < row->n; i++)
+        if (row->cells[i].value.n && isdigit((uint8_t)*row->cells[i].value.p)) return true;
+    return false;
+}
+
+enum line_kind { LINE_ROW, LINE_PROSE, LINE_END };
+
+/* Of the next line, whose cells it leaves in `scratch` if that is a row. A fence or other names end a table. */
+static enum line_kind kind_of_line(const struct input *in, const struct table *t, struct row *scratch) {
     struct str line = input_line(in);
-    if (in->at == in->text.n || str_starts(line, STR("```")) || str_starts(line, STR("{"))) return true;
-    if (t->delimiter == '|' && !memchr(line.p, '|', line.n)) return true;
     struct input after = *in;
-    if (!take_cells(&after, t->delimiter, scratch)) return false;
-    int n_numbers = 0;
-    for (int i = 0; i < scratch->n; i++)
-        n_numbers += scratch->cells[i].value.n && isdigit((uint8_t)*scratch->cells[i].value.p);
-    if (n_numbers || !count_filled(scratch)) return false;
+    if (!line.n || str_starts(line, STR("```")) || str_starts(line, STR("{"))) return LINE_END;
+    if (t->delimiter == '|' && !memchr(line.p, '|', line.n)) return LINE_PROSE;
+    if (!take_cells(&after, t->delimiter, scratch) || has_number(scratch) || !count_filled(scratch)) return LINE_ROW;
+    bool fits = scratch->n == t->names.n && count_filled(scratch) >= MIN(2, count_filled(&t->names));
     after = *in;
-    return (count_filled(scratch) == 1 && count_filled(&t->names) > 1 &&
-            after.text.p[after.text.n - 1] == in->newline) ||
-           take_names(&after, t->delimiter, scratch) >= 0;
+    return take_names(&after, t->delimiter, scratch) ? LINE_END : fits ? LINE_ROW : LINE_PROSE;
 }
 
-/* The length of the digits and separators that the text starts with. */
-static size_t numeral_length(struct str text) {
-    size_t n = 0;
-    while (n < text.n && (isdigit((uint8_t)text.p[n]) || (n && (text.p[n] == '.' || text.p[n] == ',')))) n++;
-    return n;
+/* Moves to the next row, if the table has one. Where prose comes before it, `prose` is that place and not 0. */
+static bool find_row(struct input *in, const struct table *t, struct row *scratch, size_t *prose) {
+    input_skip_blank_lines(in);
+    struct input after = *in;
+    enum line_kind kind;
+    for (; (kind = kind_of_line(&after, t, scratch)) == LINE_PROSE; input_skip_blank_lines(&after))
+        input_take_line(&after);
+    *prose = after.at > in->at ? in->at : 0;
+    if (kind == LINE_END || (*prose && scratch->n != t->names.n)) return false;
+    in->at = after.at;
+    return true;
 }
 
-/* Whether `mark` could stand between thousands, before any `decimal`. */
-static bool reads_as(struct str numeral, char mark, char decimal) {
-    struct str whole = take_until(&numeral, decimal), first = take_until(&(struct str){whole.p, whole.n}, mark);
-    if (memchr(numeral.p, mark, numeral.n) || memchr(numeral.p, decimal, numeral.n)) return false;
-    if (first.n == whole.n) return true;
-    for (size_t i = first.n; i < whole.n; i++)
-        if ((whole.p[i] == mark) != ((i - first.n) % 4 == 0)) return false;
-    return first.n <= 3 && *whole.p != '0' && (whole.n - first.n) % 4 == 0;
+/* A title may have a figure's name in it too, but no row follows it. */
+static bool has_row_below(struct input below, const struct table *t, struct row *scratch) {
+    input_skip_blank_lines(&below);
+    return kind_of_line(&below, t, scratch) == LINE_ROW && (scratch->n == t->names.n || scratch->n > 2);
 }
 
-/* Of a cell that is a number, with or without a unit or an exponent. */
-static struct str numeral_of(struct str cell) {
-    size_t n = numeral_length(cell);
-    bool ends = n == cell.n || cell.p[n] == ' ' ||
-                (toupper((uint8_t)cell.p[n]) == 'E' && n + 2 < cell.n && strchr("+-", cell.p[n + 1]));
-    return str_slice(cell, 0, ends ? n : 0);
+static bool take_header(struct input *in, struct table *t) {
+    struct str line = input_line(in);
+    for (const char *delimiter = "\t;|,"; *delimiter; delimiter++) {
+        if (*delimiter != ',' && !memchr(line.p, *delimiter, line.n)) continue;
+        struct input after = *in;
+        t->delimiter = *delimiter;
+        if (!take_names(&after, t->delimiter, &t->names) || !has_row_below(after, t, &in->row)) continue;
+        in->at = after.at;
+        return true;
+    }
+    return false;
 }
 
-static bool holds_numbers(struct str name) {
-    return names_a_figure(name) || is_among(name, "avg_ts|stddev_ts");
-}
-
-/* 1,234 may be either of two numbers, so the figures of the whole table are looked through for one that tells. */
+/* 1,234 may be either of two numbers, so the table's figures are looked through for one that tells. */
 static void survey(struct input in, struct table *t, struct row *row) {
-    bool figures[ROW_MAX_CELLS];
-    for (int i = 0; i < t->names.n; i++) figures[i] = holds_numbers(t->names.cells[i].value);
-    for (; !ends_here(&in, t, row) && take_cells(&in, t->delimiter, row); input_skip_blank_lines(&in)) {
+    for (size_t prose; find_row(&in, t, row, &prose) && take_cells(&in, t->delimiter, row);) {
         for (int i = 0; !t->decimal && i < MIN(row->n, t->names.n); i++) {
-            struct str numeral = figures[i] ? numeral_of(row->cells[i].value) : STR("");
-            if (numeral.n && reads_as(numeral, ',', '.') != reads_as(numeral, '.', ','))
-                t->decimal = reads_as(numeral, ',', '.') ? '.' : ',';
+            char mark = numeral_decimal_mark(row->cells[i].value);
+            if (mark && holds_figures(t->names.cells[i].value)) t->decimal = mark;
         }
     }
     if (!t->decimal && (t->delimiter == ',' || t->delimiter == '|')) t->decimal = '.';
     struct str below = input_line(&in);
     if (str_equal(take_until(&below, ':'), STR("build"))) t->build = take_word(&below);
-}
-
-/* Rewrites a number with a point for its decimals and nothing between its thousands. */
-static bool respell(struct row *row, struct cell *cell, char decimal, struct error *err) {
-    struct str numeral = numeral_of(cell->value), rest = str_slice(cell->value, numeral.n, cell->value.n);
-    char point = decimal ? decimal : '.', mark = point == '.' ? ',' : '.';
-    if (!numeral.n || (point == '.' && !memchr(numeral.p, ',', numeral.n)) || !reads_as(numeral, mark, point))
-        return true;
-    if (!decimal)
-        return fail(err, "%.*s may have a decimal comma or one between thousands; save the file with decimal points",
-                    (int)MIN(numeral.n, 40), numeral.p);
-    char *plain = allocate(cell->value.n + 1, 1), *to = plain;
-    for (size_t i = 0; i < numeral.n; i++)
-        if (numeral.p[i] != mark) *to++ = numeral.p[i] == point ? '.' : numeral.p[i];
-    memcpy(to, rest.p, rest.n);
-    cell->value = row_own(row, plain);
-    return true;
 }
 
 static struct str first_filled(const struct row *row) {
@@ -211,20 +182,27 @@ static bool read_row(struct input *in, const struct table *t, struct error *err)
         cell->key = t->names.cells[cell - row->cells].value;
         if (is_among(cell->value, "true|false"))
             cell->value = tolower(*cell->value.p) == 't' ? STR("true") : STR("false");
-        if (!respell(row, cell, t->decimal, err)) return false;
+        if (!numeral_respell(row, &cell->value, t->decimal, err)) return false;
     }
     if (t->build.n) row_set(row, "build_commit", t->build);
     return import_row(in, err);
 }
 
+/* llama-bench prints its log among the rows of its Markdown. Anywhere else, prose among rows is damage. */
+static bool read_rows(struct input *in, struct table *t, struct error *err) {
+    survey(*in, t, &in->row);
+    for (size_t prose; find_row(in, t, &in->row, &prose);) {
+        in->fault = prose;
+        if (prose && t->delimiter != '|')
+            return fail(err, "this is not a row of the table around it; mend or remove it");
+        if (!read_row(in, t, err)) return false;
+    }
+    return true;
+}
+
 bool read_table(struct input *in, struct error *err) {
     struct table t = {0};
-    bool ok = true;
-    if (take_header(in, &t)) {
-        input_skip_blank_lines(in);
-        survey(*in, &t, &in->row);
-        for (; ok && !ends_here(in, &t, &in->row); input_skip_blank_lines(in)) ok = read_row(in, &t, err);
-    }
+    bool ok = !take_header(in, &t) || read_rows(in, &t, err);
     row_free(&t.names);
     return ok;
 }

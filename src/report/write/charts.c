@@ -1,5 +1,6 @@
 /* Charts as inline SVG. Colours come from the page's style, by a series' class. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "report/write/sheet.h"
 #include "report/write/write.h"
@@ -12,9 +13,10 @@ enum {
     N_COLOURS = 8,
     MOST_ROWS = 60,    /* of dots */
     MOST_POINTS = 400, /* in a series */
-    ROW_HEIGHT = 22,
+    ROW_HEIGHT = 30,
     LABEL_WIDTH = 380,
-    LABEL_BYTES = 56,
+    LABEL_BYTES = 64,
+    POINT_BYTES = 16,
     CURVE_STEPS = 40,
 };
 
@@ -105,25 +107,25 @@ static void add_short(struct buf *out, const char *text, size_t most) {
     if (text[n]) buf_add(out, STR("…"));
 }
 
-static void draw_point(const struct plot *p, double x, double y, int series, bool hollow, const char *label) {
+/* The label is short, so that those of neighbours seldom meet; the title shows under the pointer. */
+static void draw_point(const struct plot *p, double x, double y, int series, bool hollow, const char *label,
+                       const char *title) {
     if (!holds(&p->x, x) || !holds(&p->y, y)) return;
     double left = place(&p->x, x), top = place(&p->y, y);
-    bool flipped = left > WIDTH - 4 * MARGIN;
-    buf_printf(
-        p->out,
-        "<circle class=\"s%d%s\" cx=\"%.1f\" cy=\"%.1f\" r=\"4.5\"/><text class=\"small%s\" x=\"%.1f\" y=\"%.1f\">",
-        series, hollow ? " hollow" : "", left, top, flipped ? " end" : "", left + (flipped ? -8 : 8),
-        top + (flipped ? -5 : 12));
-    add_short(p->out, label, LABEL_BYTES);
+    buf_printf(p->out, "<circle class=\"s%d%s\" cx=\"%.1f\" cy=\"%.1f\" r=\"4.5\"><title>", series,
+               hollow ? " hollow" : "", left, top);
+    html_escape(p->out, str_of(title));
+    buf_printf(p->out, "</title></circle><text class=\"small\" x=\"%.1f\" y=\"%.1f\">", left + 7, top + 12);
+    add_short(p->out, label, POINT_BYTES);
     buf_add(p->out, STR("</text>\n"));
 }
 
-static void add_legend(struct buf *legend, int series, const char *name, const char *detail) {
+/* Takes over the text. */
+static void add_legend(struct buf *legend, int series, char *text) {
     buf_printf(legend, "<span><i class=\"s%d\"></i>", series);
-    html_escape(legend, str_of(name));
-    if (detail) buf_add(legend, STR(", "));
-    if (detail) html_escape(legend, str_of(detail));
+    html_escape(legend, str_of(text));
     buf_add(legend, STR("</span>"));
+    free(text);
 }
 
 static void close_plot(const struct plot *p, struct buf *legend, int n_left_out) {
@@ -133,15 +135,13 @@ static void close_plot(const struct plot *p, struct buf *legend, int n_left_out)
     buf_free(legend);
 }
 
-static const char *name_of(const struct group *g) {
-    return group_condition(g, "model") ? group_condition(g, "model") : g->tool->name;
-}
-
-static const char *place_of(const struct group *g) {
-    static const char *const keys[] = {"label", "url", "machine"};
-    for (int i = 0; i < COUNT(keys); i++)
-        if (group_condition(g, keys[i])) return group_condition(g, keys[i]);
-    return NULL;
+/* What most often tells set-ups apart. The caller frees it. */
+static char *name_of(const struct group *g) {
+    const char *model = group_condition(g, "model"), *where = group_condition(g, "label"),
+               *draft = group_condition(g, "draft");
+    if (!where) where = group_condition(g, group_condition(g, "url") ? "url" : "machine");
+    return format("%s%s%s%s%s", model ? model : g->tool->name, draft ? ", drafts " : "", draft ? draft : "",
+                  where ? ", on " : "", where ? where : "");
 }
 
 static bool has_latency(const struct group *g, enum figure throughput) {
@@ -155,10 +155,11 @@ static int draw_setup(const struct findings *f, const struct plot *p, const stru
     int n = 0;
     for (; g && n < MOST_POINTS; g = g->next ? &f->report->groups[g->next] : NULL) {
         if (!has_latency(g, throughput)) continue;
-        char label[sizeof(struct label) + 16];
-        snprintf(label, sizeof label, "#%d %s", group_id(f, g), group_test(g).text);
+        char label[POINT_BYTES];
+        snprintf(label, sizeof label, group_number(g, "batch") > 1 ? "#%d x%.0f" : "#%d", group_id(f, g),
+                 group_number(g, "batch"));
         draw_point(p, group_typical(g, FIGURE_TTFT), group_typical(g, throughput), series,
-                   group_origin(g, FIGURE_TTFT) == ORIGIN_DERIVED, label);
+                   group_origin(g, FIGURE_TTFT) == ORIGIN_DERIVED, label, group_test(g).text);
         n++;
     }
     return n;
@@ -185,7 +186,7 @@ void chart_latency(const struct findings *f, struct sheet *s) {
     struct buf legend = {.cap = SIZE_MAX};
     for (const struct group *g = groups; g < end && series < N_COLOURS; g++) {
         int n = &groups[g->setup] == g ? draw_setup(f, &p, g, throughput, series) : 0;
-        if (n) add_legend(&legend, series++, name_of(g), place_of(g));
+        if (n) add_legend(&legend, series++, name_of(g));
         n_left -= n;
     }
     close_plot(&p, &legend, n_left);
@@ -195,11 +196,13 @@ void chart_latency(const struct findings *f, struct sheet *s) {
 static void draw_runs(const struct findings *f, const struct plot *p, const struct group *g, enum figure figure,
                       int series, double top) {
     bool drawn[WIDTH + 1] = {0};
-    buf_printf(p->out, "<text x=\"0\" y=\"%.0f\">#%d ", top + 4, group_id(f, g));
-    add_short(p->out, group_test(g).text, LABEL_BYTES / 2);
-    buf_printf(p->out, "</text><text class=\"small end\" x=\"%d\" y=\"%.0f\">", LABEL_WIDTH - 10, top + 4);
-    add_short(p->out, name_of(g), LABEL_BYTES * 2 / 3);
+    char *name = name_of(g);
+    buf_printf(p->out, "<text x=\"0\" y=\"%.0f\">#%d ", top - 1, group_id(f, g));
+    add_short(p->out, group_test(g).text, LABEL_BYTES * 3 / 4);
+    buf_printf(p->out, "</text><text class=\"small\" x=\"0\" y=\"%.0f\">", top + 11);
+    add_short(p->out, name, LABEL_BYTES);
     buf_add(p->out, STR("</text>\n"));
+    free(name);
     for (int i = 0; i < g->samples[figure].n; i++) {
         double value = g->samples[figure].values[i];
         int left = holds(&p->x, value) ? (int)lround(place(&p->x, value)) : 0;
@@ -229,9 +232,11 @@ void chart_runs(const struct findings *f, enum figure figure, struct sheet *s) {
               figure == FIGURE_DECODE ? "Decode: every run as a dot, and the median"
                                       : "Prefill: every run as a dot, and the median",
               "tokens a second", NULL);
-    for (int row = 0, series = 0; row < n; row++) {
-        if (row && rows[row]->setup != rows[row - 1]->setup) series = (series + 1) % N_COLOURS;
-        draw_runs(f, &p, rows[row], figure, series, (row + 0.5) * ROW_HEIGHT);
+    for (int row = 0, n_setups = 0, series[MOST_ROWS]; row < n; row++) {
+        int first = 0;
+        while (rows[first]->setup != rows[row]->setup) first++;
+        series[row] = first < row ? series[first] : n_setups++ % N_COLOURS;
+        draw_runs(f, &p, rows[row], figure, series[row], (row + 0.5) * ROW_HEIGHT);
     }
     close_plot(&p, &(struct buf){0}, n_left_out);
 }
@@ -267,8 +272,8 @@ void chart_ladder(const struct findings *f, struct sheet *s) {
         const struct ladder_machine *m = &machines[i];
         draw_fit(&p, m, i);
         for (const struct rung *r = m->rungs; r < m->rungs + MIN(m->n_rungs, MOST_POINTS) && r->group; r++)
-            draw_point(&p, r->bytes / 1e9, 1e3 / r->decode, i, r->sparse, r->size.text);
-        add_legend(&legend, i, m->name, NULL);
+            draw_point(&p, r->bytes / 1e9, 1e3 / r->decode, i, r->sparse, r->size.text, m->name);
+        add_legend(&legend, i, format("%s", m->name));
     }
     close_plot(&p, &legend, f->ladder.n_machines - n);
 }

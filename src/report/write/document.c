@@ -207,6 +207,10 @@ static void write_definitions(const struct findings *f, struct sheet *s) {
 }
 
 static void write_opening(const struct findings *f, struct sheet *s) {
+    if (s->form == REPORT_HTML) {
+        sheet_add(s, "Runs");
+        sheet_heading(s, 2);
+    }
     sheet_add(
         s,
         "Figures are medians, and ~ marks one that is derived and not measured. Prefill and decode are totals over a "
