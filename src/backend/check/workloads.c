@@ -195,7 +195,7 @@ static void run_chained(struct driver *d) {
     for (int step = 0; step < 12; step++) {
         if (step == 2) drive_prompt(d, 2, 60, 1);
         if (step > 2) drive_chained(d, 2);
-        if (step % 3 == 2) drive_verify(d, 1, 3, 3);
+        if (step > 2 && step % 3 == 2) drive_verify(d, 1, 3, 3);
         else if (step % 3 != 1) drive_chained(d, 1);
         drive_chained(d, 0);
         drive_queue(d);
