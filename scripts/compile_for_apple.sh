@@ -1,7 +1,7 @@
 #!/bin/sh
 # On Linux, compiles the C sources for Apple Silicon against macOS's own headers: compile_for_apple.sh [FILE...]
 # It finds calls that only Linux has, and Clang's warnings. Zig ships the compiler and those headers; the libraries'
-# headers are this machine's. Nothing is linked or run. It needs `make setup`.
+# headers are this machine's. Nothing is linked or run. It needs `make setup all`.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -23,9 +23,9 @@ status=0
 for source; do
     $zig clang -target arm64-apple-macos14 -mcpu=apple-m1 -std=gnu11 -fsyntax-only -nostdinc \
         -isystem .cache/zig/ziglang/lib/include -isystem .cache/zig/ziglang/lib/libc/include/any-darwin-any \
-        -isystem "$work/include" -Isrc -Iinclude -Wall -Wextra -Wshadow -Wvla -Wno-unused-parameter \
-        -Wno-missing-field-initializers -Werror -DRIDGE_CURL -DRIDGE_EDIT -DRIDGE_VERSION='""' -DRIDGE_COMPILER='""' \
-        -DRIDGE_OPTIONS='""' "$source" || status=1
+        -isystem "$work/include" -Isrc -Iinclude -Ibuild/generated -Wall -Wextra -Wshadow -Wvla -Werror \
+        -Wno-unused-parameter -Wno-missing-field-initializers -DRIDGE_CURL -DRIDGE_EDIT -DRIDGE_VERSION='""' \
+        -DRIDGE_COMPILER='""' -DRIDGE_OPTIONS='""' "$source" || status=1
 done
 [ $status = 1 ] || echo "$# files compile for Apple Silicon."
 exit $status

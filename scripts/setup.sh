@@ -41,6 +41,7 @@ need_for_tests() {
     need clang-tidy - command -v clang-tidy
     need haproxy haproxy env PATH="$PATH:/usr/sbin" haproxy -v
     need chromium - command -v chromium
+    need procps - command -v ps
     need python3-venv - python3 -c "import ensurepip"
 }
 

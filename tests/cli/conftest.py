@@ -25,6 +25,9 @@ def own_folders(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("user-data"))
 
 
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="looks into a process through Linux's /proc")
+
+
 def run_ridge(*args, status=0, stdin="", env=None, timeout=300):
     """Runs the binary, with `env` added to the environment, and checks its exit status."""
     result = subprocess.run(
@@ -98,6 +101,11 @@ def server(start_server):
 @pytest.fixture
 def toy_copy(tmp_path):
     return Path(shutil.copytree(TOY, tmp_path / "toy", copy_function=shutil.copyfile))
+
+
+def process_state(pid):
+    """The letter that ps shows, or nothing if there is no such process."""
+    return subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()[:1]
 
 
 def edit_json(path, change):

@@ -11,7 +11,8 @@ import subprocess
 import termios
 
 import pytest
-from conftest import RIDGE, TOY
+from conftest import RIDGE, TOY, needs_proc, process_state
+from serving import wait_until
 from tokenizers import Tokenizer
 
 TOKENIZER = Tokenizer.from_file(str(TOY / "tokenizer.json"))
@@ -106,9 +107,7 @@ class Terminal:
         self.wait_for_read()
 
     def wait_for_read(self):
-        with open(f"/proc/{self.process.pid}/stat") as stat:
-            while stat.read().rpartition(") ")[2][0] != "S":
-                stat.seek(0)
+        wait_until(lambda: process_state(self.process.pid) in ("S", "I"))
 
     def type(self, keys):
         self.wait_for_prompt()
@@ -174,6 +173,7 @@ def catches_sigint(process):
         return int(re.search(r"SigCgt:\s+(\w+)", status.read())[1], 16) >> (signal.SIGINT - 1) & 1
 
 
+@needs_proc
 def test_ctrl_c_ends_a_long_prefill_and_then_the_script(terminal):
     t = terminal("a b " * 30_000, "--json")
     while not catches_sigint(t.process):

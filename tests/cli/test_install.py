@@ -1,12 +1,15 @@
 """What `cmake --install` gives, after its prefix has been moved."""
 
 import os
+import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from conftest import RIDGE, ROOT, TOY
 
+APPLE = sys.platform == "darwin"
 QUESTION = "Repeat this exactly:\nHello there"
 
 
@@ -23,7 +26,7 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def library(prefix):
-    return next(prefix.rglob("libridge.so"))
+    return next(prefix.rglob("libridge.dylib" if APPLE else "libridge.so"))
 
 
 def test_the_binary_answers(prefix):
@@ -36,18 +39,41 @@ def test_the_example_builds_through_pkg_config(library, tmp_path, compiler):
         pytest.skip(f"no {compiler[0]}")
     flags = output_of("pkg-config", "--cflags", "--libs", "ridge", PKG_CONFIG_PATH=library.parent / "pkgconfig").split()
     strict = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
-    output_of(*compiler, *strict, ROOT / "examples" / "hello.c", "-o", tmp_path / "hello", *flags)
-    assert output_of(tmp_path / "hello", TOY, QUESTION, LD_LIBRARY_PATH=library.parent) == "Hello there\n"
+    output_of(
+        *compiler,
+        *strict,
+        ROOT / "examples" / "hello.c",
+        "-o",
+        tmp_path / "hello",
+        *flags,
+        f"-Wl,-rpath,{library.parent}",
+    )
+    assert output_of(tmp_path / "hello", TOY, QUESTION) == "Hello there\n"
 
 
 def test_the_library_exports_only_its_api(library):
-    names = [line.split()[-1] for line in output_of("nm", "-D", "--defined-only", library).splitlines()]
+    lines = output_of("nm", *(["-gU"] if APPLE else ["-D", "--defined-only"]), library).splitlines()
+    names = [line.split()[-1].removeprefix("_" if APPLE else "") for line in lines]
     assert sorted(names) == ["ridge_cancel", "ridge_free", "ridge_generate", "ridge_load", "ridge_version"]
 
 
-def test_both_look_for_the_cuda_module_in_the_library_folder(prefix, library):
+def run_path(path):
+    if APPLE:
+        folders = re.findall(r"^ +path (.*) \(offset", output_of("otool", "-l", path), re.MULTILINE)
+    else:
+        folders = re.search(r"PATH\).*\[(.*)\]", output_of("readelf", "-d", path))[1].split(":")
+    return [folder.replace("@loader_path" if APPLE else "$ORIGIN", str(path.parent)) for folder in folders]
+
+
+@pytest.mark.skipif(not (RIDGE.parent / "libridge-mlx.so").exists(), reason="built without MLX")
+def test_mlx_comes_along(prefix):
+    assert '"mlx"' in output_of(prefix / "bin" / "ridge", "info", TOY, "--device=mlx", "--json")
+    (folder,) = run_path(next(prefix.rglob("libridge-mlx.so")))
+    assert folder.startswith(str(prefix))
+
+
+def test_both_look_for_modules_in_the_library_folder(prefix, library):
     for path in (prefix / "bin" / "ridge", library):
-        line = next(line for line in output_of("readelf", "-d", path).splitlines() if "PATH)" in line)
-        folders = line.partition("[")[2].removesuffix("]").replace("$ORIGIN", str(path.parent)).split(":")
+        folders = run_path(path)
         assert str(library.parent) in map(os.path.normpath, folders)
         assert "" not in folders  # which would be the working folder

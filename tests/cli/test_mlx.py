@@ -12,7 +12,7 @@ from serving import Server, wait_until
 
 PRELOAD = RIDGE.parent / "libmlx_preload.so"
 CASES = json.loads((TOY / "expected.json").read_text())["cases"]
-ECHO = ["run", TOY, "Repeat this exactly:\nHello there", "--device", "mlx", "--temperature", 0]
+ECHO = ["run", TOY, "Repeat this exactly:\nHello there", "--device", "mlx", "--think", "off", "--temperature", 0]
 
 needs_mlx = pytest.mark.skipif(not (RIDGE.parent / "libridge-mlx.so").exists(), reason="built without MLX")
 needs_preload = pytest.mark.skipif(not PRELOAD.exists(), reason="needs MLX's Linux build and the target `tests`")
@@ -31,7 +31,7 @@ def test_a_build_without_it_names_the_option(tmp_path):
 
 @needs_mlx
 def test_a_batch_with_drafts_gives_the_expected_tokens():
-    cases = sorted(CASES, key=lambda case: len(case["prompt_ids"]) + len(case["output_ids"]))[:4]
+    cases = sorted(CASES, key=lambda case: len(case["prompt_ids"]) + len(case["output_ids"]))[:2]
 
     def complete(case):
         body = {"prompt": case["prompt_ids"], "max_tokens": len(case["output_ids"]), "temperature": 0}

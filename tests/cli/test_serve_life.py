@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import DATA, RIDGE, ROOT, TOY
+from conftest import DATA, RIDGE, ROOT, TOY, needs_proc, process_state
 from serving import PATIENCE, events, wait_until
 
 COMPLETIONS = "/v1/completions"
@@ -21,10 +21,7 @@ SHORT = ENDLESS | {"max_tokens": 2}
 
 
 def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
+    return process_state(pid) in ("", "Z")
 
 
 def load(server):
@@ -121,6 +118,7 @@ def test_an_endless_pipeline_is_dropped(narrow):
     wait_until(lambda: load(narrow) == (0, 0))
 
 
+@needs_proc
 def test_connections_past_the_limit_wait(start_server):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))

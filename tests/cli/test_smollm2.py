@@ -9,7 +9,7 @@ import re
 import subprocess
 
 import pytest
-from conftest import DATA, RIDGE, TOY
+from conftest import DATA, RIDGE, TOY, needs_proc
 
 FOLDER = DATA / "smollm2"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,6 +57,7 @@ def test_four_bit_kernels_agree_with_ref(perplexity):
     assert fast["perplexity"] == pytest.approx(ref["perplexity"], rel=0.01)
 
 
+@needs_proc
 @pytest.mark.parametrize(
     ("model", "quant", "weight_bytes", "kv_bytes", "state_bytes"),
     [

@@ -4,6 +4,7 @@ function(add_mlx_test name device)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT RIDGE_TEST_DEVICE=${device})
 endfunction()
 
+add_dependencies(tests ridge-mlx)
 add_mlx_test(logits_test_mlx mlx logits_test)
 if(APPLE)
   add_mlx_test(backend_test_mlx mlx backend_test)

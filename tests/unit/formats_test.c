@@ -2,31 +2,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "tensors.h"
+#include "stored_formats.h"
 
-#include "weights/formats.h"
 #include "weights/tally.h"
-
-enum { ROWS = 2, MAX_COLS = 1280, N_FORMATS = 44 };
 
 /* The libraries multiply in another order. In f16 the bias rounds, and so does a scale that spans twice as much. */
 #define F32_ROUNDING 0x1p-21f
 #define F16_ROUNDING (3 * 0x1p-11f)
-
-struct oracle {
-    struct safetensors values;
-    struct checkpoint *safetensors, *gguf;
-};
-
-/* The last two rows of a module, as a slice. */
-static struct matrix take(const struct oracle *o, const char *module) {
-    struct checkpoint *c = format_find(o->gguf, module) ? o->gguf : o->safetensors;
-    struct shape shape = format_find(c, module)->shape;
-    int n = shape.rank == 3 ? (int)shape.sizes[0] : 1, rows = (int)shape.sizes[shape.rank - 2];
-    struct matrix m;
-    assert_ok(format_take(c, module, n, rows, (int)shape_last(tensor_named(&o->values, module)->shape), &m, &err));
-    return matrix_slice(&m, m.rows - ROWS, ROWS);
-}
 
 /* Within `relative` times the largest weight among the same 256. */
 static void assert_holds(const struct matrix *m, const struct tensor *want, float relative) {
@@ -97,23 +79,6 @@ static void each_runs_in_the_narrowest_layout_that_holds_it(void **state) {
     }
     struct layout mixed = layout_widest(take(*state, "gguf.Q4_K").layout, take(*state, "gguf.IQ4_XS").layout);
     assert_true(layout_equal(mixed, (struct layout){8, 32, DTYPE_F16}));
-}
-
-static int open_oracle(void **state) {
-    struct oracle *o = *state = allocate(1, sizeof *o);
-    assert_ok(safetensors_open(&o->values, "data/formats/values.safetensors", &err));
-    assert_ok(o->safetensors = checkpoint_open("data/formats", NULL, &err));
-    assert_ok(o->gguf = checkpoint_open("data/formats/blocks.gguf", NULL, &err));
-    return 0;
-}
-
-static int close_oracle(void **state) {
-    struct oracle *o = *state;
-    safetensors_close(&o->values);
-    checkpoint_close(o->safetensors);
-    checkpoint_close(o->gguf);
-    free(o);
-    return 0;
 }
 
 int main(void) {

@@ -144,7 +144,7 @@ static void open_device(Mlx &m, const backend_options &options) {
     m.metal = mx::metal::is_available() && !options.kernels;
     m.threads = options.threads;
     m.chunk_rows = CHUNK_ROWS;
-    m.runs_ahead = true;
+    m.runs_ahead = m.marks_round = true;
     char chip[96];
     platform_cpu_name(chip, sizeof chip);
     snprintf(m.name, sizeof m.name, "mlx");
