@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Sends distinct long prompts to `ridge serve`, and checks that its resident memory levels off under `--memory`.
 
-    scripts/cache_memory.py MODEL [--memory 2G] [--prompts 200] [--tokens 2000] [--ridge build/ridge] [SERVE OPTION...]
+scripts/cache_memory.py MODEL [--memory 2G] [--prompts 200] [--tokens 2000] [--ridge build/ridge] [SERVE OPTION...]
 """
 
 import argparse

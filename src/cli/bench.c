@@ -102,12 +102,14 @@ static void parse(struct call *call, struct settings *s) {
     s->remote.context = s->local.llm.runner.engine.context;
 }
 
-/* The grid needs no template, and no more of the device than its largest workload. */
+/* The grid needs no template, no more of the device than its largest workload, and seldom a cache. */
 static void size_engine(struct settings *s) {
     struct engine_options *engine = &s->local.llm.runner.engine;
     s->local.llm.template_file = CHAT_NO_TEMPLATE;
     engine->slots = bench_slots(&s->plan);
     if (!engine->context) engine->context = bench_context(&s->plan);
+    engine->cache.off = !s->plan.warm;
+    for (int i = 0; i < s->plan.n_grid; i++) engine->cache.off &= !s->plan.grid[i].depth;
 }
 
 /* The first signal ends the run under way with a record, and a second ends the program. */

@@ -5,9 +5,9 @@
 #include "engine/cache/tiers.h"
 
 enum {
-    CACHED_CONTEXTS = 4,         /* pages for this many beyond those of the slots, where they fit */
-    SNAPSHOTS_A_CONTEXT = 4,     /* a turn keeps two, and shares the others */
-    FEW_SNAPSHOTS = 8,           /* what one agent needs, with its side requests */
+    CACHED_CONTEXTS = 4, /* pages for this many beyond those of the slots, where they fit */
+    LEAST_SNAPSHOTS = 2, /* for each context: before its last reply and after it */
+    MOST_SNAPSHOTS = 4,
     REST_OF_PROCESS = 384 << 20, /* bytes, for tokenizers, grammars and requests */
 };
 
@@ -97,10 +97,11 @@ static size_t room_for_pages(struct backend *backend, const struct program *prog
     return budget.bytes - MIN(budget.bytes, taken);
 }
 
-/* Snapshots get an eighth of the room, or up to a quarter to make a few. */
+/* Snapshots get an eighth of the room, or up to a quarter if that is too few. */
 static int count_snapshots(size_t room, size_t snapshot_bytes, int contexts) {
     size_t fit = room / snapshot_bytes;
-    return (int)MIN(MAX(fit / 8, MIN(fit / 4, FEW_SNAPSHOTS)), (size_t)SNAPSHOTS_A_CONTEXT * contexts);
+    size_t least = (size_t)LEAST_SNAPSHOTS * contexts, most = (size_t)MOST_SNAPSHOTS * contexts;
+    return (int)MIN(MAX(fit / 8, MIN(fit / 4, least)), most);
 }
 
 /* In the host's memory, a budget is also for the rest of the process, and what is free is also for other programs. */

@@ -78,8 +78,7 @@ static void the_host_keeps_what_the_device_has_evicted(void **state) {
     for (int start = 0; start < 2; start++) {
         reused_by(r, r->text + start, 4000, 0);
         assert_int_equal(r->fake->n_pages_saved, start * (DIV_UP(4000, PAGE_TOKENS) + 1)); /* only when it is idle */
-        while (engine_tidy(r->engine)) {
-        }
+        while (engine_tidy(r->engine)) continue;
     }
     struct timings t = timings_of(r, r->text, 4010, 0);
     assert_true(t.cache_n == 4000 && t.cache.tier == TIER_HOST);
@@ -194,8 +193,7 @@ static void two_engines_share_a_folder_that_is_cleared_under_them(void **state) 
     write_file(IN(*state, "notes.txt"), STR("not the cache's"));
     clear(*state);
     reused_by(a, a->text, 500, 0);
-    while (engine_tidy(a->engine)) {
-    }
+    while (engine_tidy(a->engine)) continue;
     assert_int_equal(reused_by(b, b->text, 510, 0), 500);
     rig_free(a);
     rig_free(b);

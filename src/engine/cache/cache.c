@@ -26,8 +26,7 @@ struct cache *cache_create(struct backend *backend, const struct program *progra
 
 void cache_free(struct cache *c, bool works) {
     if (!c) return;
-    while (cache_take_back_job(c, works ? WHEN_DONE : AT_ONCE)) {
-    }
+    cache_take_back_all(c, works ? WHEN_DONE : AT_ONCE);
     writer_free(c->writer);
     tiers_close(c->tiers);
     for (struct node *node = &c->tree.root; c->tree.n_nodes;) {
@@ -118,8 +117,7 @@ bool cache_finish(struct cache *c, struct strand s, int n, const struct forks *f
     }
     struct node *tip = cache_add(c, s, end, snapshot);
     settle_path(c, s, tip, forks);
-    while (cache_take_back_job(c, IF_DONE)) {
-    }
+    cache_take_back_all(c, IF_DONE);
     store_forks(c, s, tip, forks);
     return true;
 }

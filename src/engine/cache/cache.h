@@ -65,6 +65,7 @@ int cache_worth(const struct cache *c, const struct node *node); /* tokens, by w
 void cache_evict(struct cache *c, struct node *leaf);
 void cache_limit_nodes(struct cache *c);
 bool cache_take_back_job(struct cache *c, enum urgency urgency); /* returns whether there was one */
+void cache_take_back_all(struct cache *c, enum urgency urgency);
 
 /* ---- Adding: cache.c ---- */
 

@@ -38,6 +38,10 @@ bool cache_take_back_job(struct cache *c, enum urgency urgency) {
     return true;
 }
 
+void cache_take_back_all(struct cache *c, enum urgency urgency) {
+    while (cache_take_back_job(c, urgency)) continue;
+}
+
 /* A request that has the device to itself can wait for the disk. Several never do. */
 static bool press_writer(struct cache *c) {
     return cache_take_back_job(c, c->n_running <= 1 && c->backend->saves_aside ? WHEN_DONE : AT_ONCE);
@@ -122,8 +126,7 @@ static struct node *stalest_snapshot(const struct cache *c, double above) {
 /* A node that loses its state keeps its pages: the lower tiers may still have the state. */
 int cache_take_snapshot(struct cache *c, bool major, int worth) {
     if (!c->size.snapshot) return SPARE_SNAPSHOT;
-    while (cache_take_back_job(c, IF_DONE)) {
-    }
+    cache_take_back_all(c, IF_DONE);
     int snapshot;
     while ((snapshot = free_snapshot(c)) == SPARE_SNAPSHOT) {
         struct node *victim = stalest_snapshot(c, major ? 0 : staleness(0, false, worth));

@@ -85,11 +85,14 @@ static void write_part(struct writer *w, struct progress *p) {
 /* Returns whether there is more to do. */
 static bool advance(struct writer *w, struct progress *p) {
     if (p->next >= 0) write_part(w, p);
-    else
-        for (int i = 0; i < w->tiers->n_stores; i++) p->wanted[i] = prepare_store(w, p, i);
-    if (++p->next < p->n_parts) return true;
-    for (int i = 0; i < w->tiers->n_stores; i++) w->failing[i] &= !p->wanted[i];
-    return false;
+    bool wanted = false, done = p->next == p->n_parts - 1;
+    for (int i = 0; i < w->tiers->n_stores; i++) {
+        if (p->next < 0) p->wanted[i] = prepare_store(w, p, i);
+        if (done && p->wanted[i]) w->failing[i] = false;
+        wanted |= p->wanted[i];
+    }
+    p->next++;
+    return wanted && !done;
 }
 
 /* ---- Under the lock ---- */
