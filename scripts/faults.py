@@ -17,7 +17,7 @@ from serving import Server, events, footprint, wait_until
 
 AGENTS = 3  # that talk at once
 SYSTEM = "You are a coding agent. Work in small steps, and say what you did. " * 12
-WORDS = "count total value result data item index name path text size key node line buffer offset".split()
+WORDS = ["count", "total", "value", "result", "data", "item", "index", "name", "path", "text", "size", "key", "node"]
 PATH_SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 LIST_SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 20}
 

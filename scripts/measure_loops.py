@@ -45,7 +45,7 @@ OPENINGS = [
     "I think that",
     "function add(a, b) {",
 ]
-WORDS = "hello left right foo bar count value line".split()
+WORDS = ["hello", "left", "right", "foo", "bar", "count", "value", "line"]
 
 
 def final_cycle(ids: list[int]) -> tuple[int, int]:

@@ -45,7 +45,7 @@ def test_a_request_may_turn_it_off(looper):
     ids=["free", "masked"],
 )
 def test_a_loop_in_reasoning_closes_the_thought(looper, more):
-    """The bias leaves the model one word. A token after the 360th is already on its way, and then the closing is due."""
+    """The bias leaves the model one word. The closing starts one token after the 360th."""
     word = TOKENIZER.encode(" left").ids[0]
     body = FOREVER | {"enable_thinking": True, "logit_bias": {word: 100}, "max_tokens": 370} | more
     choice = looper.json(CHAT, body)["choices"][0]

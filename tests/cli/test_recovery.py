@@ -97,7 +97,7 @@ def test_a_suspended_worker_does_not_hold_up_the_exit(start_server):
 
 
 def test_a_short_soak_with_faults():
-    soak = [sys.executable, ROOT / "scripts" / "soak.py", "--ridge", RIDGE, "--faults", "2", "--seed", "0", "--replicas", "2"]
+    soak = [sys.executable, ROOT / "scripts" / "soak.py", "--ridge", RIDGE, "--faults", "2", "--replicas", "2"]
     options = ["--threads", "1", "--quant", "q4", "--stall", "2"]
     result = subprocess.run([*soak, *options], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
