@@ -41,8 +41,8 @@ static char *without_comment(char *line) {
 
 static bool read_aliases(struct reader *r, char *list, struct error *err) {
     struct offer *offer = r->offer;
-    for (char *name; (name = strsep(&list, ",[]"));) {
-        name = unquote(name);
+    for (char *name; (name = strsep(&list, ",[]\"'"));) {
+        name = trim(name);
         const struct offer *owner = catalogue_find(r->catalogue, name);
         if (!*name || owner == offer) continue;
         if (owner) return fail(err, "alias \"%.80s\" is already a name of %s", name, owner->id);
@@ -140,6 +140,7 @@ static bool read_line(struct reader *r, char *line, struct error *err) {
 bool settings_apply(const char *path, struct catalogue *c, struct error *err) {
     c->settings.cap = MAX_BYTES;
     if (!load_text(path, &c->settings, err)) return false;
+    for (char *at = c->settings.p; (at = strstr(at, "\xc2\xa0"));) memset(at, ' ', 2); /* pasted from a web page */
     struct reader reader = {c};
     char *rest = c->settings.p;
     for (int number = 1; rest; number++) {

@@ -172,7 +172,7 @@ def test_named_models_load_as_far_as_they_fit(start_server, cache):
 def test_defaults_fill_in_what_a_request_leaves_out(start_server, tmp_path):
     """The file is as Notepad saves it, and typed loosely."""
     lines = ["\ufeff# mine", "Version=1", "", f'[ "{TOY}" ]  ; the toy', "\tThink = off", "temperature = '0'  # greedy"]
-    lines += ["max_tokens=5 ", 'alias = ["x", "y"]', "context = 512"]
+    lines += ["max_tokens=5 ", 'alias = ["x", "y, z"]', "context\xa0= 512"]
     (tmp_path / "s").write_text("\r\n".join(lines), encoding="utf-8")
     case = CASES["repeat_unicode"]
     with start_server(TOY, "--settings", tmp_path / "s", "--context", 256) as server:
@@ -181,7 +181,7 @@ def test_defaults_fill_in_what_a_request_leaves_out(start_server, tmp_path):
         own = server.json(CHAT, body | {"max_tokens": 2, "enable_thinking": True})
         assert own["usage"]["completion_tokens"] == 2 and own["choices"][0]["message"]["reasoning_content"]
         assert server.instance()["context"] == 512
-        assert server.json("/status")["models"][0]["aliases"] == ["x", "y"]
+        assert server.json("/status")["models"][0]["aliases"] == ["x", "y", "z"]
 
 
 @pytest.mark.parametrize(
