@@ -54,7 +54,8 @@ struct Launcher {
 
     void attention(bool catching_up) const {
         attention_append(gpu, attention_of(plan, plan.many, node), n_rows);
-        if (!catching_up) attend_prompt(gpu, attention_of(plan, plan.many, node), prompt.span.pos, n_rows);
+        if (!catching_up)
+            attend_prompt(gpu, attention_of(plan, plan.many, node), prompt.span.pos, n_rows, plan.partials);
     }
 
     void deltanet() const {

@@ -101,6 +101,18 @@ DEVICE Softmax<D, D / WARPS> attend_split(const C &context, int first_row, int n
     return softmax;
 }
 
+/* Writes a warp's columns of its query q, as partial `at`. */
+template <int D, int COLUMNS>
+DEVICE void store_partial(const Partials &out, const Softmax<D, COLUMNS> &softmax, int q, bool real, size_t at,
+                          int first_column) {
+    const float total = lanes_sum<4>(softmax.total[q]);
+    if (!real) return;
+    if (first_column == 0 && lane_id() % 4 == 0) out.weights[at] = {softmax.best[q], total};
+    float2 *sums = (float2 *)(out.sums + at * D + first_column) + lane_id() % 4;
+#pragma unroll
+    for (int n = 0; n < COLUMNS / 8; n++) sums[4 * n] = {softmax.sums[n][2 * q], softmax.sums[n][2 * q + 1]};
+}
+
 template <int D, bool SPARSE>
 __global__ __launch_bounds__(THREADS) void attend_splits(const __grid_constant__ Attention<float> a, Partials out) {
     const int splits = attention_splits(a.op), per_row = splits * a.op.kv_heads, group = a.op.heads / a.op.kv_heads;
@@ -121,13 +133,8 @@ __global__ __launch_bounds__(THREADS) void attend_splits(const __grid_constant__
 #pragma unroll
         for (int q = 0; q < 2; q++) {
             const int query = lane_id() / 4 + 8 * q, head = kv_head * group + query % group;
-            const size_t at = ((size_t)(row + query / group) * a.op.heads + head) * splits + split;
-            const float total = lanes_sum<4>(softmax.total[q]);
-            if (query >= n_rows * group) continue;
-            if (threadIdx.x < 32 && lane_id() % 4 == 0) out.weights[at] = {softmax.best[q], total};
-            float2 *sums = (float2 *)(out.sums + at * D + warp_id() * D / WARPS) + lane_id() % 4;
-#pragma unroll
-            for (int n = 0; n < D / WARPS / 8; n++) sums[4 * n] = {softmax.sums[n][2 * q], softmax.sums[n][2 * q + 1]};
+            store_partial(out, softmax, q, query < n_rows * group,
+                          ((row + query / group) * a.op.heads + head) * splits + split, warp_id() * D / WARPS);
         }
     }
     await_inputs();
@@ -148,22 +155,21 @@ constexpr int MERGE_PARTS = 8;
 
 /* A block takes one head of one row. MERGE_PARTS groups of threads each merge some splits, and the first merges those.
  */
-template <int D>
-__global__ void merge_splits(const __grid_constant__ Attention<float> a, Partials in) {
+template <class T, int D>
+__global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in, int splits) {
     __shared__ float4 sums[MERGE_PARTS][D / 4];
     __shared__ float2 weights[MERGE_PARTS];
     const int row = blockIdx.y, head = blockIdx.x, part = threadIdx.x / (D / 4), column = threadIdx.x % (D / 4);
     const Span span = a.pass->span_at(row);
     const bool real = row < a.pass->n_rows;
-    const int splits = attention_splits(a.op),
-              used = min(splits, DIV_UP(keys_seen(a.op, span.position(row)), PAGE_TOKENS));
+    const int used = min(splits, DIV_UP(keys_seen(a.op, span.position(row)), PAGE_TOKENS));
     if (real || blockIdx.x == 0) await_inputs();
     release_next();
     if (!real) return;
 
     float gates[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) gates[i] = a.op.gated ? a.q[row][(2 * head + 1) * D + 4 * column + i] : INFINITY;
+    for (int i = 0; i < 4; i++) gates[i] = a.op.gated ? (float)a.q[row][(2 * head + 1) * D + 4 * column + i] : INFINITY;
     Mixture mixture;
 #pragma unroll 4
     for (int split = part; split < used; split += MERGE_PARTS) {
@@ -203,9 +209,11 @@ DEVICE void store_gated(const Attention<bf16> &a, const Softmax<D, COLUMNS> &sof
     for (int n = 0; n < COLUMNS / 8; n++) to[4 * n] = pack(result(n, 0), result(n, 1));
 }
 
-/* A block takes one head of 64 rows, 16 to a warp. The last rows see the most keys, so their blocks start first. */
+/* A block takes one head of 64 rows, 16 to a warp. The last rows see the most keys, so their blocks start first. Where
+ * such blocks are too few to fill the card, the pages are dealt out among gridDim.z splits of them. */
 template <int D>
-__global__ __launch_bounds__(THREADS) void attend_rows(const __grid_constant__ Attention<bf16> a, int n_rows) {
+__global__ __launch_bounds__(THREADS) void attend_rows(const __grid_constant__ Attention<bf16> a, int n_rows,
+                                                       Partials out) {
     auto &shared = dynamic_shared<PromptShared<D>>();
     const Span span = a.pass->spans[0];
     const int head = blockIdx.x, first = (gridDim.y - 1 - blockIdx.y) * 16 * WARPS;
@@ -213,10 +221,10 @@ __global__ __launch_bounds__(THREADS) void attend_rows(const __grid_constant__ A
     const Context<bf16, false> context = {a, span.slot, head / (a.op.heads / a.op.kv_heads),
                                           span.pos + min(first + 16 * WARPS, n_rows)};
     shared.queries.template fill_start<THREADS>(a.queries[first] + head * D, a.queries.stride, n_rows - first);
-    context.start(shared.keys, 0, 0);
+    context.start(shared.keys, 0, blockIdx.z);
 
     Softmax<D, D> softmax;
-    for (int page = 0; page * PAGE_TOKENS < context.end; page++) {
+    for (int page = blockIdx.z; page * PAGE_TOKENS < context.end; page += gridDim.z) {
         copies_wait<0>();
         __syncthreads();
         context.start(shared.values, 1, page);
@@ -229,12 +237,15 @@ __global__ __launch_bounds__(THREADS) void attend_rows(const __grid_constant__ A
         }
         copies_wait<0>();
         __syncthreads();
-        context.start(shared.keys, 0, page + 1);
+        context.start(shared.keys, 0, page + gridDim.z);
         const int seen = span.pos + row + 1 - page * PAGE_TOKENS;
         softmax.add_page(scores, {seen, seen + 8}, shared.values, 0);
     }
 #pragma unroll
-    for (int q = 0; q < 2; q++) store_gated(a, softmax, q, row + 8 * q < n_rows, row + 8 * q, head, 0);
+    for (int q = 0, at = row; q < 2; q++, at += 8) {
+        if (gridDim.z == 1) store_gated(a, softmax, q, at < n_rows, at, head, 0);
+        else store_partial(out, softmax, q, at < n_rows, (at * a.op.heads + head) * gridDim.z + blockIdx.z, 0);
+    }
 }
 
 /* Past the indexer's budget each row has keys of its own, so a block takes one KV head of one row. */
@@ -276,18 +287,29 @@ void attend_generated(const Gpu &gpu, const Attention<float> &a, int most_rows, 
         constexpr int D = head_dim;
         gpu.chain(a.op.indexer.heads ? attend_splits<D, true> : attend_splits<D, false>,
                   {2 * gpu.processors, THREADS, sizeof(SplitShared<D>)}, a, partials);
-        gpu.chain(merge_splits<D>, {dim3(a.op.heads, most_rows), MERGE_PARTS * D / 4}, a, partials);
+        gpu.chain(merge_splits<float, D>, {dim3(a.op.heads, most_rows), MERGE_PARTS * D / 4}, a, partials,
+                  attention_splits(a.op));
     });
 }
 
-void attend_prompt(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows) {
+/* A short prompt deep in a context is split. Each split has at least four pages, and its results fit the partials. */
+template <int D>
+static void attend_densely(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows, const Partials &partials) {
+    const int tiles = DIV_UP(n_rows, 16 * WARPS), wanted = 2 * gpu.processors / (a.op.heads * tiles);
+    const int splits =
+        std::max(1, std::min({wanted, pos / (4 * PAGE_TOKENS), FEW_ROWS * attention_splits(a.op) / n_rows}));
+    gpu.launch(attend_rows<D>, {dim3(a.op.heads, tiles, splits), THREADS, sizeof(PromptShared<D>)}, a, n_rows,
+               partials);
+    if (splits > 1)
+        gpu.launch(merge_splits<bf16, D>, {dim3(a.op.heads, n_rows), MERGE_PARTS * D / 4}, a, partials, splits);
+}
+
+void attend_prompt(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows, const Partials &partials) {
     const int64_t all_seen = a.op.indexer.heads ? (a.op.indexer.budget + 1LL) * INDEX_BLOCK - 1 : pos + n_rows;
     const int dense = std::clamp<int64_t>(all_seen - pos, 0, n_rows);
     with_head_dim(a.op, [&](auto head_dim) {
         constexpr int D = head_dim;
-        if (dense)
-            gpu.launch(attend_rows<D>, {dim3(a.op.heads, DIV_UP(dense, 16 * WARPS)), THREADS, sizeof(PromptShared<D>)},
-                       a, dense);
+        if (dense) attend_densely<D>(gpu, a, pos, dense, partials);
         for (int first = dense; first < n_rows; first += INDEX_ROWS) {
             const int n = std::min(INDEX_ROWS, n_rows - first);
             index_choose(gpu, a, first, n, true);

@@ -70,4 +70,4 @@ template <class T>
 void attention_append(const Gpu &gpu, const Attention<T> &a, int rows);
 
 void attend_generated(const Gpu &gpu, const Attention<float> &a, int most_rows, const Partials &partials);
-void attend_prompt(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows);
+void attend_prompt(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows, const Partials &partials);

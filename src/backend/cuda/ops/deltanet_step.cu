@@ -165,10 +165,13 @@ __global__ __launch_bounds__(THREADS) void settle_heads(State state, Span span) 
     StateShare(state, span, blockIdx.x, staged, COUNT(staged));
 }
 
+/* Beyond eight rows no block fits beside the product's. Chained, the blocks of a long span would then pile up on the
+ * processors that finish first. */
 void deltanet_generated(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows) {
     const size_t shared = std::min(d.state.log_rows, std::max(most_rows, 4)) * sizeof(RowShared);
-    gpu.chain(step_heads, {std::min(most_rows * d.op.value_heads, 2 * gpu.processors), THREADS, shared}, d, pass,
-              (int)(shared / sizeof(Update)));
+    const Shape shape = {std::min(most_rows * d.op.value_heads, 2 * gpu.processors), THREADS, shared};
+    const int room = shared / sizeof(Update);
+    most_rows <= 8 ? gpu.chain(step_heads, shape, d, pass, room) : gpu.launch(step_heads, shape, d, pass, room);
 }
 
 void deltanet_settle(const Gpu &gpu, const State &state, const Span &span) {

@@ -82,10 +82,7 @@ struct alignas(16) Shared {
 
     /* The workers' sums follow, for each octet of rows: [octet, BAND, WORKERS, 32]. */
     __device__ float4 *exchange() { return (float4 *)(this + 1); }
-    static int bytes(int band, int most_rows) {
-        return sizeof(Shared) +
-               (most_rows <= 8 ? 1 : ROUND_UP(most_rows, CREW_ROWS) / 8) * band * WORKERS * 32 * sizeof(float4);
-    }
+    static int bytes(int band, int octets) { return sizeof(Shared) + octets * band * WORKERS * 32 * sizeof(float4); }
 };
 
 /* A warp's place in the ring, which follows Shared. */
@@ -318,28 +315,31 @@ template <class F>
 constexpr bool COMMON = F::BITS == 4 && (F::CODES == Codes::AFFINE || F::GROUP == (F::BIASED ? 32 : 16));
 
 /* Takes the narrowest band that needs no more passes than the widest for which the ring has two stages. */
-template <class F, int BAND>
+template <class F, int BAND, int OCTETS, int CREWS>
 static void launch_product(const Gpu &gpu, const Product &p) {
     const auto divide = [&](const Tiles &m) { return Division{m.rows() / gpu.processors, m.rows() % gpu.processors}; };
     const int rows = DIV_UP(p.weights.rows(), gpu.processors), stage_bytes = Stage<F, BAND>::bytes(p.most_rows);
-    const int ring_at = Shared::bytes(BAND, p.most_rows);
+    const int ring_at = Shared::bytes(BAND, OCTETS * CREWS);
     size_t room = std::clamp<size_t>(ring_at + 4 * stage_bytes, std::min<size_t>(SHARED_BYTES, gpu.shared_limit),
                                      gpu.shared_limit);
+    const bool cramped = (int)room < ring_at + 2 * stage_bytes;
+    if constexpr (BAND > 1 && COMMON<F>)
+        if (cramped || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND))
+            return launch_product<F, BAND - 1, OCTETS, CREWS>(gpu, p);
+    if constexpr (BAND > 1 && CREWS > 1)
+        if (cramped) return launch_product<F, 1, OCTETS, CREWS>(gpu, p);
     if (p.small) room = std::min<size_t>(room, ring_at + DIV_UP(p.weights.columns(), WORKERS) * stage_bytes);
     const int stages = std::min<int>(MAX_STAGES, (room - ring_at) / stage_bytes);
-    if constexpr (BAND > 1 && COMMON<F>)
-        if ((stages < 2 && !p.small) || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND))
-            return launch_product<F, BAND - 1>(gpu, p);
-    gpu.chain(p.most_rows <= 8           ? product_kernel<F, BAND, 1, 1>
-              : p.most_rows <= CREW_ROWS ? product_kernel<F, BAND, 2, 1>
-                                         : product_kernel<F, BAND, 2, 2>,
-              {gpu.processors, 32 * (DIV_UP(p.most_rows, CREW_ROWS) * WORKERS + HELPERS), room},
+    gpu.chain(product_kernel<F, BAND, OCTETS, CREWS>, {gpu.processors, 32 * (CREWS * WORKERS + HELPERS), room},
               Geometry{sink_of(p), divide(p.weights), divide(p.next), ring_at, stages, stage_bytes}, p);
 }
 
 void multiply_few(const Gpu &gpu, const Product &p) {
     with_format(p.weights, [&](auto format) {
         using F = decltype(format);
-        launch_product<F, COMMON<F> ? 4 : F::BITS == 4 ? 3 : 16 / F::BITS>(gpu, p);
+        constexpr int BAND = COMMON<F> ? 4 : F::BITS == 4 ? 3 : 16 / F::BITS;
+        if (p.most_rows <= 8) launch_product<F, BAND, 1, 1>(gpu, p);
+        else if (p.most_rows <= CREW_ROWS) launch_product<F, BAND, 2, 1>(gpu, p);
+        else launch_product<F, BAND, 2, 2>(gpu, p);
     });
 }
