@@ -93,7 +93,7 @@ static void log_graph(Arrays waiting, const char *path) {
     while (!waiting.empty()) {
         const mx::array x = waiting.back();
         waiting.pop_back();
-        if (x.status() != mx::array::Status::unscheduled || !seen.insert(x.primitive_id()).second) continue;
+        if (x.status() != mx::array::Status::unscheduled || !seen.insert(x.outputs()[0].id()).second) continue;
         log << x.primitive().name() << ' ';
         waiting.insert(waiting.end(), x.inputs().begin(), x.inputs().end());
     }
