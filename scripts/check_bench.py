@@ -31,9 +31,9 @@ def bench(args: argparse.Namespace, *options: object) -> list[dict[str, Any]]:
 
 
 def check_delays(args: argparse.Namespace) -> bool:
-    first, gap, tokens = 0.5, 0.02, 32
+    first, gap, tokens = 0.5 * args.stretch, 0.02 * args.stretch, 32
     with MockServer(paced(first, gap)) as server:
-        records = bench(args, "--url", server.url, "--tg", tokens, "--batch", "1,4")
+        records = bench(args, "--url", server.url, "--tg", tokens, "--batch", "1,4", "--runs", args.runs)
     worst = 0.0
     for batch in (1, 4):
         runs = [r for r in records if r["batch"] == batch]
@@ -97,7 +97,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ridge", default=ROOT / "build/ridge")
     checks = parser.add_subparsers(required=True)
-    checks.add_parser("delays").set_defaults(check=check_delays)
+    delays = checks.add_parser("delays")
+    delays.add_argument("--stretch", type=float, default=1, help="lengthen the delays, for a machine that is not idle")
+    delays.add_argument("--runs", type=int, default=3)
+    delays.set_defaults(check=check_delays)
     scale = checks.add_parser("scale")
     scale.add_argument("--records", type=int, default=100_000)
     scale.set_defaults(check=check_scale)

@@ -56,7 +56,8 @@ static void add_errand(json *record, const struct errand *e) {
     put_int(record, "run", e->run);
     put_name(record, "job", e->task ? e->task->name : NULL);
     put_real(record, "scale", e->task && e->task->scale < 1 ? e->task->scale : NAN);
-    put_name(record, "corpus", CORPUS_NAME);
+    put_name(record, "corpus",
+             e->task || !json_object_get_boolean(json_get(record, "random_weights")) ? CORPUS_NAME : NULL);
     put_int(record, "depth", e->work.depth);
     put_count(record, "requested_prompt_tokens", e->work.prompt ? (double)e->work.prompt : NAN);
     put_int(record, "requested_generated_tokens", e->work.generated);

@@ -39,7 +39,8 @@ static void add_quoted(struct buf *out, struct str text) {
 }
 
 static void add_real(struct buf *out, double number) {
-    if (isfinite(number)) buf_printf(out, "%.9g", number);
+    if (fabs(number) < 0x1p53 && number == trunc(number)) buf_printf(out, "%lld", (long long)number);
+    else if (isfinite(number)) buf_printf(out, "%.9g", number);
     else buf_add(out, STR("null"));
 }
 

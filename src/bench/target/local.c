@@ -53,15 +53,18 @@ static void take_token(void *context, const struct token_event *event) {
     if (f->reply && event->finish != FINISH_STOP) reply_add(f->reply, event->token);
 }
 
+/* Text means nothing to random weights, and its few bytes would reach too few experts, so they get random ids. */
 static bool make_filler(const struct local *l, const struct errand *e, int index, struct tokens *out,
                         struct error *err) {
     int length = e->work.depth + e->work.prompt, n_ids = program_sampler(&l->base.runner->model->program)->n_tokens;
+    if (l->llm->options.model.random_weights) {
+        while (out->n < length) tokens_add(out, (int)(random_bits(e->mark + index, out->n) % n_ids));
+        return true;
+    }
     if (!tokenizer_encode(l->llm->codec->tokenizer, str_of(mark_of(e->mark, index).text), false, out, err))
         return false;
     for (int at = index * CORPUS_STRIDE; out->n < length; at++) tokens_add(out, l->corpus.ids[at % l->corpus.n]);
     out->n = length;
-    for (int i = 0; i < length; i++)
-        out->ids[i] %= n_ids; /* random weights may have fewer tokens than there are bytes */
     return true;
 }
 

@@ -16,7 +16,7 @@ static void add_text(struct buf *out, const char *text) {
 
 static void add_numbers(struct buf *out, const double *numbers, int n) {
     for (int i = 0; i < n; i++) {
-        if (isfinite(numbers[i])) buf_printf(out, ",%.9g", numbers[i]);
+        if (isfinite(numbers[i])) buf_printf(out, ",%.12g", numbers[i]);
         else buf_add_byte(out, ',');
     }
 }
@@ -54,7 +54,7 @@ static void add_figure(struct buf *out, const struct group *g, enum figure figur
     double numbers[] = {s->n ? (double)s->n : NAN, s->median, s->mean, s->sd, group_best(g, figure), s->p95};
     add_numbers(out, numbers, COUNT(numbers));
     buf_add(out, !s->n ? STR(",,") : s->p95_is_most ? STR(",true,") : STR(",false,"));
-    for (int i = 0; i < s->n; i++) buf_printf(out, i ? " %.9g" : "%.9g", g->samples[figure].values[i]);
+    for (int i = 0; i < s->n; i++) buf_printf(out, i ? " %.12g" : "%.12g", g->samples[figure].values[i]);
     buf_add(out, STR("\r\n"));
 }
 
