@@ -40,16 +40,24 @@ struct StateShare {
         }
     }
 
-    /* S'x, for this thread's values. */
-    __device__ float4 recall(const float *x) const {
-        float sums[4] = {};
+    /* S'k and S'q for four values are eight sums over eight lanes. Lane i of them gets sum i. */
+    __device__ float recall(const float *key, const float *query) const {
+        float sums[8] = {};
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-            const float4 four = ((const float4 *)x)[keys(j)];
+            const float4 k = ((const float4 *)key)[keys(j)], q = ((const float4 *)query)[keys(j)];
 #pragma unroll
-            for (int i = 0; i < 4; i++) sums[i] = dot(s[i][j], four, sums[i]);
+            for (int i = 0; i < 4; i++) sums[i] = dot(s[i][j], k, sums[i]), sums[4 + i] = dot(s[i][j], q, sums[4 + i]);
         }
-        return {lanes_sum<8>(sums[0]), lanes_sum<8>(sums[1]), lanes_sum<8>(sums[2]), lanes_sum<8>(sums[3])};
+#pragma unroll
+        for (int n = 4; n; n /= 2) {
+            const bool upper = threadIdx.x & n;
+#pragma unroll
+            for (int i = 0; i < n; i++)
+                sums[i] =
+                    (upper ? sums[n + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[n + i], n);
+        }
+        return sums[0];
     }
 };
 
@@ -124,13 +132,14 @@ DEVICE void normalize_keys(RowShared &row, Update &logged) {
 
 /* Both products read the state from before the row, so they run side by side and the last row needs no update. */
 DEVICE void recur(StateShare &state, RowShared &row, Update &logged, bool last) {
-    const float4 from_k = state.recall(row.k), from_q = state.recall(row.q);
-    const float4 delta = multiply_add(from_k, -row.decay, ((float4 *)row.v)[state.values()]) * row.beta;
-    if (threadIdx.x % 8 == 0) {
-        ((float4 *)logged.delta)[state.values()] = delta;
-        ((float4 *)row.out)[state.values()] = multiply_add(delta, row.q_dot_k, from_q * row.decay);
-    }
-    if (!last) state.update(row.k, row.decay, delta);
+    const int i = threadIdx.x % 4, value = 4 * state.values() + i;
+    const float decay = row.decay, q_dot_k = row.q_dot_k, beta = row.beta, v = row.v[value];
+    const float recalled = state.recall(row.k, row.q), mine = fmaf(recalled, -decay, v) * beta;
+    const auto delta = [&](int n) { return __shfl_sync(ALL_LANES, mine, n, 8); };
+    const float out = fmaf(delta(i), q_dot_k, recalled * decay);
+    if (threadIdx.x & 4) row.out[value] = out;
+    else logged.delta[value] = mine;
+    if (!last) state.update(row.k, decay, {delta(0), delta(1), delta(2), delta(3)});
 }
 
 DEVICE void write_output(const RowShared &row, float epsilon, bf16 *out) {

@@ -92,7 +92,7 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
     char *memory = (char *)(&routing + 1) + warp_id() * room;
     const Tiles &m = stack.gate_up;
     const Columns columns(m.columns(), TEAM, warp_id() % TEAM);
-    const int n_rows = x.pass->n_rows, teams = blockDim.x / (32 * TEAM);
+    const int n_rows = x.pass->n_rows, teams = gridDim.x * blockDim.x / (32 * TEAM);
     Strip<F> strip(memory, room);
     routing.clear();
     if (warp_id() == 0) prefetch_share(x.next);
@@ -105,12 +105,12 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
         const int expert = routing.experts[routing.leaders[item / m.rows()]];
         return stack.tiles<F>(m, expert, item % m.rows()) + columns.first * F::BYTES;
     };
-    const int n_items = routing.n_groups * m.rows(), end = n_items * (blockIdx.x + 1) / gridDim.x;
-    for (int item = n_items * blockIdx.x / gridDim.x + warp_id() / TEAM; item < end; item += teams) {
+    const int n_items = routing.n_groups * m.rows(); /* dealt out in turns, since groups of more rows take longer */
+    for (int item = warp_id() / TEAM * gridDim.x + blockIdx.x; item < n_items; item += teams) {
         const Group group = routing.group(item / m.rows(), x.choices);
         const int pair = routing.my_pair(group, x.choices), row = pair / x.choices;
         strip.aim(weights(item), columns.n, group.n_rows);
-        if (item + teams < end) prefetch(weights(item + teams), columns.n * F::BYTES);
+        if (item + teams < n_items) prefetch(weights(item + teams), columns.n * F::BYTES);
         strip.leave(strip.multiply(x.in, row, columns.first));
         team_meet();
         if (const int second = warp_id() % TEAM; second < 2) { /* two warps finish a row of each lane's two */
