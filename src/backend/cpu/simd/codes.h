@@ -162,7 +162,7 @@ INLINE void code_tile(struct code_product *p, struct shape s, int panel, int row
     store_tile(skip(p->sums, panel, row), tile, s);
 }
 
-static void add_outliers(const struct code_product *p, int row) {
+INLINE void add_outliers(const struct code_product *p, int row) {
     const struct outliers *x = &p->x.outliers[row];
     size_t group = p->layout.group, column = column_bytes(p->form);
     floats tile[2 * STREAMS];
@@ -202,12 +202,13 @@ INLINE void code_product(struct form form, struct code_product p) {
     if (CODE_TILE > 4) row = code_tiles(&p, 4, row);
     if (!form.wide) row = code_tiles(&p, 3, row); /* for bytes, 2 and 1 are as fast */
     code_tiles(&p, 1, code_tiles(&p, 2, row));
+    for (row = 0; row < p.rows; row++)
+        if (p.x.outliers[row].n) add_outliers(&p, row);
 }
 
 /* A function for each form, since compilers take much longer over one that holds them all. */
 #define FORM(name, ...)                                                                                                \
-    static __attribute__((noinline)) void name(struct code_product *p) {                                               \
-        p->form = (struct form){__VA_ARGS__};                                                                          \
+    static __attribute__((noinline)) void name(const struct code_product *p) {                                         \
         code_product((struct form){__VA_ARGS__}, *p);                                                                  \
     }
 
@@ -236,6 +237,4 @@ static void multiply_codes(struct layout layout, struct bundle w, struct quantiz
     if (layout.bits == 8) (whole ? by_bytes : by_bytes_in_halves)(&p);
     else if (layout.coding == CODING_IQ4) by_wide_table(&p);
     else (whole && layout.coding == CODING_AFFINE ? by_nibbles : by_table_in_halves)(&p);
-    for (int row = 0; row < rows; row++)
-        if (x.outliers[row].n) add_outliers(&p, row);
 }
