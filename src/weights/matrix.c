@@ -48,7 +48,13 @@ static void scale_by_tiles(const struct matrix *m, int row, int col, struct stri
 
 static void read_random(const struct matrix *m, size_t begin, size_t n, struct plain_rows out) {
     size_t first_word = layout_data_bytes(m->layout, begin) / 2, words = layout_data_bytes(m->layout, n) / 2;
-    for (size_t i = 0; i < words; i++) memcpy((char *)out.data + 2 * i, &(uint16_t){random_data(m, first_word + i)}, 2);
+    size_t done = 0; /* codes come four words to a draw, which the compiler sees when they are taken together */
+    for (; m->layout.group && first_word % 4 == 0 && done + 4 <= words; done += 4) {
+        uint16_t four[4];
+        for (size_t i = 0, draw = (first_word + done) / 4; i < 4; i++) four[i] = random_data(m, 4 * draw + i);
+        memcpy((char *)out.data + 2 * done, four, sizeof four);
+    }
+    for (; done < words; done++) memcpy((char *)out.data + 2 * done, &(uint16_t){random_data(m, first_word + done)}, 2);
     for (size_t i = 0; i < layout_scale_bytes(m->layout, n) / 2; i++) {
         uint16_t scale, bias = 0;
         random_factors(m, begin / (size_t)m->layout.group + i, &scale, &bias);
