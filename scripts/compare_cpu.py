@@ -4,6 +4,7 @@
     scripts/compare_cpu.py path/to/llama-bench model.gguf config.json --threads 2 --peer-flags="-rtr 1"
 
 Ridge runs the config's shapes with random weights, so the GGUF should have the same shapes and as many bits a weight.
+With --depth, give ik_llama.cpp's llama-sweep-bench instead, whose flag is a plain -rtr: its llama-bench has no depth.
 """
 
 import argparse
@@ -12,6 +13,9 @@ import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,38 +27,57 @@ class Rates(NamedTuple):
     decode: float
 
 
-def output_of(*command: object) -> str:
+def output_of(*command: object, stderr: int = subprocess.PIPE) -> str:
     words = [str(word) for word in command]
     try:
-        return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(words, stdout=subprocess.PIPE, stderr=stderr, text=True, check=True).stdout
     except OSError as error:
         sys.exit(f"cannot run {words[0]}: {error.strerror}")
     except subprocess.CalledProcessError as error:
-        sys.exit(f"{shlex.join(words)} failed:\n{error.stderr[-2000:]}")
+        sys.exit(f"{shlex.join(words)} failed:\n{(error.stderr or error.stdout)[-2000:]}")
 
 
-def time_ridge(args: argparse.Namespace) -> Rates:
-    def bench(depth: int, pp: int, tg: int, rate: str) -> float:
-        model = [args.config, "--random-weights", "--device", "cpu", "--threads", args.threads]
-        work = ["--depth", depth, "--pp", pp, "--tg", tg, "--runs", 1]
-        return float(json.loads(output_of(args.ridge, "bench", *model, *work, "--json"))[rate])
+def time_ridge(args: argparse.Namespace, quant: str = "q4") -> Rates:
+    def bench(pp: int, tg: int) -> Rates:
+        model = [args.config, "--random-weights", "--quant", quant, "--device", "cpu", "--threads", args.threads]
+        work = ["--depth", args.depth, "--pp", pp, "--tg", tg, "--runs", 1, "--draft", "off"]
+        with tempfile.NamedTemporaryFile() as records:
+            record = json.loads(output_of(args.ridge, "bench", *model, *work, "--json", "--out", records.name))
+        return Rates(record["prompt_tps"], record["generation_tps"])
 
-    # As in llama-bench, decode starts at the depth and not after the prompt. The first token comes from prefill.
-    return Rates(bench(args.depth, args.pp, 1, "prompt_tps"), bench(args.depth, 1, args.tg + 1, "generation_tps"))
+    # The first token comes from prefill. The peer decodes from the depth and not after the prompt, which is worth a
+    # second run only where that depth is cheap to reach.
+    if args.depth:
+        return bench(args.pp, args.tg + 1)
+    return Rates(bench(args.pp, 2).prefill, bench(1, args.tg + 1).decode)
+
+
+def time_ridge_beside_a_spinner(args: argparse.Namespace) -> Rates:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+        try:
+            return time_ridge(args)
+        finally:
+            spinner.kill()
 
 
 def time_peer(args: argparse.Namespace) -> Rates:
-    def seconds(*work: object) -> list[float]:
-        model = ["-m", args.gguf, "-t", args.threads, *shlex.split(args.peer_flags)]
-        return [test["avg_ns"] / 1e9 for test in json.loads(output_of(args.peer, *model, *work, "-r", 1, "-o", "json"))]
-
+    peer = [args.peer, "-m", args.gguf, "-t", args.threads, *shlex.split(args.peer_flags)]
     if not args.depth:
-        prefill, decode = seconds("-p", args.pp, "-n", args.tg)
-        return Rates(args.pp / prefill, args.tg / decode)
-    # ik_llama.cpp has no depth option. Its -gp times decode after a prompt; prefill is the difference of two prompts.
-    prompts = f"{args.depth},{args.depth + args.pp}"
-    short, long, decode = seconds("-p", prompts, "-n", 0, "-gp", f"{args.depth},{args.tg}")
-    return Rates(args.pp / (long - short), args.tg / decode)
+        tests = json.loads(output_of(*peer, "-p", args.pp, "-n", args.tg, "-r", 1, "-o", "json"))
+        return Rates(*(test["avg_ts"] for test in tests))
+    work = ["-c", args.depth + args.pp, "-ub", args.pp, "-n", args.tg, "--sweep-stride", args.depth // args.pp]
+    log = output_of(*peer, *work, "--no-warmup", "--output-format", "jsonl", stderr=subprocess.STDOUT)
+    tests = [json.loads(line) for line in log.splitlines() if line.startswith('{"n_kv_max"')]
+    return next(Rates(test["speed_pp"], test["speed_tg"]) for test in tests if test["n_kv"] == args.depth)
+
+
+def report(args: argparse.Namespace, rounds: dict[str, list[Rates]]) -> None:
+    medians = {name: Rates(*map(statistics.median, zip(*rates, strict=True))) for name, rates in rounds.items()}
+    print(f"Medians of {args.rounds} in tok/s, on {args.threads} threads at depth {args.depth}")
+    print(f"{'':20}" + "".join(f"{name:>10}{'of peer':>9}{'of Ridge':>9}" for name in (f"pp{args.pp}", f"tg{args.tg}")))
+    for name, rates in medians.items():
+        columns = zip(rates, medians["peer"], medians["Ridge"], strict=True)
+        print(f"{name:20}" + "".join(f"{x:10.2f}{x / peer:9.2f}{x / ridge:9.2f}" for x, peer, ridge in columns))
 
 
 def main() -> None:
@@ -67,24 +90,27 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--pp", type=int, default=512, help="prompt tokens")
     parser.add_argument("--tg", type=int, default=128, help="generated tokens")
-    parser.add_argument("--depth", type=int, default=0, help="tokens before either; the peer must be ik_llama.cpp")
+    parser.add_argument("--depth", type=int, default=0, help="tokens before either: a multiple of --pp")
+    parser.add_argument("--quants", nargs="+", default=[], help="time Ridge in these layouts too, as in nvfp4 q4_k")
+    parser.add_argument("--busy", action="store_true", help="also time Ridge while another program takes a core")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if min(args.threads, args.pp, args.tg, args.rounds) < 1 or args.depth < 0:
         parser.error("--threads, --pp, --tg and --rounds must be at least 1, and --depth at least 0")
+    if args.depth % args.pp:
+        parser.error("--depth must be a multiple of --pp")
 
-    ours, theirs = [], []
+    timers: dict[str, Callable[[argparse.Namespace], Rates]] = {"Ridge": time_ridge, "peer": time_peer}
+    timers |= {f"Ridge, {quant}": partial(time_ridge, quant=quant) for quant in args.quants}
+    if args.busy:
+        timers["Ridge, a core taken"] = time_ridge_beside_a_spinner
+    rounds: dict[str, list[Rates]] = {name: [] for name in timers}
     for number in range(1, args.rounds + 1):
-        ours.append(time_ridge(args))
-        theirs.append(time_peer(args))
-        turns = (f"{who} {r.prefill:.1f} and {r.decode:.2f}" for who, r in [("Ridge", ours[-1]), ("peer", theirs[-1])])
-        print(f"round {number}: {', '.join(turns)}", file=sys.stderr)
-
-    print(f"Medians of {args.rounds} in tok/s, on {args.threads} threads at depth {args.depth}")
-    print(f"{'':8}{'Ridge':>10}{'peer':>10}{'ratio':>8}")
-    for i, name in enumerate([f"pp{args.pp}", f"tg{args.tg}"]):
-        ridge, peer = (statistics.median(rates[i] for rates in side) for side in (ours, theirs))
-        print(f"{name:8}{ridge:10.2f}{peer:10.2f}{ridge / peer:8.2f}")
+        for name, timer in timers.items():
+            rates = timer(args)
+            rounds[name].append(rates)
+            print(f"round {number}, {name}: {rates.prefill:.1f} and {rates.decode:.2f}", file=sys.stderr)
+    report(args, rounds)
 
 
 if __name__ == "__main__":
