@@ -36,6 +36,7 @@ test: lint
 	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF -DRIDGE_MLX=OFF
 	cmake --build build-san --target tests
 	$(CTEST) --test-dir build-san --exclude-regex toy_test
+	if [ -d .cache/arm64 ]; then scripts/test_arm.sh; fi
 	$(VENV)/pytest
 
 lint: setup
@@ -58,4 +59,4 @@ install: all
 	cmake --install build --prefix "$(PREFIX)"
 
 clean:
-	rm -rf build build-san
+	rm -rf build build-san build-arm

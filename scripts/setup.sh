@@ -35,6 +35,11 @@ need_for_build() {
     need libedit-dev - pkg-config --exists libedit
 }
 
+# The Arm kernels are tested under an emulator where Debian's arm64 packages are at hand.
+emulates_arm() {
+    [ "$(uname -m)" = x86_64 ] && grep -qsx ID=debian /etc/os-release
+}
+
 need_for_tests() {
     need libcmocka-dev cmocka pkg-config --exists cmocka
     need libsimde-dev - has_header simde/simde-features.h
@@ -43,6 +48,9 @@ need_for_tests() {
     need chromium - command -v chromium
     need procps - command -v ps
     need python3-venv - python3 -c "import ensurepip"
+    emulates_arm || return 0
+    need gcc-aarch64-linux-gnu - command -v aarch64-linux-gnu-gcc
+    need qemu-user - command -v qemu-aarch64
 }
 
 install_with_homebrew() {
@@ -95,6 +103,7 @@ test)
     install_packages
     scripts/build_xgrammar.sh
     scripts/fetch_mlx.sh
+    if emulates_arm; then scripts/arm_libraries.sh; fi
     install_python_tools
     ;;
 *)

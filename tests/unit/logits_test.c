@@ -1,5 +1,6 @@
 /* Whole models against transformers, and their MTP heads against NumPy: the folders that scripts/oracles/tiny_models.py
- * and tiny_experts.py write. They run on ref and cpu, or on the one device that RIDGE_TEST_DEVICE names. */
+ * and tiny_experts.py write. They run on ref and cpu, or on the one device that RIDGE_TEST_DEVICE names. An
+ * argument picks one folder. */
 #include <math.h>
 
 #include "scratch.h"
@@ -120,7 +121,8 @@ static void agrees_with_its_oracle(void **state) {
 #define TINY(model)                                                                                                    \
     { .name = (model), .test_func = agrees_with_its_oracle, .initial_state = "data/tiny/" model }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {TINY("qwen3_5"),
                                        TINY("qwen3_5-mlx"),
                                        TINY("qwen3_5-odd"),
