@@ -95,7 +95,8 @@ static void choose_leader(struct slots *s, struct sequence *q) {
     int common = q->pos + CACHE_LEAST_GAIN + 1;
     for (const struct slot *slot = s->all; slot < s->all + s->n; slot++) {
         struct sequence *other = slot->user;
-        int n = other && other->id < q->id && sequence_in_prompt(other) ? common_length(q, other) : 0;
+        if (!other || other->id >= q->id || !sequence_in_prompt(other)) continue;
+        int n = common_length(q, other);
         if (n < common || n <= other->pos) continue;
         if (leader && n == common && last_fork(other, n) <= last_fork(leader, n)) continue;
         leader = other;
