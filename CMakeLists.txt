@@ -9,6 +9,7 @@ option(RIDGE_EDIT "Edit lines in a chat, if libedit is found" ON)
 option(RIDGE_GRAMMAR "Hold tool calls and JSON to their schemas, if xgrammar is found" ON)
 set(RIDGE_XGRAMMAR_DIR ${PROJECT_SOURCE_DIR}/.cache/xgrammar CACHE PATH "Where scripts/setup.sh built xgrammar")
 option(RIDGE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(RIDGE_FUZZ "Build for libFuzzer, with clang; scripts/fuzz.sh sets it" OFF)
 option(RIDGE_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_C_STANDARD 11)
@@ -32,6 +33,9 @@ if(RIDGE_SANITIZE)
   list(APPEND c_flags -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
+if(RIDGE_FUZZ)
+  list(APPEND c_flags -fsanitize=fuzzer-no-link)
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 add_compile_definitions(_GNU_SOURCE RIDGE_VERSION="${PROJECT_VERSION}")
 include_directories(src include)
@@ -51,7 +55,7 @@ pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET json-c libpcre2-8 libu
 # Everything but the server, the command line and the modules.
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.c src/text/*.c src/text/calls/*.c src/text/jinja/*.c src/text/grammar/*.c
-  src/weights/*.c src/weights/gguf/*.c src/model/*.c src/engine/*.c src/engine/cache/*.c src/engine/draft/*.c
+  src/weights/*.c src/weights/gguf/*.c src/model/*.c src/quantize/*.c src/engine/*.c src/engine/cache/*.c src/engine/draft/*.c
   src/llm/*.c
   src/weights/hub/builds.c src/weights/hub/cache.c src/weights/hub/snapshot.c
   src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c src/backend/check/*.c)

@@ -38,7 +38,9 @@ def builds(llama_cpp: Path, scratch: Path) -> Iterator[Path]:
     yield whole
     for kind in GGUF:
         path = scratch / f"{kind}.gguf"
-        subprocess.run([llama_cpp / "build/bin/llama-quantize", whole, path, kind, "1"], check=True, capture_output=True)
+        subprocess.run(
+            [llama_cpp / "build/bin/llama-quantize", whole, path, kind, "1"], check=True, capture_output=True
+        )
         yield path
     for name, options in MLX.items():
         mlx_lm.convert(str(TOY), str(scratch / name), quantize=True, **options)

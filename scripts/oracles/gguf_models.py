@@ -4,14 +4,18 @@ usage: python scripts/oracles/gguf_models.py LLAMA_CPP        (its source; needs
 """
 
 import importlib
+import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 DATA = Path(__file__).resolve().parents[2] / "tests/data"
 CLASSES = {
     "llama3": "LlamaForCausalLM",
-    "qwen3_5-odd": "Qwen3_5TextModel",
+    "qwen3_5_moe-odd": "Qwen3_5MoeForConditionalGeneration",
+    "qwen4_exp-odd": "Qwen4ExpForConditionalGeneration",
 }
 
 
@@ -19,13 +23,15 @@ def convert(llama_cpp: Path, folder: Path, class_name: str, out: Path, **options
     """convert_hf_to_gguf.py to BF16. It knows only published tokenizers, so it is told that this one is Qwen3.5's."""
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
-    hparams = conversion.ModelBase.load_hparams(folder, False) | {"architectures": [class_name]}
-    converter: Any = conversion.get_model_class(class_name)
-    model = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, out, hparams=hparams, **options)
-    model.get_vocab_base_pre = lambda _: "qwen35"
-    if not (folder / "tokenizer.json").exists():
-        model.set_vocab = lambda: None
-    model.write()
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(shutil.copytree(folder, Path(scratch) / folder.name))
+        config = json.loads((copy / "config.json").read_text()) | {"architectures": [class_name]}
+        (copy / "config.json").write_text(json.dumps(config))
+        model: Any = conversion.get_model_class(class_name)(copy, gguf.LlamaFileType.MOSTLY_BF16, out, **options)
+        model.get_vocab_base_pre = lambda _: "qwen35"
+        if not (copy / "tokenizer.json").exists():
+            model.set_vocab = lambda: None
+        model.write()
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ static const struct command commands[] = {
     {"perplexity", "MODEL FILE", 2, 2, "Measure how well a model predicts a text", command_perplexity},
     {"info", "MODEL", 1, 1, "Show a model's shape and size, and where it fits", command_info},
     {"pull", "MODEL", 1, 1, "Download a model, or its newest revision", command_pull},
+    {"quantize", "MODEL DIR", 2, 2, "Write a smaller model as an MLX folder", command_quantize},
     {"list", "", 0, 0, "List the models on this disk", command_list},
     {"cache", "[clear]", 0, 1, "Show or clear the prompts that servers have cached on disk", command_cache},
     {"doctor", "", 0, 0, "Test this machine's devices, and print a report for a bug", command_doctor},
@@ -36,7 +37,8 @@ static bool command_help(struct call *call, struct error *err) {
     puts("Ridge runs language models on this machine.\n\nUsage: ridge COMMAND [OPTION...]\n       ridge --version\n");
     for (int i = 0; i < COUNT(commands); i++)
         printf("  %-10s %-17s  %s\n", commands[i].name, commands[i].operands, commands[i].summary);
-    puts("\nMODEL is a Hugging Face id, such as Qwen/Qwen3.5-4B, or a folder.");
+    puts("\nMODEL is a Hugging Face id, such as Qwen/Qwen3.5-4B or OWNER/NAME:Q4_K_M, a folder, a .gguf file "
+         "or\nollama:NAME:TAG.");
     return true;
 }
 

@@ -12,15 +12,6 @@ enum { NAME_WIDTH = 32, MAX_BAR = 30, MIN_BAR = 5 };
 
 static const double terminal_interval = 0.1, log_interval = 10; /* seconds between updates */
 
-struct progress {
-    bool terminal;
-    bool active;   /* a file is under way */
-    bool unended;  /* the cursor is on its bar */
-    double began;  /* the clock at that file's first report */
-    int64_t first; /* the bytes that it had then, which do not count towards the rate */
-    double shown;  /* the clock at the last update */
-};
-
 struct size_text size_text(int64_t bytes) {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
     double size = (double)bytes;
@@ -61,29 +52,34 @@ void progress_clear(void) {
     if (isatty(STDERR_FILENO)) fputs("\r\033[K", stderr);
 }
 
-static void show(void *context, const char *file, int64_t done, int64_t total) {
+void progress_show(void *context, const char *file, int64_t done, int64_t total) {
     struct progress *p = context;
     double now = clock_seconds();
+    bool terminal = isatty(STDERR_FILENO);
     if (!p->active || done < p->first) {
         p->began = p->shown = now;
         p->first = done;
     }
     p->active = done < total;
-    if (p->active && now - p->shown < (p->terminal ? terminal_interval : log_interval)) return;
+    if (p->active && now - p->shown < (terminal ? terminal_interval : log_interval)) return;
     p->shown = now;
-    p->unended = p->terminal && p->active;
+    p->unended = terminal && p->active;
     char figures[96];
     describe(figures, sizeof figures, p, done, total);
-    if (p->terminal) progress_bar(file, figures, done, total);
+    if (terminal) progress_bar(file, figures, done, total);
     else fprintf(stderr, "%s: %s\n", file, figures + strspn(figures, " "));
 }
 
+void progress_end(const struct progress *p) {
+    if (p->unended) fputc('\n', stderr);
+}
+
 char *resolve_with_progress(const char *model, struct hub_options options, struct error *err) {
-    struct progress progress = {.terminal = isatty(STDERR_FILENO)};
-    options.progress = show;
+    struct progress progress = {0};
+    options.progress = progress_show;
     options.context = &progress;
     options.accept = model_check_config;
     char *folder = hub_resolve(model, &options, err);
-    if (progress.unended) fputc('\n', stderr);
+    progress_end(&progress);
     return folder;
 }

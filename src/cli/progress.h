@@ -3,6 +3,18 @@
 
 #include "weights/hub.h"
 
+/* Start from {0}. */
+struct progress {
+    bool active;   /* a file is under way */
+    bool unended;  /* the cursor is on its bar */
+    double began;  /* the clock at that file's first report */
+    int64_t first; /* the bytes that it had then, which do not count towards the rate */
+    double shown;  /* the clock at the last update */
+};
+
+hub_progress progress_show;                  /* its context is a struct progress */
+void progress_end(const struct progress *p); /* finishes the line, if a failure left one */
+
 /* hub_resolve(), with `progress`, `context` and `accept` filled in here. It leaves no line unfinished. */
 char *resolve_with_progress(const char *model, struct hub_options options, struct error *err);
 

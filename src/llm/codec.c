@@ -7,13 +7,20 @@
 #include "weights/gguf/gguf.h"
 #include "weights/package.h"
 
-static struct tokenizer *load_tokenizer(const char *model, struct error *err) {
-    char *path = package_need(model, "tokenizer.json", err);
+static struct tokenizer *tokenizer_in_gguf(const char *path, struct error *err) {
+    struct gguf *g = gguf_open(path, err);
     struct buf text = {.cap = JSON_MAX_FILE};
-    struct tokenizer *t = NULL;
-    if (path && !gguf_is(path)) t = tokenizer_load(path, err);
-    else if (path && package_read(path, "tokenizer.json", &text, err)) t = tokenizer_parse(path, buf_str(&text), err);
+    bool ok = g && (gguf_tokenizer(g, &text, err) || fail_in(err, "%s", path));
+    struct tokenizer *t = ok ? tokenizer_parse(path, buf_str(&text), err) : NULL;
     buf_free(&text);
+    gguf_close(g);
+    return t;
+}
+
+static struct tokenizer *load_tokenizer(const char *model, struct error *err) {
+    if (gguf_is(model)) return tokenizer_in_gguf(model, err);
+    char *path = package_need(model, "tokenizer.json", err);
+    struct tokenizer *t = path ? tokenizer_load(path, err) : NULL;
     free(path);
     return t;
 }

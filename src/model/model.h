@@ -17,7 +17,8 @@ struct model_options {
     int n_tokens;        /* ids that the tokenizer knows, so that padding is never sampled; 0 for all */
     struct layout random_layout; /* if set, random weights take it instead of quant_bits' */
     bool mtp; /* add the MTP head to the program, if there is one. Random weights then get a random head */
-    char mtp_from[PATH_MAX]; /* empty, or the path of another checkpoint to take the head from */
+    char mtp_from[PATH_MAX];     /* empty, or the path of another checkpoint to take the head from */
+    struct inventory *inventory; /* for inventory.h: told of each weight */
 };
 
 struct model {

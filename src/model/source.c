@@ -5,9 +5,8 @@
 
 #include "backend/program.h"
 #include "base/random.h"
+#include "model/inventory.h"
 #include "weights/formats.h"
-
-#define MTP "mtp."
 
 /* The last is also the one that errors name when none fits. */
 static const struct {
@@ -20,7 +19,7 @@ static const struct {
 };
 
 static bool in_head(const char *name) {
-    return str_starts(str_of(name), STR(MTP));
+    return str_starts(str_of(name), STR(SOURCE_MTP));
 }
 
 static struct checkpoint *holder(const struct source *s, const char *name) {
@@ -29,7 +28,7 @@ static struct checkpoint *holder(const struct source *s, const char *name) {
 
 /* The checkpoint's name, which the caller frees. */
 static char *whole_name(const struct source *s, const char *name) {
-    if (in_head(name)) return format("%s%s", s->mtp, name + strlen(MTP));
+    if (in_head(name)) return format("%s%s", s->mtp, name + strlen(SOURCE_MTP));
     return format("%s%s", strcmp(name, "lm_head") == 0 ? s->head : s->trunk, name);
 }
 
@@ -85,13 +84,15 @@ struct source source_of(struct checkpoint *checkpoint, const struct config *c, c
                                       : checkpoint        ? 16
                                                           : 4)};
     if (options->random_layout.bits) s.quant = options->random_layout;
-    s.mtp = checkpoint && checkpoint_head_prefix(checkpoint) ? checkpoint_head_prefix(checkpoint) : MTP;
+    s.mtp = checkpoint && checkpoint_head_prefix(checkpoint) ? checkpoint_head_prefix(checkpoint) : SOURCE_MTP;
     bool mlx_names = false;
     for (int i = 0; i < COUNT(namings) && !(i && find(&s, "embed_tokens")); i++)
         s.trunk = namings[i].trunk, s.head = namings[i].head, mlx_names = namings[i].mlx;
     if (!checkpoint) return s;
     s.heads_cycle = checkpoint_is_gguf(checkpoint);
-    s.shifted = checkpoint_is_gguf(checkpoint) || shifted_by_mlx(&s, c, mlx_names);
+    s.inventory = options->inventory;
+    s.all_shifted = json_object_get_boolean(json_get(c->root, SOURCE_SHIFTED_KEY));
+    s.shifted = s.all_shifted || checkpoint_is_gguf(checkpoint) || shifted_by_mlx(&s, c, mlx_names);
     if (checkpoint_is_gguf(checkpoint) && c->architecture == ARCH_LLAMA) s.paired_rows = c->head_dim;
     return s;
 }
@@ -122,7 +123,8 @@ static bool take_stack(struct source *s, const char *module, int n, int rows, in
     return true;
 }
 
-bool source_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out, struct error *err) {
+static bool take_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out,
+                        struct error *err) {
     if (!s->checkpoint) {
         struct layout layout = can_quantize(s, cols) ? s->quant : layout_default(16);
         *out = (struct matrix){rows, cols, layout, MATRIX_RANDOM, .stored = layout, .seed = next_seed(s)};
@@ -132,6 +134,19 @@ bool source_matrix(struct source *s, const char *module, int rows, int cols, str
     if (!take_stack(s, module, 1, rows, cols, out, err)) return false;
     if (str_ends(str_of(module), STR(".q_proj")) || str_ends(str_of(module), STR(".k_proj")))
         out->packing.paired_rows = s->paired_rows;
+    return true;
+}
+
+static void list_matrices(const struct source *s, const char *module, const char *suffix, struct matrix *matrices,
+                          int n) {
+    char *name = format("%s%s", module, suffix);
+    inventory_add(s->inventory, (struct item){name, n, matrices, .stacked = *suffix});
+    free(name);
+}
+
+bool source_matrix(struct source *s, const char *module, int rows, int cols, struct matrix *out, struct error *err) {
+    if (!take_matrix(s, module, rows, cols, out, err)) return false;
+    list_matrices(s, module, "", out, 1);
     return true;
 }
 
@@ -154,7 +169,7 @@ static bool take_projection(struct source *s, const char *module, const char *pr
     for (int i = 0; ok && stacked && i < n; i++) out[i] = matrix_slice(&all, i * rows, rows);
     for (int i = 0; ok && !stacked && i < n; i++) {
         char *name = format("%s.experts.%d.%s", module, i, projection);
-        ok = source_matrix(s, name, rows, cols, &out[i], err);
+        ok = take_matrix(s, name, rows, cols, &out[i], err);
         free(name);
     }
     free(stacked);
@@ -187,6 +202,9 @@ bool source_experts(struct source *s, const char *module, int n, int hidden, int
         out = layout_widest(out, down[i].layout);
     }
     for (int i = 0; i < n; i++) gate[i].layout = up[i].layout = in, down[i].layout = out;
+    list_matrices(s, module, ".switch_mlp.gate_proj", gate, n);
+    list_matrices(s, module, ".switch_mlp.up_proj", up, n);
+    list_matrices(s, module, ".switch_mlp.down_proj", down, n);
     return true;
 }
 
@@ -196,6 +214,7 @@ bool source_table(struct source *s, const char *module, int cols, struct matrix 
     char *whole = whole_name(s, module);
     bool ok = format_take(s->checkpoint, whole, 1, rows, cols, out, err);
     free(whole);
+    if (ok) list_matrices(s, module, "", out, 1);
     return ok;
 }
 
@@ -215,10 +234,10 @@ static float random_element(enum vector_kind kind, uint64_t seed, int i) {
  * its first product average below 0, and shifted from 0.27 up. The others are near their namesakes in the trunk. */
 static bool is_shifted(const struct source *s, const char *name, const struct tensor *t) {
     bool borrowed = s->mtp_checkpoint != s->checkpoint;
-    if (!in_head(name)) return s->shifted;
+    if (!in_head(name) || (s->all_shifted && !borrowed)) return s->shifted;
     if (borrowed ? checkpoint_head_is_original(s->mtp_checkpoint) : !s->shifted) return false;
     if (checkpoint_is_gguf(s->mtp_checkpoint)) return !in_head(t->own_name); /* which is Ollama's */
-    const char *own = name + strlen(MTP);
+    const char *own = name + strlen(SOURCE_MTP);
     if (str_starts(str_of(own), STR("pre_fc_norm"))) return mean_of(t) > 0.15f;
     const struct str layer = STR("layers.0.");
     float trunks = str_starts(str_of(own), layer) ? mean_in_layers(s, own + layer.n) : mean_of(find(s, own));
@@ -256,6 +275,8 @@ bool source_vector(struct source *s, enum vector_kind kind, const char *name, in
         float value = dtype_read((enum dtype)t->type, t->data, (size_t)i);
         out[i] = add_one ? 1 + value : is_logarithm ? -expf(value) : value;
     }
+    inventory_add(s->inventory, (struct item){(char *)name, n, .tensor = t, .values = kind == VECTOR_DECAY ? NULL : out,
+                                              .convolution = kind == VECTOR_CONVOLUTION});
     return true;
 }
 
@@ -264,6 +285,7 @@ bool source_integers(struct source *s, const char *name, int n, int64_t *out, st
     if (!t || !tensor_check_shape(t, (struct shape){1, {n}}, err)) return false;
     if (t->type != TENSOR_I64) return tensor_refuse_type(t, "I64", err);
     memcpy(out, t->data, n * sizeof *out);
+    inventory_add(s->inventory, (struct item){(char *)name, n, .tensor = t});
     return true;
 }
 

@@ -8,6 +8,9 @@
 #include "weights/checkpoint.h"
 #include "weights/tally.h"
 
+#define SOURCE_MTP "mtp."
+#define SOURCE_SHIFTED_KEY "norms_shifted" /* in a config.json: all centered norms hold 1 + w, the MTP head's too */
+
 enum vector_kind {
     VECTOR_BIAS,
     VECTOR_NORM,
@@ -22,10 +25,12 @@ struct source {
     struct layout quant; /* for float and random matrices whose width allows it; without a group they stay floats */
     const char *trunk, *head, *mtp; /* what the checkpoint has before all other names, before lm_head, and for "mtp." */
     bool shifted;                   /* the trunk's centered norms already hold 1 + w */
+    bool all_shifted;               /* and the config says that the head's do */
     bool heads_cycle;               /* for deltanet_op */
     int paired_rows;                /* of q_proj and k_proj, as in struct packing */
     uint64_t seeds;                 /* handed out so far */
     struct tally tally;             /* of the matrices handed out */
+    struct inventory *inventory;    /* as in model_options */
 };
 
 struct source source_of(struct checkpoint *checkpoint, const struct config *c, const struct model_options *options);

@@ -11,7 +11,7 @@ bool package_is(const char *path) {
 }
 
 static bool is_in_gguf(const char *name) {
-    return !strcmp(name, "config.json") || !strcmp(name, "generation_config.json") || !strcmp(name, "tokenizer.json") ||
+    return !strcmp(name, "config.json") || !strcmp(name, "generation_config.json") ||
            !strcmp(name, "tokenizer_config.json");
 }
 
@@ -44,18 +44,4 @@ json *package_load(const char *file, const char *name, size_t cap, struct error 
     if (!object) error_prefix(err, "%s", file);
     gguf_close(g);
     return object;
-}
-
-bool package_read(const char *file, const char *name, struct buf *out, struct error *err) {
-    if (!gguf_is(file)) return file_read(file, out, err);
-    if (strcmp(name, "tokenizer.json") != 0) {
-        json *object = package_load(file, name, out->cap, err);
-        if (object) buf_add(out, str_of(json_text(object)));
-        json_object_put(object);
-        return object;
-    }
-    struct gguf *g = gguf_open(file, err);
-    bool ok = g && (gguf_tokenizer(g, out, err) || fail_in(err, "%s", file));
-    gguf_close(g);
-    return ok;
 }

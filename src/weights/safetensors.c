@@ -14,6 +14,14 @@ static const struct {
              [TENSOR_E4M3] = {"F8_E4M3", 1}, [TENSOR_E8M0] = {"F8_E8M0", 1}, [TENSOR_U8] = {"U8", 1},
              [TENSOR_U32] = {"U32", 4},      [TENSOR_I64] = {"I64", 8}};
 
+const char *safetensors_type_name(enum tensor_type type) {
+    return types[type].name;
+}
+
+int safetensors_type_bytes(enum tensor_type type) {
+    return types[type].bytes;
+}
+
 static enum tensor_type type_of(const json *name) {
     int type = 0;
     while (type < TENSOR_OTHER && !json_equals(name, types[type].name)) type++;

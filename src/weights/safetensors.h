@@ -13,6 +13,9 @@ struct safetensors {
     int n_tensors;
 };
 
+const char *safetensors_type_name(enum tensor_type type);
+int safetensors_type_bytes(enum tensor_type type);
+
 /* Close the file whether or not it opened. */
 bool safetensors_open(struct safetensors *file, const char *path, struct error *err);
 void safetensors_close(struct safetensors *file);

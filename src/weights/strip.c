@@ -91,19 +91,15 @@ void strip_unpack_blocks(struct strip *s, const struct block_type *type, const u
         type->unpack(blocks, s->codes + col, s->scales + group, s->biases + group);
 }
 
-static float rounded(enum dtype type, float value) {
-    return type == DTYPE_F16 ? f16_widen(f16_narrow(value)) : bf16_widen(bf16_narrow(value));
-}
-
 /* As in MLX, code 0 stands for the weight farthest from zero, and the scale is nudged so that zero is a code too.
  * Unlike MLX, the codes are chosen after the factors have been rounded, which loses less. */
 static void quantize_group(struct strip *s, struct layout layout, int group, const float *weights) {
     float low = weights[0], high = weights[0], top = (float)((1 << layout.bits) - 1);
     for (int i = 1; i < layout.group; i++) low = MIN(low, weights[i]), high = MAX(high, weights[i]);
     bool from_low = fabsf(low) > fabsf(high);
-    float bias = s->biases[group] = rounded(layout.floats, from_low ? low : high);
+    float bias = s->biases[group] = dtype_round(layout.floats, from_low ? low : high);
     float scale = ((from_low ? high : low) - bias) / top, steps_to_zero = scale != 0 ? rintf(-bias / scale) : 0;
-    scale = s->scales[group] = rounded(layout.floats, steps_to_zero >= 1 ? -bias / steps_to_zero : scale);
+    scale = s->scales[group] = dtype_round(layout.floats, steps_to_zero >= 1 ? -bias / steps_to_zero : scale);
 
     uint8_t *codes = s->codes + group * layout.group;
     float inverse = scale != 0 ? 1 / scale : 0;

@@ -34,6 +34,10 @@ void strip_values(const struct strip *s, float *out);
 /* Writes codes and factors in a run-time layout that holds them. It spoils the strip. */
 void strip_pack(struct strip *s, struct layout layout, struct plain_rows out);
 
+static inline float dtype_round(enum dtype type, float value) {
+    return type == DTYPE_F16 ? f16_widen(f16_narrow(value)) : bf16_widen(bf16_narrow(value));
+}
+
 /* Runs of `n` floats, which need not be aligned. Only the 16-bit types are written. */
 void floats_read(enum dtype type, const void *in, int n, float *out);
 void floats_write(enum dtype type, const float *in, int n, void *out);

@@ -11,7 +11,13 @@ import numpy as np
 from conftest import TOY, edit_json
 
 CONFIG = json.loads((TOY / "config.json").read_text())["text_config"]
-SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
 TRUNK = "model.language_model."
 KEY_HEADS, VALUE_HEADS = CONFIG["linear_num_key_heads"], CONFIG["linear_num_value_heads"]
 
@@ -90,7 +96,11 @@ def write_manifest(store, path, layers):
     for kind, name, content in layers:
         digest = hashlib.sha256(content).hexdigest()
         (store / "blobs" / f"sha256-{digest}").write_bytes(content)
-        layer = {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
+        layer = {
+            "mediaType": f"application/vnd.ollama.image.{kind}",
+            "digest": f"sha256:{digest}",
+            "size": len(content),
+        }
         listed.append(layer | ({"name": name} if name else {}))
     manifest = store / "manifests" / path
     manifest.parent.mkdir(parents=True, exist_ok=True)
@@ -124,7 +134,12 @@ def gguf_values(name, array):
 def gguf_tensors(ollamas):
     layers = CONFIG["num_hidden_layers"]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, layers + 1)
-    head = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+    head = {
+        "fc": "eh_proj",
+        "pre_fc_norm_embedding": "enorm",
+        "pre_fc_norm_hidden": "hnorm",
+        "norm": "shared_head_norm",
+    }
     for name, stored in toy_tensors().items():
         array, module = np.array(stored.astype(mx.float32)), name.split(".")[1]
         plain = name.replace(TRUNK, "model.").replace("mtp.layers.0", f"model.layers.{layers}")

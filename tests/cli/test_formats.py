@@ -49,7 +49,11 @@ def listed(ridge, env):
     "pack, settings, name",
     [
         (builds.as_modelopt, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
-        (builds.as_compressed_tensors, {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (
+            builds.as_compressed_tensors,
+            {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"},
+            "nvfp4",
+        ),
         (builds.as_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8"),
     ],
 )

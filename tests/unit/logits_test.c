@@ -104,13 +104,18 @@ static void forgets_rejected_drafts(const struct model *model, const char *devic
     if (result.status != CHECK_PASSED) fail_msg("%s, after drafts: %s", device, result.detail.text);
 }
 
+struct tiny {
+    const char *folder, *model; /* the second is the folder, or what llama.cpp's converter made of it */
+};
+
 static void agrees_with_its_oracle(void **state) {
-    const char *folder = *state, *named = getenv("RIDGE_TEST_DEVICE");
+    const struct tiny *tiny = *state;
+    const char *folder = tiny->folder, *named = getenv("RIDGE_TEST_DEVICE");
     if (named && strstr(named, "cuda") && strstr(folder, "-odd")) skip(); /* its kernels need real models' heads */
     struct safetensors oracle;
     struct model *model;
     assert_ok(safetensors_open(&oracle, IN(folder, "expected.safetensors"), &err));
-    assert_ok((model = model_load(folder, &(struct model_options){.mtp = true}, &err)));
+    assert_ok((model = model_load(tiny->model, &(struct model_options){.mtp = true}, &err)));
     if (!named) compare(model, &oracle, "ref");
     compare(model, &oracle, named ? named : "cpu");
     forgets_rejected_drafts(model, named ? named : "cpu");
@@ -118,8 +123,14 @@ static void agrees_with_its_oracle(void **state) {
     safetensors_close(&oracle);
 }
 
-#define TINY(model)                                                                                                    \
-    { .name = (model), .test_func = agrees_with_its_oracle, .initial_state = "data/tiny/" model }
+#define CASE(model, path)                                                                                              \
+    {                                                                                                                  \
+        path, agrees_with_its_oracle, .initial_state = &(struct tiny) {                                                \
+            "data/tiny/" model, "data/" path                                                                           \
+        }                                                                                                              \
+    }
+#define TINY(model) CASE(model, "tiny/" model)
+#define GGUF(model) CASE(model, "gguf/" model ".gguf")
 
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
@@ -134,6 +145,9 @@ int main(int argc, char **argv) {
                                        TINY("qwen3_5_moe-mlx"),
                                        TINY("qwen4_exp-odd"),
                                        TINY("qwen4_exp-odd-mlx"),
-                                       TINY("qwen4_exp-mlx")};
+                                       TINY("qwen4_exp-mlx"),
+                                       GGUF("llama3"),
+                                       GGUF("qwen3_5_moe-odd"),
+                                       GGUF("qwen4_exp-odd")};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

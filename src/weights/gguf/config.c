@@ -2,6 +2,7 @@
  */
 #include <stdlib.h>
 
+#include "base/json_put.h"
 #include "weights/gguf/gguf.h"
 
 enum { MAX_DIVISORS = 1024 };
@@ -35,13 +36,9 @@ static const struct {
     {".ple.conv_kernel", "ple_conv_kernel_size"},
 };
 
-static void put_integer(json *object, const char *key, int64_t value) {
-    json_object_object_add(object, key, json_object_new_int64(value));
-}
-
 static void put_as_is(json *object, const char *key, const struct gguf *g, const char *own) {
     struct gguf_items items = gguf_find(g, own);
-    if (items.n) json_object_object_add(object, key, gguf_next_value(&items));
+    if (items.n) put(object, key, gguf_next_value(&items));
 }
 
 /* From 0 to 2^20, so that products of three do not overflow. Larger sizes are refused later in any case. */
@@ -53,16 +50,16 @@ static int64_t bounded(const struct gguf *g, const char *key) {
 static bool put_sizes(json *config, const struct gguf *g, struct error *err) {
     for (int i = 0; i < COUNT(sizes); i++) {
         int64_t value = gguf_integer(g, sizes[i].own);
-        if (value > 0) put_integer(config, sizes[i].key, value);
+        if (value > 0) put_int(config, sizes[i].key, value);
         else if (sizes[i].required)
             return fail(err, "%s%s is missing or not positive; download it again", g->architecture->name, sizes[i].own);
     }
     const struct tensor *table = gguf_tensor(g, "token_embd.weight");
     if (!table) return fail(err, "it has no tensor token_embd.weight; use a GGUF file of the whole language model");
-    put_integer(config, "vocab_size", shape_count(table->shape) / shape_last(table->shape));
-    put_integer(config, "num_hidden_layers", g->layers);
+    put_int(config, "vocab_size", shape_count(table->shape) / shape_last(table->shape));
+    put_int(config, "num_hidden_layers", g->layers);
     int64_t value_heads = bounded(g, ".ssm.time_step_rank");
-    if (value_heads) put_integer(config, "linear_value_head_dim", bounded(g, ".ssm.inner_size") / value_heads);
+    if (value_heads) put_int(config, "linear_value_head_dim", bounded(g, ".ssm.inner_size") / value_heads);
     return true;
 }
 
@@ -71,56 +68,53 @@ static void put_layer_types(json *config, const struct gguf *g) {
     json *types = json_object_new_array();
     for (int layer = 0; layer < g->layers; layer++) {
         char *name = format("blk.%d.ssm_a", layer);
-        json_object_array_add(types,
-                              json_object_new_string(gguf_tensor(g, name) ? "linear_attention" : "full_attention"));
+        append(types, json_object_new_string(gguf_tensor(g, name) ? "linear_attention" : "full_attention"));
         free(name);
     }
-    json_object_object_add(config, "layer_types", types);
+    put(config, "layer_types", types);
 }
 
 /* Llama 3's scaling has become a tensor: what each frequency is divided by. */
 static void put_divisors(json *rope, const struct tensor *t) {
     json *divisors = json_object_new_array();
     for (int i = 0; tensor_has_floats(t) && i < MIN(shape_count(t->shape), MAX_DIVISORS); i++)
-        json_object_array_add(divisors, json_object_new_double(dtype_read((enum dtype)t->type, t->data, (size_t)i)));
-    json_object_object_add(rope, "divisors", divisors);
+        append(divisors, json_object_new_double(dtype_read((enum dtype)t->type, t->data, (size_t)i)));
+    put(rope, "divisors", divisors);
 }
 
 static void put_rope(json *config, const struct gguf *g) {
     json *rope = json_object_new_object();
-    json_object_object_add(config, "rope_parameters", rope);
+    put(config, "rope_parameters", rope);
     put_as_is(rope, "rope_theta", g, ".rope.freq_base");
     put_as_is(rope, "factor", g, ".rope.scaling.factor");
     if (!str_equal(gguf_string(g, ".rope.scaling.type"), STR("none")))
         put_as_is(rope, "rope_type", g, ".rope.scaling.type");
     double turned = (double)bounded(g, ".rope.dimension_count"), width = json_number(json_get(config, "head_dim"));
-    if (turned > 0 && width > 0)
-        json_object_object_add(rope, "partial_rotary_factor", json_object_new_double(turned / width));
+    if (turned > 0 && width > 0) put(rope, "partial_rotary_factor", json_object_new_double(turned / width));
     const struct tensor *divisors = gguf_tensor(g, "rope_freqs.weight");
     if (divisors) put_divisors(rope, divisors);
 }
 
 static void put_flash_next(json *config, const struct gguf *g) {
     json *layers = json_object_new_array();
-    if (gguf_find(g, ".ple.layers").n)
-        json_object_array_add(layers, json_object_new_int64(bounded(g, ".ple.layers") + 1));
-    json_object_object_add(config, "ple_layer_ids", layers);
+    if (gguf_find(g, ".ple.layers").n) append(layers, json_object_new_int64(bounded(g, ".ple.layers") + 1));
+    put(config, "ple_layer_ids", layers);
     int64_t heads = bounded(g, ".ple.heads_per_ngram") * (bounded(g, ".ple.ngram_size") - 1);
-    if (heads > 0) put_integer(config, "ple_embed_dim", heads * bounded(g, ".embedding_length_per_layer_input"));
-    put_integer(config, "split_ngram_parts", 1);
-    put_integer(config, "indexer_kv_heads", 1);
+    if (heads > 0) put_int(config, "ple_embed_dim", heads * bounded(g, ".embedding_length_per_layer_input"));
+    put_int(config, "split_ngram_parts", 1);
+    put_int(config, "indexer_kv_heads", 1);
     put_as_is(config, "eos_token_id", g, ".ple.eos_token_id");
-    json_object_object_add(config, "output_gate_type", json_object_new_string("sigmoid"));
+    put_name(config, "output_gate_type", "sigmoid");
 }
 
 json *gguf_config(const struct gguf *g, struct error *err) {
     json *config = json_object_new_object();
-    json_object_object_add(config, "model_type", json_object_new_string(g->architecture->model_type));
+    put_name(config, "model_type", g->architecture->model_type);
     if (!put_sizes(config, g, err)) {
         json_object_put(config);
         return NULL;
     }
-    json_object_object_add(config, "tie_word_embeddings", json_object_new_boolean(!gguf_tensor(g, "output.weight")));
+    put_bool(config, "tie_word_embeddings", !gguf_tensor(g, "output.weight"));
     put_as_is(config, "rms_norm_eps", g, ".attention.layer_norm_rms_epsilon");
     put_as_is(config, "is_causal", g, ".attention.causal");
     put_layer_types(config, g);
@@ -144,11 +138,11 @@ json *gguf_generation_config(const struct gguf *g) {
     json *config = json_object_new_object(), *stops = json_object_new_array();
     for (int i = 0; i < COUNT(keys); i++)
         for (struct gguf_items ids = gguf_find(g, keys[i]); ids.n && json_count(stops) < MAX_STOPS;)
-            json_object_array_add(stops, gguf_next_value(&ids));
+            append(stops, gguf_next_value(&ids));
     struct gguf_items tokens = gguf_find(g, "tokenizer.ggml.tokens");
     for (int id = 0; tokens.n && json_count(stops) < MAX_STOPS; id++)
-        if (ends_reply(gguf_next_string(&tokens))) json_object_array_add(stops, json_object_new_int(id));
-    json_object_object_add(config, "eos_token_id", stops);
+        if (ends_reply(gguf_next_string(&tokens))) append(stops, json_object_new_int(id));
+    put(config, "eos_token_id", stops);
     put_as_is(config, "temperature", g, "general.sampling.temp");
     put_as_is(config, "top_k", g, "general.sampling.top_k");
     put_as_is(config, "top_p", g, "general.sampling.top_p");

@@ -1,6 +1,7 @@
 /* GGUF's tokenizer and template as tokenizer.json and tokenizer_config.json. */
 #include <stdio.h>
 
+#include "base/json_put.h"
 #include "weights/gguf/gguf.h"
 
 #define KEY(name) "tokenizer.ggml." name
@@ -120,16 +121,16 @@ static void put_token(json *config, const char *name, const struct gguf *g, cons
     int64_t id = gguf_integer(g, key);
     if (id < 0 || id >= tokens.n) return;
     while (id--) gguf_next_string(&tokens);
-    json_object_object_add(config, name, gguf_next_value(&tokens));
+    put(config, name, gguf_next_value(&tokens));
 }
 
 static void add_template(json *templates, const char *name, const struct gguf *g, const char *key) {
     struct gguf_items source = gguf_find(g, key);
     if (!source.n) return;
     json *template = json_object_new_object();
-    json_object_object_add(template, "name", json_object_new_string(name));
-    json_object_object_add(template, "template", gguf_next_value(&source));
-    json_object_array_add(templates, template);
+    put_name(template, "name", name);
+    put(template, "template", gguf_next_value(&source));
+    append(templates, template);
 }
 
 json *gguf_tokenizer_config(const struct gguf *g) {
@@ -138,6 +139,6 @@ json *gguf_tokenizer_config(const struct gguf *g) {
     put_token(config, "eos_token", g, KEY("eos_token_id"));
     add_template(templates, "default", g, "tokenizer.chat_template");
     add_template(templates, "tool_use", g, "tokenizer.chat_template.tool_use");
-    json_object_object_add(config, "chat_template", templates);
+    put(config, "chat_template", templates);
     return config;
 }

@@ -1,0 +1,38 @@
+/* What an MLX folder of a model will hold, worked out before any of it is written. Names, shapes and conventions are
+ * those of mlx_lm.convert. The MTP head, which that drops, gets a file of its own that mlx-lm never opens. */
+#pragma once
+
+#include "model/inventory.h"
+#include "weights/safetensors.h"
+
+#define PLAN_HEAD_FILE "mtp.safetensors"
+
+/* An item of the inventory as it is written: up to three tensors, one after another. */
+struct output {
+    const struct item *item;
+    char *name;           /* of the module, or of the vector */
+    struct layout layout; /* of its matrices, or the floats of its vector */
+    int file;
+    size_t offset, bytes; /* among that file's data */
+};
+
+struct planned_file {
+    char *name;
+    json *header;
+    size_t bytes; /* of data */
+};
+
+struct plan {
+    const char *source; /* borrowed */
+    struct inventory inventory;
+    struct output *outputs; /* [inventory.n_items] */
+    struct planned_file *files;
+    int n_files, files_room;
+    json *config, *index;
+    int64_t weights; /* in all matrices */
+    size_t bytes;
+};
+
+/* `layout` is one of MLX's; its type of affine factors is chosen here. Free the plan whether or not this succeeds. */
+bool plan_make(struct plan *plan, const char *source, struct layout layout, struct error *err);
+void plan_free(struct plan *plan);
