@@ -1,8 +1,8 @@
 """Send the toy model through mlx-lm's converter and through llama.cpp's, and check that each build keeps its text.
 
-usage: python scripts/check_formats.py BUILD LLAMA_CPP        (needs torch, transformers and mlx-lm)
+usage: python scripts/check_formats.py BUILD LLAMA_CPP LLAMA_QUANTIZE        (needs torch, transformers and mlx-lm)
 
-BUILD has `toy_test`. LLAMA_CPP is that project's source, with its programs in build/bin.
+BUILD has `toy_test`. LLAMA_CPP is that project's source, and LLAMA_QUANTIZE its program.
 """
 
 import os
@@ -32,15 +32,13 @@ MLX: dict[str, dict[str, Any]] = {
 GGUF = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0", "IQ4_XS", "IQ4_NL"]
 
 
-def builds(llama_cpp: Path, scratch: Path) -> Iterator[Path]:
+def builds(llama_cpp: Path, quantizer: Path, scratch: Path) -> Iterator[Path]:
     convert(llama_cpp, TOY, "Qwen3_5ForConditionalGeneration", scratch / "BF16.gguf", split_max_tensors=70)
     whole = next(scratch.glob("BF16-00001-of-*.gguf"))
     yield whole
     for kind in GGUF:
         path = scratch / f"{kind}.gguf"
-        subprocess.run(
-            [llama_cpp / "build/bin/llama-quantize", whole, path, kind, "1"], check=True, capture_output=True
-        )
+        subprocess.run([quantizer, whole, path, kind, "1"], check=True, capture_output=True)
         yield path
     for name, options in MLX.items():
         mlx_lm.convert(str(TOY), str(scratch / name), quantize=True, **options)
@@ -48,10 +46,10 @@ def builds(llama_cpp: Path, scratch: Path) -> Iterator[Path]:
 
 
 def main() -> None:
-    build, llama_cpp = (Path(argument).resolve() for argument in sys.argv[1:3])
+    build, llama_cpp, quantizer = (Path(argument).resolve() for argument in sys.argv[1:])
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        for model in builds(llama_cpp, Path(scratch)):
+        for model in builds(llama_cpp, quantizer, Path(scratch)):
             environment = os.environ | {"RIDGE_TEST_MODEL": str(model)}
             result = subprocess.run([build / "toy_test"], cwd=TESTS, env=environment, capture_output=True, text=True)
             print(f"{model.name}: {result.stderr if result.returncode else 'keeps its text'}", flush=True)

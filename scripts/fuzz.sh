@@ -1,14 +1,21 @@
 #!/bin/bash
 # Fuzzes the readers of GGUF files and of Ollama's manifests, with clang's libFuzzer and sanitizers.
-# usage: scripts/fuzz.sh [SECONDS]        (for each; 60 by default). What it finds stays in build-fuzz/work.
+# usage: scripts/fuzz.sh [SECONDS]        (for each; 60 by default). What it finds stays in build-fuzz.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-data=$PWD/tests/data
-CC=clang cmake -B build-fuzz -G Ninja -DRIDGE_FUZZ=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF -DRIDGE_GRAMMAR=OFF \
-    -DRIDGE_CURL=OFF -DRIDGE_MLX=OFF --log-level=WARNING
-cmake --build build-fuzz --target gguf_fuzz ollama_fuzz
-mkdir -p build-fuzz/work/{gguf,ollama,blobs,manifests/host/library/name}
-cd build-fuzz/work
+root=$PWD data=$PWD/tests/data
+mkdir -p build-fuzz/{objects,gguf,ollama,blobs,manifests/host/library/name}
+cd build-fuzz
+
+libraries="json-c libpcre2-8 libutf8proc libxxhash"
+flags="${CFLAGS:--O1 -g} -D_GNU_SOURCE -I$root/src $(pkg-config --cflags $libraries) -fno-sanitize-recover=all"
+sources=("$root"/src/{base,text,text/jinja,text/calls,weights,weights/gguf,model}/*.c
+    "$root"/src/{weights/hub/cache,backend/program,llm/codec}.c)
+for source in "${sources[@]}"; do
+    name=${source#"$root/"}
+    echo "-c $source -o objects/${name//\//-}.o"
+done | xargs -L 1 -P "$(getconf _NPROCESSORS_ONLN)" clang $flags -fsanitize=address,undefined,fuzzer-no-link
+ar rcs readers.a objects/*.o
 
 layer() { # TYPE FILE
     digest=$(sha256sum < "$2" | cut -c1-64)
@@ -20,5 +27,7 @@ echo "{\"layers\":[$(layer json "$model/config.json"),$(layer tensor "$model/mod
 cp "$data"/gguf/*.gguf "$data/formats/blocks.gguf" gguf
 
 for reader in gguf ollama; do
-    "../${reader}_fuzz" $reader -max_total_time="${1:-60}" -malloc_limit_mb=256 -verbosity=0 -print_final_stats=1
+    clang $flags -fsanitize=address,undefined,fuzzer "$root/tests/fuzz/${reader}_fuzz.c" readers.a -o ${reader}_fuzz \
+        -Wl,--wrap=file_map,--wrap=file_unmap $(pkg-config --libs $libraries)
+    ./${reader}_fuzz $reader -max_total_time="${1:-60}" -malloc_limit_mb=256 -verbosity=0 -print_final_stats=1
 done
