@@ -74,7 +74,9 @@ def talk(server: Server, script: str) -> list[Gist]:
         connection = server.send(path, body | {"stream": stream, "temperature": 1, "seed": rng.randrange(1 << 30)})
         response = connection.getresponse()
         gist: Gist = defaultdict(str, http=str(response.status))
-        gather(list(events(response)) if stream else json.load(response), gist)
+        for event in events(response) if stream else [json.load(response)]:
+            if event.get("type") != "response.in_progress":  # this keep-alive repeats the finished items
+                gather(event, gist)
         connection.close()
         gists.append(dict(gist))
     return gists

@@ -144,7 +144,10 @@ def test_unavailable_while_loading(start_server, toy_copy):
     with start_server(toy_copy, ready=False) as server:
         assert [server.request("/health").status, server.request(COMPLETIONS, SHORT).status] == [503, 503]
         assert server.instance()["state"] == "loading"
-        pipe.write_text("{}")
+        (toy_copy / "plain").write_text("{}")
+        with contextlib.suppress(BrokenPipeError), pipe.open("w") as writer:  # it may be opened more than once
+            (toy_copy / "plain").replace(pipe)
+            writer.write("{}")
         wait_until(lambda: server.request("/health").status == 200)
 
 
