@@ -16,8 +16,8 @@ enum { WEIGHT_LOADER, INPUT_LOADER, NORMER, HELPERS }; /* the warps after the wo
 constexpr int MAX_STAGES = 16;
 
 /* Over half of a Hopper processor's shared memory, or the next product's blocks would pile up two to a processor, which
- * cost 25%. More only puts the first inputs behind a longer queue of weights: the 27B lost 4% at 180 KB, 8% at 220. */
-constexpr int SHARED_BYTES = 130 << 10;
+ * cost 25%. More only puts the first inputs behind a longer queue of weights: the 4B lost 1% at 130 KB, 4% at 160. */
+constexpr int SHARED_BYTES = 116 << 10;
 
 /* Of the next product's weights, for each block. It gains 1 to 2%; from 120 KB on it loses. */
 constexpr int PREFETCH_BYTES = 48 << 10;
@@ -129,9 +129,10 @@ DEVICE void load_inputs(Cursor<F, BAND> at, const Product &p, int begin, int end
     for (int first = begin; first < end; first += BAND) {
 #pragma unroll 1
         for (int block = 0; block * Operand::BLOCK < p.weights.inputs; block++, at.advance()) {
+            const char *from = (const char *)(p.in.first + block * p.in.block_stride);
             at.await_room();
-            at.full().copy(shared_address(at.stage().inputs), (const char *)(p.in.first + block * p.in.block_stride),
-                           bytes);
+            await_inputs(); /* as late as can be, with the addresses at hand */
+            at.full().copy(shared_address(at.stage().inputs), from, bytes);
             at.full().expect(bytes);
         }
     }
@@ -188,7 +189,8 @@ DEVICE void multiply_column(const Stage<F, BAND> &stage, int worker, int tile_ro
     }
 }
 
-/* Two neighbouring results. What they need from memory is fetched when this is made, before their sums are known. */
+/* Two neighbouring results. What they need from memory is fetched when this is made, before their sums are known. That
+ * is also where the workers wait for the kernels ahead. */
 struct Result {
     bool real;
     int row, column;
@@ -197,8 +199,9 @@ struct Result {
 
     __device__ Result(const Sink &to, int row, int n_rows, int lane, int output)
         : real(row < n_rows), row(row), column(lane * to.gains.width + output) {
-        if (real && to.addends.first) addends = *(const float2 *)(to.addends[row] + column);
         if (real && to.weights) weights = *(const float2 *)(to.weights + column);
+        await_inputs();
+        if (real && to.addends.first) addends = *(const float2 *)(to.addends[row] + column);
         if (real) gain = to.gains.of(row, lane);
     }
 
@@ -255,7 +258,6 @@ DEVICE void work(Cursor<F, BAND> at, const Product &p, int begin, int end, int n
         const int row = min(warp_id() / WORKERS * CREW_ROWS + 8 * o + lane_id() / 4, p.most_rows - 1);
         mine[o] = sizeof(bf16) * (row * Operand::PADDED + worker * TILE_INPUTS + lane_id() % 4 * 8);
     }
-    await_inputs();
     for (int first = begin; first < end; first += BAND) {
         const int my_rows = m < min(BAND, end - first) ? n_rows : 0;
         const Result result(at.g.sink, warp_id() / 4 * 8 + lane_id() % 4 * 2, my_rows, 0,
@@ -297,7 +299,6 @@ __global__ __maxnreg__(OCTETS == 1  ? 80
     release_next(); /* which takes effect once the weights' loader has said so too */
     if (job == INPUT_LOADER) {
         RingReady<CREWS>::wait();
-        await_inputs();
         load_inputs(start, p, begin, end);
         return copies_wait_all();
     }
