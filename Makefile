@@ -14,7 +14,7 @@ SOURCES := $(shell find $(wildcard src include examples tests) -name '*.[ch]' -o
 CONFIGURE := cmake --log-level=NOTICE $(CMAKE_FLAGS)
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
-.PHONY: all setup run test lint format install clean
+.PHONY: all setup run test lint format install package clean
 .NOTPARALLEL:
 
 all:
@@ -57,6 +57,9 @@ format: setup
 
 install: all
 	cmake --install build --prefix "$(PREFIX)"
+
+package: all
+	cd build && cpack
 
 clean:
 	rm -rf build build-san build-arm

@@ -77,3 +77,29 @@ def test_both_look_for_modules_in_the_library_folder(prefix, library):
         folders = run_path(path)
         assert str(library.parent) in map(os.path.normpath, folders)
         assert "" not in folders  # which would be the working folder
+
+
+def test_the_manual_has_every_option(prefix):
+    manual = (prefix / "share/man/man1/ridge.1").read_text().replace("\\-", "-")
+    for command in re.findall(r"^  ([a-z]+) ", output_of(RIDGE, "help"), re.MULTILINE):
+        section = re.split(r"^\.S[SH] ", manual.split(f".SS ridge {command}")[1], flags=re.MULTILINE)[0]
+        options = re.findall(r"^  (--\S+)", output_of(RIDGE, "help", command), re.MULTILINE)
+        assert re.findall(r"^\.B (\S+)", section, re.MULTILINE) == options
+
+
+@pytest.mark.parametrize(
+    "typed, offered",
+    [
+        ("qu", "quantize"),
+        ("help ser", "serve"),
+        ("run --to", "--top-k --top-p"),
+        ("serve --draft m", "mtp"),
+        ("run ./", ""),
+    ],
+)
+def test_bash_completes(prefix, typed, offered):
+    script = (
+        '. "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _ridge "$1" "${@: -1}" "${@: -2:1}"; echo ${COMPREPLY[@]}'
+    )
+    completion = prefix / "share/bash-completion/completions/ridge"
+    assert output_of("bash", "-c", script, completion, prefix / "bin/ridge", *typed.split()).strip() == offered
