@@ -53,9 +53,17 @@ void file_unmap(struct str mapping) {
     if (mapping.n) munmap((void *)mapping.p, mapping.n);
 }
 
-void file_evict(struct str part) {
+static void advise(struct str part, int advice) {
     size_t into_page = (uintptr_t)part.p % (size_t)sysconf(_SC_PAGESIZE);
-    if (part.n) madvise((void *)(part.p - into_page), into_page + part.n, MADV_DONTNEED);
+    if (part.n) madvise((void *)(part.p - into_page), into_page + part.n, advice);
+}
+
+void file_evict(struct str part) {
+    advise(part, MADV_DONTNEED);
+}
+
+void file_expect_scattered(struct str part) {
+    advise(part, MADV_RANDOM);
 }
 
 bool file_check_not_pointer(const char *path, struct str start, struct error *err) {

@@ -17,5 +17,8 @@ void file_unmap(struct str mapping);
 /* Drops part of a mapped file from this process's resident memory. It stays readable. */
 void file_evict(struct str part);
 
+/* Says that part of a mapped file is read a little at a time and anywhere, so that nothing around a read is fetched. */
+void file_expect_scattered(struct str part);
+
 /* Fails if these first bytes of a file are a Git LFS pointer instead of the content. */
 bool file_check_not_pointer(const char *path, struct str start, struct error *err);

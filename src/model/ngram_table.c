@@ -2,6 +2,7 @@
  * rows. Those come from the checkpoint, so they are checked: no product may overflow, and no row lie outside. */
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "base/random.h"
 #include "model/builder.h"
 
@@ -47,10 +48,19 @@ static char *piece_name(const struct builder *b, int piece) {
     return name;
 }
 
+/* A row is a few hundred bytes, and by default the system would fetch hundreds of kilobytes around it. */
+static void expect_single_rows(const struct matrix *piece) {
+    size_t n = (size_t)piece->rows * piece->cols, scales = layout_scale_bytes(piece->stored, n);
+    file_expect_scattered((struct str){piece->at.data, layout_data_bytes(piece->stored, n)});
+    if (piece->at.scales) file_expect_scattered((struct str){piece->at.scales, scales});
+    if (piece->at.biases) file_expect_scattered((struct str){piece->at.biases, scales});
+}
+
 static bool read_piece(struct builder *b, struct table *t, const char *name) {
     if (t->n_pieces == MAX_PIECES) return fail(b->err, "the n-gram table has more than %d pieces", MAX_PIECES);
     struct matrix *piece = &t->pieces[t->n_pieces++];
     if (!source_table(&b->source, name, b->config->ngram_width / b->config->ngram_heads, piece, b->err)) return false;
+    expect_single_rows(piece);
     bool even = piece == t->pieces || (piece[-1].rows == t->pieces->rows && piece->rows <= t->pieces->rows);
     return (even && piece->rows > 0) ||
            fail(b->err, "%s: the pieces of the n-gram table differ in length at %s; download the model again",
