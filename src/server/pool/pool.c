@@ -151,11 +151,12 @@ static void finish_loading(struct served *served) {
 
 static void advance(struct served *served) {
     if (served->state == SERVED_UNLOADED && !TAILQ_EMPTY(&served->waiters)) start_loading(served);
-    for (int i = 0; served->fleet && i < served->fleet->n; i++)
+    if (served->state == SERVED_UNLOADING) finish_unloading(served);
+    if (!served->fleet) return;
+    for (int i = 0; i < served->fleet->n; i++)
         if (served->fleet->instances[i]->claiming) answer_claim(served, served->fleet->instances[i]);
     if (served->state == SERVED_LOADING) finish_loading(served);
     if (served->state == SERVED_READY) fleet_tend(served->fleet);
-    if (served->state == SERVED_UNLOADING) finish_unloading(served);
 }
 
 /* Clients ask for a model's context before they use it. */

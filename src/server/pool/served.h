@@ -46,7 +46,7 @@ struct served {
     /* Fixed while it is ready, so any thread of a request that holds the model may read them. */
     struct llm *llm; /* which is never started */
     enum call_form form;
-    struct capacity capacity; /* what every replica has. Before its first load, only the context is known */
+    struct capacity capacity; /* with all replicas' slots. Before its first load, only the context is known */
     bool cold;                /* no request reuses a prefix */
     bool routed_by_prefix;
 
