@@ -1,11 +1,11 @@
 """Send the toy model through mlx-lm's converter and through llama.cpp's, and check that each build keeps its text.
 
-usage: python scripts/check_formats.py BUILD LLAMA_CPP LLAMA_QUANTIZE        (needs torch, transformers and mlx-lm)
+usage: python scripts/check_formats.py RIDGE LLAMA_CPP LLAMA_QUANTIZE        (needs torch, transformers and mlx-lm)
 
-BUILD has `toy_test`. LLAMA_CPP is that project's source, and LLAMA_QUANTIZE its program.
+LLAMA_CPP is that project's source, and LLAMA_QUANTIZE its program.
 """
 
-import os
+import json
 import subprocess
 import sys
 import tempfile
@@ -16,8 +16,7 @@ from typing import Any
 import mlx_lm
 from oracles.gguf_models import convert
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
-TOY = TESTS / "data/toy-qwen3.5"
+TOY = Path(__file__).resolve().parents[1] / "tests/data/toy-qwen3.5"
 MLX: dict[str, dict[str, Any]] = {
     "4-bit-32": {"q_bits": 4, "q_group_size": 32},
     "4-bit-128": {"q_bits": 4, "q_group_size": 128},
@@ -45,15 +44,23 @@ def builds(llama_cpp: Path, quantizer: Path, scratch: Path) -> Iterator[Path]:
         yield scratch / name
 
 
+def keeps_text(ridge: Path, model: Path, case: dict[str, Any]) -> bool:
+    think, limit = "on" if case["enable_thinking"] else "off", str(len(case["output_ids"]))
+    call = [str(ridge), "run", str(model), case["messages"][0]["content"], "--think", think, "--max-tokens", limit]
+    result = json.loads(subprocess.check_output([*call, "--temperature=0", "--threads=1", "--json"]))
+    return (result["prompt_token_ids"], result["token_ids"]) == (case["prompt_ids"], case["output_ids"])
+
+
 def main() -> None:
-    build, llama_cpp, quantizer = (Path(argument).resolve() for argument in sys.argv[1:])
+    ridge, llama_cpp, quantizer = (Path(argument).resolve() for argument in sys.argv[1:])
+    cases = json.loads((TOY / "expected.json").read_text())["cases"]
+    plain = [case for case in cases if len(case["messages"]) == 1 and "tools" not in case]
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         for model in builds(llama_cpp, quantizer, Path(scratch)):
-            environment = os.environ | {"RIDGE_TEST_MODEL": str(model)}
-            result = subprocess.run([build / "toy_test"], cwd=TESTS, env=environment, capture_output=True, text=True)
-            print(f"{model.name}: {result.stderr if result.returncode else 'keeps its text'}", flush=True)
-            failures += result.returncode != 0
+            changed = [case["name"] for case in plain if not keeps_text(ridge, model, case)]
+            print(f"{model.name}: keeps {len(plain) - len(changed)} of {len(plain)} replies", *changed, flush=True)
+            failures += len(changed)
     sys.exit(failures > 0)
 
 

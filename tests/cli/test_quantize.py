@@ -62,6 +62,22 @@ def test_loses_less_than_mlx(ridge, tmp_path, mode, bits, group):
     assert ours < theirs or (mode == "mxfp8" and ours == theirs)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_moe-mlx", "qwen4_exp-mlx"])
+def test_experts_keep_their_places(ridge, tmp_path, name):
+    """256 levels over six deviations lose 0.7% of a weight's size."""
+    source = DATA / "tiny" / name
+    assert "with the MTP head" in ridge("quantize", source, tmp_path, "--bits", 8).stdout
+    before, after = (json.loads(ridge("info", model, "--json").stdout) for model in (source, tmp_path))
+    assert before["parameters"] == after["parameters"]
+    if name == "qwen3_5_moe-mlx":
+        ours, theirs = (mlx_lm.utils.load_model(model)[0].layers[0].mlp.switch_mlp for model in (tmp_path, source))
+        for projection in ("gate_proj", "up_proj", "down_proj"):
+            old, new = theirs[projection], ours[projection]
+            weight = mx.dequantize(old.weight, floats(old.scales), floats(old.biases), old.group_size, old.bits)
+            error = squared_error(weight, new.weight, new.scales, new.biases, bits=8, group_size=new.group_size)
+            assert error < 0.01**2 * weight.square().sum().item()
+
+
 @pytest.mark.parametrize(
     "flags, words",
     [("--bits 7", "--bits"), ("--group-size 48", "--group-size"), ("--mode nvfp4 --bits 8", "only --bits 4")],

@@ -241,6 +241,23 @@ static void seeded_mutations(void **state) {
     assert_in_range(loaded, 1, COUNT(targets) * ROUNDS - 1); /* both outcomes were reached */
 }
 
+static void gguf_with_flipped_bits_and_cuts(void **state) {
+    enum { ROUNDS = 200, HEADER = 9000 };
+    struct buf file = {.cap = 1 << 20};
+    assert_ok(file_read("data/gguf/qwen4_exp-odd.gguf", &file, &err));
+    int loaded = 0;
+    for (uint64_t round = 0; round < ROUNDS; round++) {
+        size_t at = random_bits(round, 0) % HEADER;
+        char flipped = (char)(1 << random_bits(round, 1) % 8);
+        file.p[at] ^= flipped;
+        write_file(IN(*state, "model.gguf"), (struct str){file.p, round % 10 ? file.n : at});
+        loaded += survives(IN(*state, "model.gguf"), false);
+        file.p[at] ^= flipped;
+    }
+    assert_in_range(loaded, 1, ROUNDS - 1);
+    buf_free(&file);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {scratch_test(settings_that_change_the_mathematics),
                                        scratch_test(impossible_sizes),
@@ -250,6 +267,7 @@ int main(void) {
                                        scratch_test(an_index_that_leaves_the_folder),
                                        scratch_test(missing_and_damaged_files),
                                        scratch_test(paths_that_hold_no_model),
-                                       scratch_test(seeded_mutations)};
+                                       scratch_test(seeded_mutations),
+                                       scratch_test(gguf_with_flipped_bits_and_cuts)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

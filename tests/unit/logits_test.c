@@ -121,14 +121,10 @@ static void agrees_with_its_oracle(void **state) {
     safetensors_close(&oracle);
 }
 
-#define CASE(model, path)                                                                                              \
-    {                                                                                                                  \
-        path, agrees_with_its_oracle, .initial_state = &(struct tiny) {                                                \
-            "data/tiny/" model, "data/" path                                                                           \
-        }                                                                                                              \
-    }
-#define TINY(model) CASE(model, "tiny/" model)
-#define GGUF(model) CASE(model, "gguf/" model ".gguf")
+#define CASE(name, model, path)                                                                                        \
+    ((struct CMUnitTest){name, agrees_with_its_oracle, .initial_state = &(struct tiny){"data/tiny/" model, path}})
+#define TINY(model) CASE(model, model, "data/tiny/" model)
+#define GGUF(model) CASE(model ".gguf", model, "data/gguf/" model ".gguf")
 
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
