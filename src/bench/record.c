@@ -103,10 +103,9 @@ static void add_counts(json *record, const struct errand *e, const struct trial 
     put_name(record, "stop_reason", trial->streams[0].stop);
 }
 
-static double server_rate(const struct trial *trial, const char *tokens, const char *milliseconds) {
+static double server_rate(const struct trial *trial, const char *key) {
     double sum = 0;
-    for (const struct stream *s = trial->streams; s < trial->streams + trial->n_streams; s++)
-        sum += 1e3 * json_number(json_get(s->timings, tokens)) / json_number(json_get(s->timings, milliseconds));
+    for (int i = 0; i < trial->n_streams; i++) sum += json_number(json_get(trial->streams[i].timings, key));
     return sum >= 0 ? sum / trial->n_streams : NAN;
 }
 
@@ -118,8 +117,8 @@ static void add_rates(json *record, const struct trial *trial) {
     put_real(record, "ttft_s", trial->rates.ttft_s);
     put_real(record, "e2e_s", trial->rates.e2e_s);
     put_real(record, "elapsed_s", trial->seconds);
-    put_real(record, "server_prompt_tps", server_rate(trial, "prompt_n", "prompt_ms"));
-    put_real(record, "server_generation_tps", server_rate(trial, "predicted_n", "predicted_ms"));
+    put_real(record, "server_prompt_tps", server_rate(trial, "prompt_per_second"));
+    put_real(record, "server_generation_tps", server_rate(trial, "predicted_per_second"));
 }
 
 static void add_request(json *request, const struct stream *s) {

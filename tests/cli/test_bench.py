@@ -61,7 +61,7 @@ def test_default_grid_on_a_server(bench, mock, groups):
 
 
 def test_a_cache_hit_is_not_prefill(bench, mock, groups):
-    timings = {"timings": {"prompt_n": 50, "prompt_ms": 10, "model": "/home/someone"}}
+    timings = {"timings": {"prompt_per_second": 5000, "model": "/home/someone"}}
     mock.reply = lambda body: [delta(content="a"), timings, *ending(body, 1, cached=prompt_tokens(body) * 3 // 4)]
     for r in bench("--url", mock.url, *SMALL):
         assert r["prompt_tps"] == pytest.approx((r["prompt_tokens"] - r["cached_tokens"]) / r["ttft_s"], rel=1e-5)

@@ -19,8 +19,8 @@ static const struct tool ridge = {
      [FIGURE_GENERATED] = MEASURED("for each request"),
      [FIGURE_ACCEPTANCE] = MEASURED("accepted drafts over those made"),
      [FIGURE_MEMORY] = MEASURED("the most so far, of the kind that peak_memory_kind names"),
-     [FIGURE_SERVER_PREFILL] = DERIVED("the server's own prompt_n over its prompt_ms, for one request"),
-     [FIGURE_SERVER_DECODE] = DERIVED("the server's own predicted_n over its predicted_ms, for one request"),
+     [FIGURE_SERVER_PREFILL] = MEASURED("the server's own prompt_per_second, for one request"),
+     [FIGURE_SERVER_DECODE] = MEASURED("the server's own predicted_per_second, for one request"),
      [FIGURE_BANDWIDTH] = MEASURED("of a test that only reads the device's memory")}};
 
 static bool is_true(struct str value) {
