@@ -14,8 +14,7 @@ SOURCES := $(shell find $(wildcard src include examples tests) -name '*.[ch]' -o
 CONFIGURE := cmake --log-level=NOTICE $(CMAKE_FLAGS)
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
-.PHONY: all setup run test lint format install package clean
-.NOTPARALLEL:
+.PHONY: all setup run test strict test-release test-sanitized test-arm lint format install package clean
 
 all:
 	$(CONFIGURE) -B build -DRIDGE_WERROR=OFF
@@ -29,24 +28,35 @@ run:
 	@$(MAKE) --no-print-directory all
 	build/ridge run "$$MODEL" "$$PROMPT" $(RUN_FLAGS)
 
-# Under the sanitizers toy_test takes minutes, and other tests run the same code on the same model.
-test: lint
+# The four parts run side by side. The release part ends in a long run on one core, so the others give way to it.
+test:
+	@$(MAKE) --no-print-directory --jobs=4 test-release lint test-sanitized test-arm
+
+strict: setup
+	$(CONFIGURE) -B build -DRIDGE_WERROR=ON
+	cmake --build build --target commit
+
+test-release: strict
 	cmake --build build --target all tests
 	$(CTEST) --test-dir build
-	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF -DRIDGE_MLX=OFF
-	cmake --build build-san --target tests
-	$(CTEST) --test-dir build-san --exclude-regex toy_test
-	if [ -d .cache/arm64 ]; then scripts/test_arm.sh; fi
 	$(VENV)/pytest
 
-lint: setup
+# Under the sanitizers toy_test takes minutes, and other tests run the same code on the same model.
+test-sanitized: setup
+	$(CONFIGURE) -B build-san -DRIDGE_WERROR=ON -DRIDGE_SANITIZE=ON -DRIDGE_CUDA=OFF -DRIDGE_MLX=OFF
+	nice cmake --build build-san --target tests
+	nice $(CTEST) --test-dir build-san --exclude-regex toy_test
+
+test-arm: setup
+	if [ -d .cache/arm64 ]; then nice scripts/test_arm.sh; fi
+
+lint: strict
 	@echo clang-format; $(VENV)/clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
-	$(VENV)/mypy scripts
-	$(CONFIGURE) -B build -DRIDGE_WERROR=ON
+	nice $(VENV)/mypy scripts
 ifneq ($(shell uname -s),Darwin) # .clang-tidy is written for Debian's version, which Homebrew lacks
-	@echo clang-tidy; echo $(filter %.c,$(SOURCES)) | xargs -n 4 -P $(JOBS) \
+	@echo clang-tidy; echo $(filter %.c,$(SOURCES)) | nice xargs -n 4 -P $(JOBS) \
 		clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
 endif
 

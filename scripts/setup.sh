@@ -79,6 +79,7 @@ install_with_apt() {
 install_packages() {
     [ -n "$missing" ] || return 0
     if [ "$system" = Darwin ]; then install_with_homebrew; else install_with_apt; fi
+    missing=
 }
 
 # The copy of the requirements is made last, so it marks a finished environment.
@@ -86,7 +87,7 @@ install_python_tools() {
     cmp -s tests/requirements.txt .venv/requirements.txt && return
     echo "Installing the Python test tools in .venv"
     python3 -m venv --clear .venv
-    .venv/bin/pip install --quiet --requirement tests/requirements.txt
+    .venv/bin/pip install --quiet --no-compile --requirement tests/requirements.txt
     cp tests/requirements.txt .venv/requirements.txt
 }
 
@@ -99,12 +100,14 @@ build)
     ;;
 test)
     need_for_build
+    install_packages
+    scripts/build_xgrammar.sh & # the rest mostly waits for the network
     need_for_tests
     install_packages
-    scripts/build_xgrammar.sh
     scripts/fetch_mlx.sh
     if emulates_arm; then scripts/arm_libraries.sh; fi
     install_python_tools
+    wait $!
     ;;
 *)
     echo "Usage: $0 build|test" >&2
