@@ -1,6 +1,10 @@
 # The CUDA back end is a module that backend.c loads at run time.
-file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu ops/*.cu)
-add_library(ridge-cuda MODULE ${cuda_sources})
+# nvcc takes seconds to start on each file, so those outside ops/, which only launch kernels, are compiled as one.
+file(GLOB host_sources CONFIGURE_DEPENDS *.cu)
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cu)
+list(JOIN host_sources "\"\n#include \"" includes)
+file(CONFIGURE OUTPUT host.cu CONTENT "#include \"@includes@\"\n" @ONLY)
+add_library(ridge-cuda MODULE ${CMAKE_CURRENT_BINARY_DIR}/host.cu ${op_sources})
 set_target_properties(ridge-cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 
 # No contraction, as in C: each fused multiply-add is written out, so a row rounds alike in every instance of a kernel.
