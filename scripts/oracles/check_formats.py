@@ -1,6 +1,6 @@
 """Send the toy model through mlx-lm's converter and through llama.cpp's, and check that each build keeps its text.
 
-usage: python scripts/check_formats.py RIDGE LLAMA_CPP LLAMA_QUANTIZE        (needs torch, transformers and mlx-lm)
+usage: python scripts/oracles/check_formats.py RIDGE LLAMA_CPP LLAMA_QUANTIZE        (needs torch, transformers and mlx-lm)
 
 LLAMA_CPP is that project's source, and LLAMA_QUANTIZE its program.
 """
@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import mlx_lm
-from oracles.gguf_models import convert
+from gguf_models import convert
 
-TOY = Path(__file__).resolve().parents[1] / "tests/data/toy-qwen3.5"
+TOY = Path(__file__).resolve().parents[2] / "tests/data/toy-qwen3.5"
 MLX: dict[str, dict[str, Any]] = {
     "4-bit-32": {"q_bits": 4, "q_group_size": 32},
     "4-bit-128": {"q_bits": 4, "q_group_size": 128},
