@@ -79,10 +79,15 @@ static bool catch_up(struct scheduler *s, struct error *err) {
     return true;
 }
 
+static bool may_need_a_page(const struct sequence *q) {
+    return q->slot->table.n * PAGE_TOKENS < q->end - 1;
+}
+
+/* A spare page for each running sequence that may need one keeps a newcomer from being preempted at once. */
 static bool admit(struct scheduler *s, struct error *err) {
-    for (; could_admit(s); s->n_running++) {
+    for (int spare = 0, counted = 0; could_admit(s); s->n_running++) {
+        while (counted < s->n_running) spare += may_need_a_page(s->sequences[counted++]);
         struct sequence *q = s->sequences[s->n_running];
-        int spare = s->n_running; /* a page for each that runs keeps the newcomer from being preempted at once */
         if (!(q->swap ? swap_in(s->slots, q, positions_needed(q), spare, err) : slots_start(s->slots, q, spare, err)))
             return false;
         if (q->slot) continue;

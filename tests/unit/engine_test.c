@@ -155,6 +155,19 @@ static void the_youngest_is_preempted_and_computes_nothing_twice(void **state) {
     rig_free(r);
 }
 
+static void requests_that_fit_whole_all_run_at_once(void **state) {
+    for (int n_prompt = 64; n_prompt <= 96; n_prompt += 32) {
+        struct rig *r = rig_open(RECURRENT, FAKE_SLOTS, 2 * PAGE_TOKENS, 2 * FAKE_SLOTS);
+        struct answer answers[FAKE_SLOTS];
+        for (int i = 0; i < FAKE_SLOTS; i++) add(r, greedy_request(r->text + i, n_prompt, INT_MAX, &answers[i]));
+        step(r, 1);
+        assert_int_equal(engine_stats(r->engine).running, FAKE_SLOTS);
+        run_until_idle(r->engine);
+        assert_int_equal(engine_stats(r->engine).preemptions, 0);
+        rig_free(r);
+    }
+}
+
 static void a_device_without_room_for_one_request_is_an_error(void **state) {
     for (int n_prompt = 64; n_prompt <= 65; n_prompt++) {
         struct rig *r = rig_open(0, 2, 256, 8);
@@ -180,6 +193,7 @@ int main(void) {
         cmocka_unit_test(a_cancelled_prompt_stops_at_once_and_keeps_its_work),
         cmocka_unit_test(a_surplus_row_counts_as_consumed),
         cmocka_unit_test(the_youngest_is_preempted_and_computes_nothing_twice),
+        cmocka_unit_test(requests_that_fit_whole_all_run_at_once),
         cmocka_unit_test(a_device_without_room_for_one_request_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
