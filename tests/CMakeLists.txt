@@ -8,6 +8,7 @@ add_custom_target(tests)
 set(check_size --medium)
 if(RIDGE_SANITIZE)
   set(check_size --small)
+  set(ref_checks snapshots:)
 endif()
 set(backend_test_arguments --cpu ${check_size})
 set(CMAKE_BUILD_RPATH ${origin}) # for the modules
@@ -35,7 +36,7 @@ add_test(NAME backend_test_cuda COMMAND backend_test --cuda)
 set_tests_properties(backend_test_cuda PROPERTIES SKIP_RETURN_CODE 77)
 
 # The oracle's own paging, rollback and snapshots, against its plain pass.
-add_test(NAME backend_test_ref COMMAND backend_test --small)
+add_test(NAME backend_test_ref COMMAND backend_test --small ${ref_checks})
 set_tests_properties(backend_test_ref PROPERTIES ENVIRONMENT RIDGE_TEST_DEVICE=ref)
 
 if(TARGET allocation_test)

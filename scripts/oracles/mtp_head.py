@@ -15,7 +15,8 @@ BLOCK = 4
 
 
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    result: Array = 1 / (1 + np.exp(-x))
+    return result
 
 
 def silu(x: Array) -> Array:
@@ -89,7 +90,7 @@ class Head:
     def experts(self, x: Array) -> Array:
         logits = self.times("layers.0.mlp.gate", x)
         chosen = self.best(logits, self.config.num_experts_per_tok)
-        routed = softmax(logits[chosen]) @ np.array([self.mlp(f"layers.0.mlp.experts.{e}", x) for e in chosen])
+        routed: Array = softmax(logits[chosen]) @ np.array([self.mlp(f"layers.0.mlp.experts.{e}", x) for e in chosen])
         shared = self.mlp("layers.0.mlp.shared_expert", x)
         return routed + sigmoid(self.times("layers.0.mlp.shared_expert_gate", x)) * shared
 

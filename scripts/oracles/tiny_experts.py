@@ -149,7 +149,7 @@ def trunk_of(tensors: Tensors) -> Tensors:
 
 def one_by_one(tensors: Tensors) -> Tensors:
     """A tensor for each expert."""
-    single = {}
+    single: Tensors = {}
     for name, tensor in split_experts(tensors).items():
         if "switch_mlp" in name:
             single |= {name.replace("switch_mlp", f"experts.{e}"): values.clone() for e, values in enumerate(tensor)}
@@ -160,7 +160,7 @@ def one_by_one(tensors: Tensors) -> Tensors:
 
 def in_pieces(tensors: Tensors, config: Json, stem: str) -> Tensors:
     """The n-gram table, as published."""
-    cut = {}
+    cut: Tensors = {}
     for name, tensor in tensors.items():
         if ".ngram_embedding." in name:
             pieces = enumerate(tensor.chunk(config["text_config"]["split_ngram_parts"]))
