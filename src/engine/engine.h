@@ -2,7 +2,7 @@
  *
  * Call order: engine_open; engine_add and engine_cancel at any time, from a sink too; engine_step until engine_idle;
  * engine_close. One thread does all of it. Requests join and leave at every step, and a request's tokens never depend
- * on its neighbours. When KV pages run short a request waits, or is saved to the host and resumed, and never fails. */
+ * on its neighbours. When KV pages run short a request waits, or is preempted and resumed, and never fails. */
 #pragma once
 
 #include "engine/cache/forks.h"

@@ -50,6 +50,7 @@ struct sequence *sequence_create(const struct request *request, const struct pro
     struct request r = *request;
     if (!validate_request(&r, program, context, err)) return NULL;
     struct sequence *q = allocate(1, sizeof *q);
+    q->n_tokens = r.n_prompt;
     q->end = r.n_prompt + MIN(r.max_tokens - r.n_resumed, context - r.n_prompt);
     q->tokens = allocate(q->end, sizeof *q->tokens);
     memcpy(q->tokens, r.prompt, sizeof *q->tokens * r.n_prompt);
@@ -110,7 +111,7 @@ void sequence_fill_masks(struct sequence *q, const struct span *span) {
 
 static void update_timings(struct sequence *q, const struct span *span, double started, double ended) {
     struct timings *t = &q->timings;
-    if (span->pos < q->request.n_prompt) {
+    if (!t->predicted_n) {
         if (!t->prompt_n) q->prompt_start = started - q->resume_seconds;
         q->reply_start = ended;
         t->prompt_n += span->n_rows;
@@ -123,7 +124,7 @@ static void update_timings(struct sequence *q, const struct span *span, double s
 static enum finish finish_after(const struct sequence *q, int token) {
     for (int i = 0; i < q->request.n_stop_tokens; i++)
         if (q->request.stop_tokens[i] == token) return FINISH_STOP;
-    return q->request.n_prompt + q->timings.predicted_n == q->end ? FINISH_LENGTH : FINISH_NOT_YET;
+    return q->n_tokens == q->end ? FINISH_LENGTH : FINISH_NOT_YET;
 }
 
 static void finish_without_token(struct sequence *q, enum finish finish) {
@@ -143,7 +144,8 @@ static void hand_out(struct sequence *q, const struct span *span, int row) {
         finish_without_token(q, FINISH_LENGTH);
         return;
     }
-    q->tokens[q->request.n_prompt + q->timings.predicted_n++] = token;
+    q->tokens[q->n_tokens++] = token;
+    q->timings.predicted_n++;
     if (q->lookup) lookup_advance(q->lookup);
     enum loop loop = watch(q);
     q->finish = loop == LOOP_ENDS ? FINISH_LOOP : finish_after(q, token);
@@ -171,6 +173,12 @@ void sequence_receive(struct sequence *q, const struct span *span, double starte
         q->timings.draft_n_accepted++;
         hand_out(q, span, row);
     }
+}
+
+void sequence_start_over(struct sequence *q) {
+    q->request.n_prompt = q->n_tokens;
+    q->pos = 0;
+    if (!q->timings.predicted_n) q->timings = (struct timings){0};
 }
 
 void sequence_finish_cancelled(struct sequence *q) {

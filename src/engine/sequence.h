@@ -16,6 +16,7 @@ struct sequence {
     struct logit_bias *biases;
 
     int *tokens;   /* [end]: the prompt, then the reply, which the back end writes here, then drafts */
+    int n_tokens;  /* the prompt's, and those handed out */
     int end;       /* the prompt's length plus max_tokens */
     int pos;       /* rows submitted so far. The state and KV hold this many once nothing is in flight */
     int in_flight; /* its spans that have not been waited for */
@@ -34,7 +35,7 @@ struct sequence {
     struct watchdog *watchdog; /* or NULL */
 
     struct slot *slot; /* NULL while it waits */
-    struct swap *swap; /* set while it is preempted */
+    struct swap *swap; /* NULL, or its copy while it is preempted */
 
     bool cancelling;    /* it gets no more tokens */
     enum finish finish; /* set with its last event */
@@ -74,5 +75,9 @@ int sequence_right_drafts(const struct sequence *q, const struct span *span);
 /* Takes in a span that ran between these two times, and gives the sink its tokens while the request still wants them.
  * `pos` goes back to just after the last draft that was handed out and did not end the reply. */
 void sequence_receive(struct sequence *q, const struct span *span, double started, double ended);
+
+/* For one that has lost its slot and kept no copy: all its tokens become its prompt. Once the reply has begun, the
+ * prompt's timings stay as they were. */
+void sequence_start_over(struct sequence *q);
 
 void sequence_finish_cancelled(struct sequence *q); /* gives the sink its last event */

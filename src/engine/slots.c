@@ -112,13 +112,18 @@ static void choose_leader(struct slots *s, struct sequence *q) {
     q->slot->leader = leader;
 }
 
-static bool resume(struct slots *s, struct sequence *q, struct hit hit, struct error *err) {
+static void report_hit(const struct slots *s, struct sequence *q, struct hit hit) {
     struct match m = hit.match;
-    q->pos = q->timings.cache_n = hit.pos;
+    q->timings.cache_n = hit.pos;
     q->timings.cache.common = m.n;
     q->timings.cache.diverged =
         reuses(s, q) && m.n < q->request.n_prompt - 1 && (m.n < m.node->end || !LIST_EMPTY(&m.node->children));
-    add_fork_if_far(q, m.n);
+}
+
+static bool resume(struct slots *s, struct sequence *q, struct hit hit, struct error *err) {
+    if (!q->timings.predicted_n) report_hit(s, q, hit);
+    q->pos = hit.pos;
+    add_fork_if_far(q, hit.match.n);
     return cache_resume(s->cache, strand_of(q), q->request.n_prompt, hit, err);
 }
 
@@ -131,8 +136,9 @@ bool slots_start(struct slots *s, struct sequence *q, int spare, struct error *e
     double began = clock_seconds();
     s->cache->clock++;
     slots_occupy(s, q);
-    if (reuses(s, q) && !cache_fetch(s->cache, strand_of(q), q->request.n_prompt, &q->timings.cache.tier, err))
-        return false;
+    enum tier tier = q->timings.cache.tier;
+    if (reuses(s, q) && !cache_fetch(s->cache, strand_of(q), q->request.n_prompt, &tier, err)) return false;
+    if (!q->timings.predicted_n) q->timings.cache.tier = tier;
     struct hit hit = find_hit(s, q);
     if (!has_room(s, q, hit, 0)) { /* fetching has evicted what it would have shared */
         slots_vacate(s, q);

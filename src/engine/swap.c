@@ -40,12 +40,13 @@ static bool load(struct slots *s, const struct sequence *q, struct error *err) {
 }
 
 bool swap_out(struct slots *s, struct sequence *q, struct error *err) {
-    if (q->timings.prompt_n) {
-        q->swap = swap_create(s->cache->size, DIV_UP(q->pos, PAGE_TOKENS), err);
-        if (!q->swap || !save(s, q, err)) return false;
-    } else {
-        q->pos = 0;
+    if (!s->backend->own_memory || !q->timings.prompt_n) {
+        bool ok = slots_release(s, q, err);
+        sequence_start_over(q);
+        return ok;
     }
+    q->swap = swap_create(s->cache->size, DIV_UP(q->pos, PAGE_TOKENS), err);
+    if (!q->swap || !save(s, q, err)) return false;
     slots_vacate(s, q);
     return true;
 }

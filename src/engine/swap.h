@@ -1,11 +1,14 @@
 /* Preemption: a sequence's state and KV wait on the host while others use its slot and pages. They are copied, since
  * computing them again, or taking another's from the cache, could round differently and change the text. Nothing may be
- * in flight. */
+ * in flight.
+ *
+ * Where the device's memory is the host's, a copy would take what has just run out. There the sequence leaves its work
+ * in the cache, and later computes what the cache has lost of it. The CPU gets the same bits either way. */
 #pragma once
 
 #include "engine/slots.h"
 
-/* Frees the sequence's slot and pages, and sets its `swap` unless it has computed nothing yet. */
+/* Frees the sequence's slot and pages, and sets its `swap` unless it is to start over. */
 bool swap_out(struct slots *s, struct sequence *q, struct error *err);
 
 /* There must be an idle slot. It gets none unless there are pages for this many positions, and `spare` more. */

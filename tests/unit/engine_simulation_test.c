@@ -212,6 +212,7 @@ static void random_traffic_on_the_fake(void **state) {
         struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base, seed % 5 ? NULL : *state);
         f->observe = check_cuts;
         f->context = sim;
+        f->base.own_memory = seed % 3; /* it keeps its tier on the host, and preempts without a copy */
         if (seed & 4) f->reserve_limit = 4 + draw(sim, 3);
         assert_ok(simulate(sim, 100, &err));
         operations += sim->n_operations;
@@ -237,6 +238,7 @@ static void random_traffic_on_ref(void **state) {
         backend->own_memory = true;   /* for a tier on the host */
         backend->saves_aside = false; /* so that no thread's timing changes the traffic */
         struct simulation *sim = simulation_create(seed, backend, alone, *state);
+        backend->own_memory = seed % 3;
         assert_ok(simulate(sim, 15, &err));
         assert_true(!sim->options.drafts.lookup || sim->options.drafts.timed || (sim->n_accepted && sim->n_rejected));
         simulation_free(sim);
@@ -247,6 +249,7 @@ static void any_device_failure_leaves_an_engine_that_closes(void **state) {
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct fake *f = fake_open(false);
         struct simulation *sim = simulation_create(seed, &f->base, &fake_open(false)->base, NULL);
+        f->base.own_memory = seed % 3;
         f->calls_left = 1 + draw(sim, 300);
         assert_fails(simulate(sim, 1000, &err), "the fake has failed");
         simulation_free(sim);

@@ -155,6 +155,20 @@ static void the_youngest_is_preempted_and_computes_nothing_twice(void **state) {
     rig_free(r);
 }
 
+static void in_the_hosts_memory_a_preempted_request_takes_no_copy(void **state) {
+    struct rig *r = rig_open(RECURRENT | AHEAD, 2, 256, 4);
+    r->fake->base.own_memory = false;
+    struct answer old, young;
+    add(r, greedy_request(r->text, 10, 200, &old));
+    add(r, greedy_request(r->text + 1000, 10, 200, &young));
+    run_until_idle(r->engine);
+    assert_true(engine_stats(r->engine).preemptions == 1 && young.n == 200);
+    assert_int_equal(r->fake->n_pages_saved, 0);
+    assert_int_equal(r->fake->n_rows, 2 * 209 + 2 * PAGE_TOKENS); /* the old one came to need every page */
+    assert_true(young.last.timings.prompt_n == 10 && young.last.timings.cache_n == 0);
+    rig_free(r);
+}
+
 static void requests_that_fit_whole_all_run_at_once(void **state) {
     for (int n_prompt = 64; n_prompt <= 96; n_prompt += 32) {
         struct rig *r = rig_open(RECURRENT, FAKE_SLOTS, 2 * PAGE_TOKENS, 2 * FAKE_SLOTS);
@@ -193,6 +207,7 @@ int main(void) {
         cmocka_unit_test(a_cancelled_prompt_stops_at_once_and_keeps_its_work),
         cmocka_unit_test(a_surplus_row_counts_as_consumed),
         cmocka_unit_test(the_youngest_is_preempted_and_computes_nothing_twice),
+        cmocka_unit_test(in_the_hosts_memory_a_preempted_request_takes_no_copy),
         cmocka_unit_test(requests_that_fit_whole_all_run_at_once),
         cmocka_unit_test(a_device_without_room_for_one_request_is_an_error),
     };
