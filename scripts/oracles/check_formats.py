@@ -1,6 +1,7 @@
 """Send the toy model through mlx-lm's converter and through llama.cpp's, and check that each build keeps its text.
 
-usage: python scripts/oracles/check_formats.py RIDGE LLAMA_CPP LLAMA_QUANTIZE        (needs torch, transformers and mlx-lm)
+usage: python scripts/oracles/check_formats.py RIDGE LLAMA_CPP LLAMA_QUANTIZE
+       (needs torch, transformers and mlx-lm)
 
 LLAMA_CPP is that project's source, and LLAMA_QUANTIZE its program.
 """

@@ -51,7 +51,7 @@ def mlx_affine(bits: int, group: int, *shape: int) -> Module:
 
 
 def mlx_floats(mode: str) -> Module:
-    codes, scales = mx.quantize(mx.array(weights(2, WIDE).numpy()), mode=mode)
+    codes, scales = mx.quantize(mx.array(weights(2, WIDE).numpy()), mode=mode)[:2]
     values = mx.dequantize(codes, scales, mode=mode, dtype=mx.float32)
     return {"weight": to_torch(codes), "scales": to_torch(scales)}, to_torch(values)
 

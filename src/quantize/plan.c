@@ -90,7 +90,7 @@ static void add_vector(struct plan *plan, struct output *out) {
 }
 
 static void add_file(struct plan *plan, bool head) {
-    RESERVE(plan->files, plan->files_room, plan->n_files + 1);
+    plan->files = reallocate(plan->files, plan->n_files + 1, sizeof *plan->files);
     json *header = json_object_new_object();
     put_text(put(header, "__metadata__", json_object_new_object()), "format", STR("mlx"));
     plan->files[plan->n_files++] = (struct planned_file){head ? format(PLAN_HEAD_FILE) : NULL, header};

@@ -27,7 +27,7 @@ struct plan {
     struct inventory inventory;
     struct output *outputs; /* [inventory.n_items] */
     struct planned_file *files;
-    int n_files, files_room;
+    int n_files;
     json *config, *index;
     int64_t weights; /* in all matrices */
     size_t bytes;

@@ -43,12 +43,12 @@ static float sum_lanes(const float *lanes) {
 /* Regresses what rounding leaves, r, on the codes, c. Sums of the weights themselves would cancel at 8 bits. */
 static struct trial try_grid(const struct group *g, struct grid grid) {
     float c[LANES] = {0}, cc[LANES] = {0}, r[LANES] = {0}, rc[LANES] = {0}, rr[LANES] = {0};
-    float inverse = grid.scale != 0 ? 1 / grid.scale : 0, top = g->top, codes[MAX_GROUP];
-    for (int i = 0; i < g->layout.group; i++) codes[i] = nearest_code((g->weights[i] - grid.bias) * inverse, top);
+    float inverse = grid.scale != 0 ? 1 / grid.scale : 0, top = g->top;
     for (int at = 0; at < g->layout.group; at += LANES) {
 #pragma GCC unroll 1
         for (int i = 0; i < LANES; i++) {
-            float code = codes[at + i], rest = g->weights[at + i] - grid.bias - grid.scale * code;
+            float above = g->weights[at + i] - grid.bias, code = nearest_code(above * inverse, top);
+            float rest = above - grid.scale * code;
             c[i] += code, cc[i] += code * code, r[i] += rest, rc[i] += rest * code, rr[i] += rest * rest;
         }
     }
