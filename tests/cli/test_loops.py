@@ -34,6 +34,13 @@ def test_a_loop_ends_its_request_and_three_in_a_row_restart_the_instance(looper)
     wait_until(lambda: looper.instance()["restarts"] == 1)
 
 
+def test_a_reply_that_ends_at_a_stop_string_breaks_the_row(looper):
+    before = looper.instance()["restarts"]
+    for stop, reason in [(None, "length"), (None, "length"), ("hello", "stop"), (None, "length"), ("hello", "stop")]:
+        assert looper.json(CHAT, FOREVER | {"stop": stop})["choices"][0]["finish_reason"] == reason
+    assert looper.instance()["restarts"] == before
+
+
 def test_a_request_may_turn_it_off(looper):
     reply = looper.json(CHAT, FOREVER | {"loop_watchdog": False, "max_tokens": 420})
     assert reply["usage"]["completion_tokens"] == 420 and "stop_reason" not in reply["choices"][0]

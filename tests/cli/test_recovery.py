@@ -1,13 +1,15 @@
 """Instances that die or stall, and the requests that they had. The test plays the fault, by a signal."""
 
+import ctypes
 import itertools
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
-from conftest import RIDGE, ROOT, TOY
+from conftest import RIDGE, ROOT, TOY, needs_proc
 from serving import events, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -94,6 +96,22 @@ def test_an_instance_that_cannot_start_again_keeps_trying(start_server, toy_copy
 def test_a_suspended_worker_does_not_hold_up_the_exit(start_server):
     with start_server(TOY, "--quant", "q4", "--stall", 1) as server:
         os.kill(server.instance()["pid"], signal.SIGSTOP)
+
+
+@needs_proc
+def test_a_worker_that_hangs_is_restarted_though_its_client_gave_up(start_server):
+    """A tracer holds it still, which its parent cannot tell from a hang."""
+    seize, interrupt = 0x4206, 0x4207
+    with start_server(TOY, "--quant", "q4", "--stall", 2) as server:
+        pid = server.instance()["pid"]
+        if any(ctypes.CDLL(None).ptrace(request, pid, None, None) for request in (seize, interrupt)):
+            pytest.skip("this system does not allow tracing")
+        os.waitpid(pid, 0)
+        threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()  # a tracer must reap before the parent
+        connection = server.send(COMPLETIONS, ENDLESS)
+        wait_until(lambda: server.instance()["active"])
+        connection.close()
+        wait_until(lambda: "made no progress for 2 s" in server.log())
 
 
 def test_a_short_soak_with_faults():

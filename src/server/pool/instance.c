@@ -42,6 +42,7 @@ static void note(const struct instance *instance, const char *what, const char *
 static void send_frames(struct instance *instance, struct buf *frames) {
     bufferevent_write(instance->writer, frames->p, frames->n);
     buf_free(frames);
+    instance->unanswered = instance->state == INSTANCE_READY;
 }
 
 /* ---- The end of a worker ---- */
@@ -101,10 +102,10 @@ static void go_down(struct instance *instance) {
 
 /* ---- What a worker says ---- */
 
-static void count_loops(struct instance *instance, const struct token_event *event) {
+static void count_loops(struct instance *instance, const struct token_event *event, bool ended) {
     instance->station->metrics->loops += event->looped;
     if (event->looped && !event->finish) note(instance, "closing the reasoning of a request, ", "which is in a loop");
-    if (event->finish) instance->n_loops = event->finish == FINISH_LOOP ? instance->n_loops + 1 : 0;
+    if (ended) instance->n_loops = event->finish == FINISH_LOOP ? instance->n_loops + 1 : 0;
     if (instance->n_loops < MOST_LOOPS) return;
     instance->blameless = true;
     instance_kill(instance, &(struct error){"several replies in a row were loops"});
@@ -114,8 +115,9 @@ static void take_token(struct instance *instance, struct ticket *ticket, const s
     if (event->finish) ticket->id = 0; /* there is nothing left to cancel */
     if (ticket->crashes) ring(instance);
     instance->n_setbacks = 0;
+    int n_before = instance->n_tickets;
     ticket_receive(ticket, event);
-    count_loops(instance, event);
+    count_loops(instance, event, instance->n_tickets < n_before); /* the engine does not know of stop strings */
 }
 
 /* The jobs that run are the oldest, so the search is short. */
@@ -169,6 +171,7 @@ static void take_frame(struct instance *instance, struct frame *frame) {
 static void on_readable(evutil_socket_t socket, short what, void *context) {
     struct instance *instance = context;
     instance->silent_ticks = 0;
+    instance->unanswered = false;
     if (!wire_receive(&instance->inbox, socket)) {
         reap(instance);
         go_down(instance);
@@ -222,9 +225,10 @@ static bool is_suspended(int pid) {
     return waitid(P_PID, (id_t)pid, &news, WSTOPPED | WNOHANG | WNOWAIT) == 0 && news.si_pid;
 }
 
-/* A worker with jobs reports after every step. Loading is silent, and the first load may take any time. */
+/* A worker reports after every step and every frame, so one that hangs is found even if its clients give up first.
+ * Loading is silent, and the first load may take any time. */
 static void watch(struct instance *instance) {
-    bool owes_word = instance->n_tickets || instance->dismissed || is_suspended(instance->pid);
+    bool owes_word = instance->n_tickets || instance->unanswered || instance->dismissed || is_suspended(instance->pid);
     bool reloading = instance->proven && instance->state == INSTANCE_LOADING;
     int stalls = owes_word ? 1 : RELOAD_STALLS;
     instance->silent_ticks = owes_word || reloading ? instance->silent_ticks + 1 : 0;

@@ -56,6 +56,7 @@ struct instance {
     struct bufferevent *writer; /* owns the socket */
     struct event *reader, *timer;
     struct inbox inbox;
+    bool unanswered; /* a ready worker has been sent something since it last spoke */
     int silent_ticks;
     double ready_since; /* by clock_seconds() */
 };
