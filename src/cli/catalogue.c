@@ -1,6 +1,7 @@
 #include "cli/catalogue.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "cli/progress.h"
@@ -32,6 +33,11 @@ static char *model_id(const char *name) {
     return format("%.*s", end - begin, name + begin);
 }
 
+static bool is_same_file(const char *one, const char *other) {
+    struct stat a, b;
+    return stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
 struct offer *catalogue_add(struct catalogue *c, const char *model, struct error *err) {
     enum hub_need need = c->usual.load.runner.model.random_weights ? HUB_SETTINGS : HUB_WEIGHTS;
     char *path = resolve_with_progress(model, (struct hub_options){.need = need}, err);
@@ -39,7 +45,7 @@ struct offer *catalogue_add(struct catalogue *c, const char *model, struct error
     char *id = model_id(model);
     struct offer *twin = catalogue_find(c, id);
     if (!twin) return add_offer(c, id, path);
-    bool same = !strcmp(twin->path, path);
+    bool same = is_same_file(twin->path, path);
     if (!same) error_set(err, "%s and %s would both be called %s; link one under another name", twin->path, path, id);
     free(id);
     free(path);

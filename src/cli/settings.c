@@ -3,6 +3,8 @@
 #include <limits.h>
 #include <strings.h>
 
+#include "base/file.h"
+
 enum { VERSION = 1, MAX_BYTES = 1 << 20 };
 
 struct reader {
@@ -82,6 +84,13 @@ static bool is_key_of(const struct option *option, const char *key) {
     return !*key && !*name;
 }
 
+/* A model may not be loaded for days, and the line would be forgotten by then. */
+static bool find_files(struct offer *o, const struct option *option, struct error *err) {
+    if (option->to == o->load.runner.model.mtp_from) return resolve_head(&o->load.runner.model, err);
+    return option->to != &o->load.template_file || file_exists(o->load.template_file) ||
+           fail(err, "chat-template: there is no file %s", o->load.template_file);
+}
+
 static bool read_setting(struct offer *o, const char *key, const char *value, struct error *err) {
     struct sampling *s = &o->sampling;
     const struct option options[] = {
@@ -101,8 +110,9 @@ static bool read_setting(struct offer *o, const char *key, const char *value, st
     for (const struct option *option = options; option < options + COUNT(options); option++) {
         if (!is_key_of(option, key)) continue;
         struct error expected;
-        return (option->read == option_flag ? option_switch : option->read)(option, value, &expected) ||
-               fail(err, "%s takes %s, not \"%.80s\"", key, expected.text, value);
+        if (!(option->read == option_flag ? option_switch : option->read)(option, value, &expected))
+            return fail(err, "%s takes %s, not \"%.80s\"", key, expected.text, value);
+        return find_files(o, option, err);
     }
     return fail_unknown(key, options, COUNT(options), err);
 }

@@ -171,7 +171,7 @@ def test_named_models_load_as_far_as_they_fit(start_server, cache):
 
 def test_defaults_fill_in_what_a_request_leaves_out(start_server, tmp_path):
     """The file is as Notepad saves it, and typed loosely."""
-    lines = ["\ufeff# mine", "Version=1", "", f'[ "{TOY}" ]  ; the toy', "\tThink = off", "temperature = '0'  # greedy"]
+    lines = ["\ufeff# mine", "Version=1", "", f'[ "{TOY}/" ]  ; toy', "\tThink = off", "temperature = '0'  # greedy"]
     lines += ["max_tokens=5 ", 'alias = ["x", "y, z"]', "context\xa0= 512"]
     (tmp_path / "s").write_text("\r\n".join(lines), encoding="utf-8")
     case = CASES["repeat_unicode"]
@@ -197,6 +197,8 @@ def test_defaults_fill_in_what_a_request_leaves_out(start_server, tmp_path):
         ("version = 1\n[toy/a]\npinned = maybe", "line 3: pinned takes true or false"),
         ("version = 1\n[toy/a]\npinned", 'line 3: "pinned" must be KEY = VALUE'),
         ("version = 1\n[toy/a]\ndevice =", "line 3: device has no value"),
+        ("version = 1\n[toy/a]\nchat_template = gone.jinja", "line 3: chat-template: there is no file gone.jinja"),
+        ("version = 1\n[toy/a]\nmtp = ./gone", 'line 3: --mtp: "./gone" is neither'),
         ("version = 1\n[toy/a]\nalias = x\n[toy/b]\nalias = x", 'line 5: alias "x" is already a name of toy/a'),
     ],
 )
