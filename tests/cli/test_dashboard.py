@@ -30,6 +30,9 @@ def page(server):
     with Browser() as browser:
         browser.call("Page.navigate", url=server.url)
         browser.wait_for("#login", "API key")
+        browser.fill("#key", "“sesame”")  # no header can carry it
+        browser.click("#login button")
+        assert browser.text("#login") and browser.run("sessionStorage.length") == 0
         for key, selector, words in [("wrong", "#offline", "key is wrong"), ("sesame", "#models", "ready")]:
             assert not browser.text("main")
             browser.fill("#key", key)
