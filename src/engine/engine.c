@@ -56,6 +56,13 @@ bool engine_plan(struct backend *backend, const struct program *program, const s
     return fits;
 }
 
+/* A recurrent model has a spare snapshot, which the cache cannot use. */
+static void warn_of_no_reuse(const struct engine_options *options, const struct limits *limits) {
+    if (limits->snapshots != 1 || options->cache.off || !options->warn) return;
+    options->warn("no prompt will be reused, since the memory has no room for a snapshot of the model's state; "
+                  "use a larger --memory, free some memory, or use a smaller model");
+}
+
 struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
                            struct error *err) {
     struct plan plan;
@@ -64,6 +71,7 @@ struct engine *engine_open(struct backend *backend, const struct program *progra
     if (!backend->calls->compile(backend, program, &limits, err)) return NULL;
     struct slots *slots = slots_create(backend, program, &plan, &options->cache, err);
     if (!slots) return NULL;
+    warn_of_no_reuse(options, &limits);
 
     struct engine *e = allocate(1, sizeof *e);
     *e = (struct engine){.backend = backend,

@@ -19,7 +19,7 @@ struct engine_options {
 
     struct cache_options cache;
     struct draft_setup drafts;
-    void (*warn)(const char *text); /* NULL, or told in one line if the head is switched off */
+    void (*warn)(const char *text); /* NULL, or told in one line if the head is switched off or no snapshot fits */
 };
 
 enum finish {

@@ -145,6 +145,40 @@ static void a_damaged_file_is_a_miss_and_is_written_again(void **state) {
     assert_true(n_missed > 40 && n_warned > 30);
 }
 
+static void a_file_that_cannot_be_opened_just_now_is_kept(void **state) {
+    reused_after_restart(RECURRENT, on_disk(*state), 0, 200);
+    size_t before = bytes_in(*state);
+    struct rlimit usual;
+    getrlimit(RLIMIT_NOFILE, &usual);
+    struct rig *r = open_on(RECURRENT, on_disk(*state));
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, usual.rlim_max});
+    int reused = reused_by(r, r->text, 210, 0);
+    setrlimit(RLIMIT_NOFILE, &usual);
+    assert_true(reused == 0 && n_warnings == 1);
+    assert_int_equal(bytes_in(*state), before);
+    assert_int_equal(reused_after_restart(RECURRENT, on_disk(*state), 0, 210), 200);
+    rig_free(r);
+}
+
+static void no_room_for_a_snapshot_is_one_warning(void **state) {
+    const struct {
+        int features, snapshots;
+        bool off;
+        int n_warnings;
+    } cases[] = {{RECURRENT, 0, false, 1}, {RECURRENT, 1, false, 0}, {RECURRENT, 0, true, 0}, {0, 0, false, 0}};
+    for (int i = 0; i < COUNT(cases); i++) {
+        struct rig *r = rig_create(cases[i].features);
+        struct engine_options options = {1, PAGE_TOKENS, 32, .cache = {cases[i].off, cases[i].snapshots},
+                                         .warn = count_warning};
+        options.memory = memory_for_pages(&r->fake->base, &r->program, options, 1);
+        n_warnings = 0;
+        assert_ok(r->engine = engine_open(&r->fake->base, &r->program, &options, &err));
+        reused_by(r, r->text, 10, 0);
+        rig_free(r);
+        assert_int_equal(n_warnings, cases[i].n_warnings);
+    }
+}
+
 static void a_folder_that_cannot_be_made_or_is_not_private_is_not_used(void **state) {
     write_file(IN(*state, "file"), STR(""));
     struct scratch_path under_a_file = path_in(*state, "file/cache");
@@ -207,6 +241,8 @@ int main(void) {
         scratch_test(a_page_is_stored_once),
         scratch_test(another_model_or_format_misses),
         scratch_test(a_damaged_file_is_a_miss_and_is_written_again),
+        scratch_test(a_file_that_cannot_be_opened_just_now_is_kept),
+        cmocka_unit_test(no_room_for_a_snapshot_is_one_warning),
         scratch_test(a_folder_that_cannot_be_made_or_is_not_private_is_not_used),
         scratch_test(a_disk_that_refuses_writes_gives_one_warning_and_is_still_read),
         scratch_test(the_folder_stays_under_its_cap_and_keeps_the_long_conversation),

@@ -35,28 +35,37 @@ static bool has(struct store *s, const struct blob *blob) {
     return found;
 }
 
-static bool read_exactly(int fd, char *to, size_t n) {
+/* A failure of the system, such as a lack of descriptors, may pass, and says nothing of the file. */
+enum reading { READ_SOUND, READ_DAMAGED, READ_FAILED };
+
+static enum reading read_exactly(int fd, char *to, size_t n) {
     for (ssize_t got; n; to += got, n -= got)
-        if ((got = read(fd, to, n)) <= 0) return false;
-    return true;
+        if ((got = read(fd, to, n)) <= 0) return got ? READ_FAILED : READ_DAMAGED;
+    return READ_SOUND;
 }
 
-static bool is_sound(int fd, const struct blob *blob, void *bytes) {
+static enum reading read_checked(int fd, const struct blob *blob, void *bytes) {
     struct header header;
-    return read_exactly(fd, (char *)&header, sizeof header) &&
-           !memcmp(&header.label, &blob->label, sizeof blob->label) && read_exactly(fd, bytes, blob->bytes) &&
-           digest_equal(digest_of(bytes, blob->bytes), header.checksum);
+    enum reading reading = read_exactly(fd, (char *)&header, sizeof header);
+    if (reading != READ_SOUND) return reading;
+    if (memcmp(&header.label, &blob->label, sizeof blob->label) != 0) return READ_DAMAGED;
+    reading = read_exactly(fd, bytes, blob->bytes);
+    if (reading != READ_SOUND) return reading;
+    return digest_equal(digest_of(bytes, blob->bytes), header.checksum) ? READ_SOUND : READ_DAMAGED;
 }
 
 static bool read_blob(struct store *s, const struct blob *blob, void *bytes, struct error *err) {
     char *path = path_of(s, blob);
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool ok = fd >= 0 ? is_sound(fd, blob, bytes) || fail(err, "%s is damaged", path)
-                      : fail(err, "%s: %s", path, strerror(errno));
+    enum reading reading = fd >= 0 ? read_checked(fd, blob, bytes) : READ_FAILED;
+    if (reading == READ_FAILED) error_set(err, "%s: %s", path, strerror(errno));
+    if (reading == READ_DAMAGED) {
+        error_set(err, "%s is damaged", path);
+        unlink(path);
+    }
     if (fd >= 0) close(fd);
-    if (!ok) unlink(path);
     free(path);
-    return ok;
+    return reading == READ_SOUND;
 }
 
 static void set_rank(const char *path, int64_t rank) {

@@ -24,7 +24,7 @@ struct store_calls {
     void (*close)(struct store *s);
     bool (*has)(struct store *s, const struct blob *blob);
 
-    /* Fails if the blob has gone, or is damaged, in which case it is removed. */
+    /* Fails if the blob has gone, cannot be read just now, or is damaged. Only a damaged one is removed. */
     bool (*read)(struct store *s, const struct blob *blob, void *bytes, struct error *err);
 
     /* The writer's. `raise` returns whether the blob is there, and never lowers its rank. */
