@@ -32,7 +32,7 @@ static const struct route {
     {"/detokenize", {&chat_dialect, service_detokenize}},
     {"/apply-template", {&chat_dialect, service_apply_template}},
     {"/models/load", {&chat_dialect, service_load}},
-    {"/models/unload", {&chat_dialect, .command = command_unload}},
+    {"/models/unload", {&chat_dialect, .command = command_unload, .exact = true}},
     {"/agents", {&chat_dialect, .command = command_agents}},
     {"/benchmark", {&chat_dialect, .command = command_benchmark}},
     {"/benchmark/report", .page = page_report, HTTP_HTML},

@@ -253,7 +253,8 @@ static void on_parsed(struct task *task) {
     struct turn *turn = take_from_crew(task);
     if (!turn) return;
     const char *name = json_object_get_string(json_get(turn->body, "model"));
-    struct served *served = pool_find(turn->office->pool, name, &turn->refusal);
+    struct served *served =
+        (name && turn->handler->exact ? pool_find_exactly : pool_find)(turn->office->pool, name, &turn->refusal);
     command_call *command = turn->handler->command;
     if (!served || (command && !command(turn->office, served, turn->body, &turn->out, &turn->refusal)))
         on_failed(turn, &turn->refusal);

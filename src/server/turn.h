@@ -9,6 +9,7 @@ struct handler {
     const struct dialect *dialect;
     service_call *service;
     command_call *command;
+    bool exact; /* a `model` that is given must be an id or an alias */
 };
 
 void turn_start(struct office *office, struct exchange *x, const char *route, const struct handler *handler);

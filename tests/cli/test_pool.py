@@ -158,7 +158,22 @@ def test_idle_models_are_unloaded_but_pinned_ones_stay(start_server, cache, tmp_
         wait_until(lambda: server.request("/health").status == 200)
         assert [ask(server, name).json()["model"] for name in ["gpt", "toy/b"]] == ["toy/a", "toy/b"]
         wait_until(lambda: [instance["model"] for instance in server.instances()] == ["toy/a"])
-        assert server.request("/models/unload", {"model": "toy/a"}).status == 409
+        assert [server.request("/models/unload", {"model": name}).status for name in ["toy/a", "gpt"]] == [409, 404]
+
+
+def test_a_mistyped_name_does_not_unload_the_only_model(pair):
+    name = pair.instance()["model"]
+    refused = pair.request("/models/unload", {"model": name + "x"})
+    assert refused.status == 404 and refused.json()["error"]["message"].endswith(f"this server has {name}")
+    assert loaded(pair) == {name}
+
+
+def test_a_replica_that_has_left_is_not_said_to_be_restarting(pair):
+    with pair.paused():
+        pair.json("/models/unload", {})
+        wait_until(lambda: not pair.instances()[1]["pid"])
+        assert [instance["state"] for instance in pair.instances()] == ["stopping", "stopping"]
+    pair.json("/models/load", {})
 
 
 def test_named_models_load_as_far_as_they_fit(start_server, cache):

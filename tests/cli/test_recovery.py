@@ -88,9 +88,48 @@ def test_an_instance_that_cannot_start_again_keeps_trying(start_server, toy_copy
         refused = server.request(COMPLETIONS, {"prompt": "a", "max_tokens": 1})
         assert refused.status == 503 and "config.json" in refused.json()["error"]["message"]
         assert server.request("/health").status == 503
+        wait_until(lambda: server.instance()["state"] == "restarting")
         (toy_copy / "away").rename(toy_copy / "config.json")
         wait_until(lambda: server.request("/health").status == 200)
         assert server.json(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["usage"]["completion_tokens"] == 1
+
+
+def test_a_worker_that_is_killed_in_its_first_load_is_started_again_a_few_times(start_server, toy_copy, tmp_path):
+    """Only the worker reads this file, and a pipe makes it wait."""
+    config, body = toy_copy / "generation_config.json", {"model": "late", "prompt": "a", "max_tokens": 1}
+    (tmp_path / "s").write_text(f"version = 1\n[{toy_copy}]\nalias = late\n")
+
+    def kill_loader(restarts):
+        wait_until(lambda: [(i["state"], i["restarts"]) for i in server.instances()] == [("loading", restarts)])
+        os.kill(server.instance()["pid"], signal.SIGKILL)
+
+    with start_server(TOY, "--settings", tmp_path / "s", "--quant", "q4") as server:
+        wait_until(lambda: server.request("/health").status == 200)
+        server.json("/models/unload", {})
+        config.write_text("{")
+        refused = server.request(COMPLETIONS, body)
+        assert refused.status == 503 and config.name in refused.json()["error"]["message"]
+        assert "restarting" not in server.log()
+        wait_until(lambda: not server.instances())
+        model = server.json("/status")["models"][1]
+        assert model["state"] == "unloaded" and config.name in model["error"]
+
+        config.unlink()
+        os.mkfifo(config)
+        waiting = server.send(COMPLETIONS, body)
+        for restarts in range(5):
+            kill_loader(restarts)
+        refused = waiting.getresponse()
+        assert refused.status == 503 and b"signal 9" in refused.read()
+
+        waiting = server.send(COMPLETIONS, body)
+        wait_until(server.instances)
+        pid = server.instance()["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        config.unlink()
+        os.kill(pid, signal.SIGKILL)
+        assert waiting.getresponse().status == 200
+        assert server.instance()["restarts"] == 1
 
 
 def test_a_suspended_worker_does_not_hold_up_the_exit(start_server):

@@ -7,8 +7,7 @@
 
 enum {
     SUSPECT_CRASHES = 2,
-    LEAST_MATCH = 256,   /* tokens of a prompt that make a replica worth going back to */
-    HOPELESS_STARTS = 5, /* which fail over about 4 seconds */
+    LEAST_MATCH = 256, /* tokens of a prompt that make a replica worth going back to */
 };
 
 struct fleet *fleet_start(const struct station *station, struct error *err) {

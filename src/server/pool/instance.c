@@ -67,8 +67,8 @@ void instance_dismiss(struct instance *instance) {
     }
 }
 
-/* Waits for the process, and says how it ended unless that is known or was asked for. */
-static void reap(struct instance *instance) {
+/* Waits for the process, and says how it ended unless that is known or was asked for. Returns whether by a signal. */
+static bool reap(struct instance *instance) {
     int status = 0;
     while (waitpid(instance->pid, &status, 0) < 0 && errno == EINTR) continue;
     instance->pid = 0;
@@ -78,14 +78,15 @@ static void reap(struct instance *instance) {
     instance->inbox = (struct inbox){0};
 
     int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-    if (instance->fault.text[0] || (instance->dismissed && (!status || signal == SIGKILL))) return;
+    if (instance->fault.text[0] || (instance->dismissed && (!status || signal == SIGKILL))) return signal;
     if (signal)
         error_set(&instance->fault, "the engine's process was ended by signal %d (%s)", signal, strsignal(signal));
     else error_set(&instance->fault, "the engine's process ended with status %d", WEXITSTATUS(status));
+    return signal;
 }
 
 /* The first restart is at once, and each further one in a row waits twice as long. */
-static void go_down(struct instance *instance) {
+static void go_down(struct instance *instance, bool by_signal) {
     if (!instance->ready_since) instance->n_failed_starts++;
     else if (clock_seconds() > instance->ready_since + STEADY_SECONDS) instance->n_setbacks = 0;
     instance->state = INSTANCE_DOWN;
@@ -93,7 +94,9 @@ static void go_down(struct instance *instance) {
     instance->stats = (struct engine_stats){0};
     event_del(instance->timer);
     ring(instance);
-    if (!instance->proven || instance->dismissed) return;
+    bool may_pass = by_signal && !instance->reported && instance->n_failed_starts < HOPELESS_STARTS;
+    instance->abandoned = !instance->proven && !may_pass;
+    if (instance->abandoned || instance->dismissed) return;
     instance->setback = instance->fault;
     int n = instance->n_setbacks++;
     set_timer(instance, n ? MIN(FIRST_PAUSE_MS << MIN(n - 1, 16), LONGEST_PAUSE_MS) : 0);
@@ -157,11 +160,16 @@ static void take_stats(struct instance *instance, const struct engine_stats *sta
     instance->stats = *stats;
 }
 
+static void take_fault(struct instance *instance, const struct error *fault) {
+    instance->reported = true;
+    instance_kill(instance, fault); /* a broken device may hang its exit */
+}
+
 static void take_frame(struct instance *instance, struct frame *frame) {
     switch (frame->kind) {
     case FRAME_CLAIM: take_claim(instance, wire_take(&frame->parts)); break;
     case FRAME_READY: become_ready(instance, wire_take(&frame->parts)); break;
-    case FRAME_FAULT: instance_kill(instance, wire_take(&frame->parts)); break; /* a broken device may hang its exit */
+    case FRAME_FAULT: take_fault(instance, wire_take(&frame->parts)); break;
     case FRAME_STATS: take_stats(instance, wire_take(&frame->parts)); break;
     default: pass_to_ticket(instance, frame);
     }
@@ -172,10 +180,7 @@ static void on_readable(evutil_socket_t socket, short what, void *context) {
     struct instance *instance = context;
     instance->silent_ticks = 0;
     instance->unanswered = false;
-    if (!wire_receive(&instance->inbox, socket)) {
-        reap(instance);
-        go_down(instance);
-    }
+    if (!wire_receive(&instance->inbox, socket)) go_down(instance, reap(instance));
     for (struct frame frame; wire_next(&instance->inbox, &frame);)
         if (instance->state != INSTANCE_STOPPING) take_frame(instance, &frame);
 }
@@ -215,9 +220,9 @@ static void start(struct instance *instance) {
     instance->fault = (struct error){""};
     instance->ready_since = 0;
     instance->silent_ticks = instance->n_loops = 0;
-    instance->blameless = false;
+    instance->blameless = instance->reported = false;
     if (spawn(instance, &instance->fault)) await_tick(instance);
-    else go_down(instance);
+    else go_down(instance, false);
 }
 
 static bool is_suspended(int pid) {

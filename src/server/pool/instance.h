@@ -1,5 +1,6 @@
 /* The server's hold on one worker process and on those that succeed it: jobs go in, and their events come back on the
  * event loop. A worker that has once been ready is started again whenever it dies, reports a fault or falls silent.
+ * Before that it is started again only if a signal ends it, and only a few times: what it reports would come again.
  *
  *     LOADING -> READY -> STOPPING -> DOWN -> LOADING ...
  *
@@ -22,6 +23,8 @@ struct station {
     void (*log)(const char *line);
 };
 
+enum { HOPELESS_STARTS = 5 }; /* in a row, which fail over a few seconds */
+
 enum instance_state { INSTANCE_LOADING, INSTANCE_READY, INSTANCE_STOPPING, INSTANCE_DOWN };
 
 /* Others only read it. */
@@ -31,6 +34,8 @@ struct instance {
     enum instance_state state;
     bool proven;          /* it has been ready */
     bool dismissed;       /* it will not be started again */
+    bool abandoned;       /* nor will it now, since its first load has failed */
+    bool reported;        /* this worker has told of a fault itself */
     struct error fault;   /* why this worker stops; empty if it runs, or leaves as it was told to */
     struct error setback; /* the last fault of any */
     int n_restarts;

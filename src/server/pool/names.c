@@ -23,6 +23,12 @@ static void refuse(const struct pool *pool, const char *name, struct refusal *re
     buf_free(&known);
 }
 
+struct served *pool_find_exactly(const struct pool *pool, const char *name, struct refusal *refusal) {
+    struct served *found = find_exactly(pool, name);
+    if (!found) refuse(pool, name, refusal);
+    return found;
+}
+
 struct served *pool_find(const struct pool *pool, const char *name, struct refusal *refusal) {
     struct served *found = name ? find_exactly(pool, name) : NULL;
     if (!found) found = find_exactly(pool, ANY_NAME);

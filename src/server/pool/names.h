@@ -7,3 +7,6 @@ bool offer_has_name(const struct offer *offer, const char *name); /* as its id o
 
 /* No `name` means the first named model, and so does any name if that is the only one on offer. */
 struct served *pool_find(const struct pool *pool, const char *name, struct refusal *refusal);
+
+/* With no model standing in for an unknown name. */
+struct served *pool_find_exactly(const struct pool *pool, const char *name, struct refusal *refusal);

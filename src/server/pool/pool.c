@@ -142,7 +142,7 @@ static void finish_loading(struct served *served) {
     for (int i = 0; i < served->fleet->n; i++) {
         const struct instance *instance = served->fleet->instances[i];
         all_ready &= instance->proven;
-        if (instance->proven || instance->state != INSTANCE_DOWN) continue;
+        if (!instance->abandoned) continue;
         fail_to_load(served, &instance->fault, false);
         return;
     }
