@@ -6,7 +6,7 @@ import struct
 
 import builds
 import pytest
-from conftest import TOY, edit_json
+from conftest import DATA, TOY, edit_json
 from mock_hub import ID, MockHub
 from tokenizers import Tokenizer
 
@@ -118,6 +118,12 @@ def test_damaged_gguf(refusal, parts, tmp_path, words):
     (tmp_path / parts[1].name).symlink_to(parts[1])
     line = refusal("run", first, "Hello")
     assert words in line and str(first) in line
+
+
+def test_gguf_that_repeats_a_tensor_which_is_copied(refusal, tmp_path):
+    whole, file = (DATA / "gguf/qwen4_exp-odd.gguf").read_bytes(), tmp_path / "twice.gguf"
+    file.write_bytes(whole.replace(b"blk.1.indexer.q_norm", b"blk.1.indexer.q_proj"))
+    assert "blk.1.indexer.q_proj.weight is listed twice" in refusal("info", file)
 
 
 def test_gguf_without_its_other_part(refusal, parts, tmp_path):

@@ -44,7 +44,8 @@ struct gguf_items gguf_find(const struct gguf *g, const char *key) {
 
 int64_t gguf_integer(const struct gguf *g, const char *key) {
     int64_t largest = -1;
-    for (struct gguf_items items = gguf_find(g, key); items.n;) {
+    struct gguf_items items = gguf_find(g, key);
+    for (int block = 0; block < MAX_BLOCKS && items.n; block++) {
         int64_t value = gguf_next_integer(&items);
         largest = MAX(largest, value);
     }

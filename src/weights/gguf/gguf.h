@@ -32,7 +32,7 @@ void gguf_close(struct gguf *g); /* accepts NULL */
 
 /* A key that starts with a dot follows the architecture's name. */
 struct gguf_items gguf_find(const struct gguf *g, const char *key);
-int64_t gguf_integer(const struct gguf *g, const char *key); /* the largest of an array; -1 if there is none */
+int64_t gguf_integer(const struct gguf *g, const char *key); /* of one for each block, the largest; -1 if none */
 struct str gguf_string(const struct gguf *g, const char *key);
 
 const struct tensor *gguf_tensor(const struct gguf *g, const char *own_name); /* or NULL */

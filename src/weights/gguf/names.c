@@ -130,8 +130,11 @@ static float *copy_values(const struct tensor *t, float *out) {
     return out;
 }
 
-/* The indexer's one projection is stored as two, which may differ in type, so they are copied as floats. */
+/* The indexer's one projection is stored as two, which may differ in type, so they are copied as floats. A name that
+ * is repeated cannot wait to be found with the others, since each repeat would make a copy. */
 static bool join_indexer(const struct gguf *g, struct tensor *q, struct error *err) {
+    if (gguf_tensor(g, q->own_name)->own_name != q->own_name)
+        return fail(err, "%s: tensor %s is listed twice; download it again", q->path, q->own_name);
     char *name = format("%s", q->own_name);
     *strstr(name, "q_proj") = 'k';
     const struct tensor *k = gguf_tensor(g, name);
