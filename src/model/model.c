@@ -17,12 +17,15 @@ static const struct {
                      [ARCH_QWEN2] = {build_transformer},
                      [ARCH_QWEN3] = {build_transformer}};
 
-/* Its config may be that of a head alone, so only its settings for quantization and sidecars count. */
-static bool open_other_head(struct model *model, const char *path, struct error *err) {
+/* It may hold a head alone. So of a folder's config only what tells how the head is stored counts, and a GGUF file need
+ * not describe a whole model. */
+static bool take_other_head(struct model *model, struct source *source, const char *path, struct error *err) {
     if (!package_is(path)) return fail(err, "%s is neither a folder nor a GGUF file", path);
-    char *file = package_need(path, "config.json", err);
-    json *config = file ? package_load(file, "config.json", CONFIG_MAX_FILE, err) : NULL;
-    if (config) model->mtp_checkpoint = checkpoint_open_head(path, config, err);
+    bool folder = file_is_folder(path);
+    char *file = folder ? package_need(path, "config.json", err) : NULL;
+    json *config = file ? json_load_capped(file, CONFIG_MAX_FILE, err) : NULL;
+    if (config || !folder) model->mtp_checkpoint = checkpoint_open_head(path, config, err);
+    if (model->mtp_checkpoint) source_take_head(source, model->mtp_checkpoint, config);
     json_object_put(config);
     free(file);
     return model->mtp_checkpoint;
@@ -35,8 +38,7 @@ static bool find_head(struct model *model, struct source *source, const struct c
         return !*from || fail(err, "--mtp: a %s model has no place for an MTP head; leave the flag out", c->name);
     if (*from && !model->checkpoint)
         return fail(err, "--mtp: random weights have a head of their own; leave the flag out");
-    if (*from && !open_other_head(model, from, err)) return fail_in(err, "--mtp");
-    if (*from) source_take_head(source, model->mtp_checkpoint);
+    if (*from && !take_other_head(model, source, from, err)) return fail_in(err, "--mtp");
     const char *file = model->checkpoint ? source_has(source, "mtp.pre_fc_norm_hidden.weight") : "random weights";
     if (file) model->mtp = format("%s", file);
     return true;

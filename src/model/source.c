@@ -91,14 +91,15 @@ struct source source_of(struct checkpoint *checkpoint, const struct config *c, c
     if (!checkpoint) return s;
     s.heads_cycle = checkpoint_is_gguf(checkpoint);
     s.inventory = options->inventory;
-    s.all_shifted = json_object_get_boolean(json_get(c->root, SOURCE_SHIFTED_KEY));
-    s.shifted = s.all_shifted || checkpoint_is_gguf(checkpoint) || shifted_by_mlx(&s, c, mlx_names);
+    s.head_shifted = json_object_get_boolean(json_get(c->root, SOURCE_SHIFTED_KEY));
+    s.shifted = s.head_shifted || checkpoint_is_gguf(checkpoint) || shifted_by_mlx(&s, c, mlx_names);
     if (checkpoint_is_gguf(checkpoint) && c->architecture == ARCH_LLAMA) s.paired_rows = c->head_dim;
     return s;
 }
 
-void source_take_head(struct source *s, struct checkpoint *other) {
+void source_take_head(struct source *s, struct checkpoint *other, const json *config) {
     s->mtp_checkpoint = other;
+    s->head_shifted = json_object_get_boolean(json_get(config, SOURCE_SHIFTED_KEY));
     s->mtp = checkpoint_head_prefix(other);
 }
 
@@ -233,8 +234,9 @@ static float random_element(enum vector_kind kind, uint64_t seed, int i) {
 /* Once a converter has been at an MTP head, its norms come either way, even within one file. As trained, the two before
  * its first product average below 0, and shifted from 0.27 up. The others are near their namesakes in the trunk. */
 static bool is_shifted(const struct source *s, const char *name, const struct tensor *t) {
+    if (!in_head(name)) return s->shifted;
+    if (s->head_shifted) return true;
     bool borrowed = s->mtp_checkpoint != s->checkpoint;
-    if (!in_head(name) || (s->all_shifted && !borrowed)) return s->shifted;
     if (borrowed ? checkpoint_head_is_original(s->mtp_checkpoint) : !s->shifted) return false;
     if (checkpoint_is_gguf(s->mtp_checkpoint)) return !in_head(t->own_name); /* which is Ollama's */
     const char *own = name + strlen(SOURCE_MTP);

@@ -187,12 +187,14 @@ def add_tokenizer(writer, ollamas):
     gguf.SpecialVocab(TOY, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def write_gguf(path, kind, *, ollamas=False, **options):
-    """Returns its files. `ollamas` writes what Ollama's own converter does differently."""
+def write_gguf(path, kind, *, ollamas=False, only="", **options):
+    """Returns its files. `ollamas` writes what Ollama's own converter does differently; `only` is a prefix of names."""
     writer, kind = gguf.GGUFWriter(path, "qwen35", **options), gguf.GGMLQuantizationType[kind]
     add_shape(writer, ollamas)
     add_tokenizer(writer, ollamas)
     for name, array in gguf_tensors(ollamas):
+        if not name.startswith(only):
+            continue
         matrix = array.ndim == 2 and "conv1d" not in name
         writer.add_tensor(name, gguf.quantize(array, kind) if matrix else array, raw_dtype=kind if matrix else None)
     writer.write_header_to_file()

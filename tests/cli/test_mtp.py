@@ -2,6 +2,8 @@
 
 import json
 
+import builds
+import mlx.core as mx
 import pytest
 from conftest import DATA, TOY
 from mock_hub import ID, MockHub
@@ -44,6 +46,27 @@ def test_only_the_heads_shards_are_downloaded_and_its_drafts_are_accepted(answer
 
     hub.seen.clear()
     assert answer(*arguments, "--max-tokens", 2, env=env) and not hub.seen
+
+
+def test_a_server_takes_the_head_from_a_gguf_file_of_nothing_else(start_server, toy_q4, tmp_path):
+    (head,) = builds.write_gguf(tmp_path / "mtp-toy.gguf", "Q8_0", only=f"blk.{builds.CONFIG['num_hidden_layers']}.")
+    body = {"messages": [{"role": "user", "content": COPY}], "temperature": 0, "reasoning_effort": "none"}
+    with start_server(toy_q4, "--draft", "mtp", "--mtp", head) as server:
+        reply = server.json("/v1/chat/completions", body)
+    assert reply["choices"][0]["message"]["content"] == COPY.partition("\n")[2]
+    assert reply["timings"]["draft_n_accepted"] >= 0.8 * reply["timings"]["draft_n"] > 0
+
+
+def test_a_borrowed_heads_config_outweighs_the_means_of_its_norms(answer, toy_q4, tmp_path):
+    """A norm is made small and the product after it large, which changes nothing but makes the norm look unshifted."""
+    head = {name: array + (array.ndim == 1) for name, array in builds.toy_tensors().items() if name.startswith("mtp.")}
+    for name in "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight":
+        head[name] = head[name].astype(mx.float32) / 64
+    head["mtp.fc.weight"] = head["mtp.fc.weight"] * 64
+    (tmp_path / "mtp.safetensors").write_bytes(builds.safetensors_bytes(head))
+    (tmp_path / "config.json").write_text('{"norms_shifted": true}')
+    timings = answer(toy_q4, COPY, "--think", "off", "--threads", 1, "--draft", "mtp", "--mtp", tmp_path)["timings"]
+    assert timings["draft_n_accepted"] >= 0.8 * timings["draft_n"] > 0
 
 
 def test_a_sidecar_is_enough(ridge, publish):
