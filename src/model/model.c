@@ -49,7 +49,12 @@ static bool add_drafter(const struct model *model, struct builder *b) {
     double bits = 8.0 * (double)program_weight_bytes(b->program) / (double)model->parameters;
     if (!b->source.quant.group && bits < 12) b->source.quant = layout_default(bits < 6 ? 4 : 8);
     architectures[b->config->architecture].drafter(b);
-    return !b->failed || fail_in(b->err, "the MTP head does not fit the model (--draft ngram does without it)");
+    if (!b->failed) return true;
+    if (!model->mtp_checkpoint)
+        return fail_in(b->err, "the MTP head does not fit the model (--draft ngram does without it)");
+    char *remedy = strrchr(b->err->text, ';'); /* which takes the head's files for damaged */
+    if (remedy) *remedy = 0;
+    return fail(b->err, "--mtp: the MTP head does not fit the model: %s; " CHECKPOINT_HEAD_REMEDY, b->err->text);
 }
 
 static bool build_program(struct model *model, const struct config *c, const struct model_options *options,

@@ -7,7 +7,8 @@
 
 enum { CHECKPOINT_SIDECARS = 6 };
 
-#define CHECKPOINT_NO_HEAD "%s has no MTP head; name the checkpoint that the model was made from"
+#define CHECKPOINT_HEAD_REMEDY "name the checkpoint that the model was made from"
+#define CHECKPOINT_NO_HEAD "%s has no MTP head; " CHECKPOINT_HEAD_REMEDY
 
 /* `config` is the model's config.json. */
 struct checkpoint *checkpoint_open(const char *path, const json *config, struct error *err);

@@ -69,6 +69,12 @@ def test_a_borrowed_heads_config_outweighs_the_means_of_its_norms(answer, toy_q4
     assert timings["draft_n_accepted"] >= 0.8 * timings["draft_n"] > 0
 
 
+def test_another_models_head_is_not_called_damaged(refusal):
+    line = refusal("run", TOY, "Hi", "--mtp", DATA / "gguf/qwen3_5_moe-odd.gguf")
+    assert "tensor blk.3.nextn.enorm.weight has shape [19]" in line and "download" not in line
+    assert line.endswith("; name the checkpoint that the model was made from\n")
+
+
 def test_a_sidecar_is_enough(ridge, publish):
     folder = DATA / "tiny/qwen3_5_moe-mlx"
     hub, env = publish({path.name: path.read_bytes() for path in folder.iterdir()})
