@@ -108,14 +108,19 @@ static bool pass_line(struct input *in, struct error *err) {
     return !is_remnant || fail(err, "this is only part of a JSON object; mend or remove the line");
 }
 
-static bool read_block(struct input *in, struct error *err) {
-    static block_reader *const readers[] = {read_objects, read_omlx, read_mlx, read_ollama, read_vllm, read_table};
+bool read_others(struct input *in, struct error *err) {
+    static block_reader *const readers[] = {read_objects, read_mlx, read_ollama, read_vllm, read_table};
     size_t start = in->at;
     for (int i = 0; i < COUNT(readers) && in->at == start; i++) {
         row_clear(&in->row);
         if (!readers[i](in, err)) return false;
     }
-    return in->at > start || pass_line(in, err);
+    return true;
+}
+
+static bool read_block(struct input *in, struct error *err) {
+    size_t start = in->at;
+    return read_omlx(in, err) && (in->at > start || read_others(in, err)) && (in->at > start || pass_line(in, err));
 }
 
 static bool fails_in_unended_line(const struct input *in) {

@@ -27,6 +27,7 @@ bool input_add(struct input *in, const struct run *run, struct error *err);
 /* Takes the block that starts at the next line. If that is not of its format, it takes nothing and succeeds. */
 typedef bool block_reader(struct input *in, struct error *err);
 block_reader read_objects, read_omlx, read_mlx, read_ollama, read_vllm, read_table;
+block_reader read_others; /* tries all but oMLX's, whose blocks have no end of their own */
 
 /* Makes runs of in->row. */
 typedef bool row_importer(struct input *in, struct error *err);

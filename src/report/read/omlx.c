@@ -132,7 +132,12 @@ static bool starts_export(struct str line) {
     return str_starts(line, STR("oMLX - ")) || str_starts(line, STR("Benchmark Model:"));
 }
 
-/* Parts of an export get pasted alone too. It lasts until a fence, or until the next one starts. */
+/* With tabs in them, they would pass for those of a plain table. */
+static bool names_columns(struct str line) {
+    return is_among(take_word(&line), "Test|Batch") && contains(line, "TTFT(ms)");
+}
+
+/* Parts of an export get pasted alone too. It lasts until a fence, the next export or another tool's results. */
 bool read_omlx(struct input *in, struct error *err) {
     struct str line = input_line(in);
     if (!starts_export(line) && !str_starts(line, STR("Single Request Results")) &&
@@ -142,7 +147,11 @@ bool read_omlx(struct input *in, struct error *err) {
     int before = in->n_results;
     do {
         if (!read_line(in, &e, err)) return false;
+        input_skip_blank_lines(in);
         line = input_line(in);
+        size_t start = in->at;
+        if (line.n && !names_columns(line) && !read_others(in, err)) return false;
+        if (in->at > start) break;
     } while (in->at < in->text.n && !str_starts(line, STR("```")) && !(in->n_results > before && starts_export(line)));
     return true;
 }
