@@ -49,12 +49,14 @@ def check_delays(args: argparse.Namespace) -> bool:
 
 def check_scale(args: argparse.Namespace) -> bool:
     with MockServer(paced()) as server:
-        records = bench(args, "--url", server.url, "--pp", "512,1024", "--batch", "1,4", "--runs", 5)
-    lines = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
+        records = bench(
+            args, "--url", server.url, "--pp", "512,1024", "--batch", "1,4", "--runs", 5, "--label", "LABEL"
+        )
+    lines = [json.dumps(record, separators=(",", ":")) + "\n" for record in records]
     seconds = []
     for count in (args.records // 10, args.records):
         with tempfile.NamedTemporaryFile("w") as file:
-            file.writelines(lines for _ in range(count // len(records)))
+            file.writelines(lines[i % len(lines)].replace("LABEL", str(i % args.labels)) for i in range(count))
             file.flush()
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
             subprocess.run([args.ridge, "report", "--json", file.name], stdout=subprocess.DEVNULL, check=True)
@@ -103,6 +105,7 @@ def main() -> None:
     delays.set_defaults(check=check_delays)
     scale = checks.add_parser("scale")
     scale.add_argument("--records", type=int, default=100_000)
+    scale.add_argument("--labels", type=int, default=1, help="as many as the records makes each its own condition")
     scale.set_defaults(check=check_scale)
     benchy = checks.add_parser("benchy")
     benchy.add_argument("url", help="up to /v1")

@@ -3,6 +3,11 @@
 /* What two groups must share. Some tools time prefill and decode in separate tests, which match by halves. */
 enum { SAME_SIZE = 1, SAME_PROMPT = 2, SAME_OUTPUT = 4, SAME_WORK = SAME_PROMPT | SAME_OUTPUT };
 
+struct work {
+    const char *job, *depth, *batch, *prompt, *output;
+    struct label size;
+};
+
 struct search {
     const struct report *report;
     struct index firsts; /* of the groups that share a key */
@@ -15,12 +20,34 @@ static const char *value_or(const struct group *g, const char *key, const char *
     return value ? value : usual;
 }
 
-static const char *key_of(struct search *s, const struct group *g, int same, const char *batch, int setup) {
+static struct work work_of(const struct group *g) {
+    return (struct work){
+        value_or(g, "job", ""),           value_or(g, "depth", "0"),           value_or(g, "batch", "1"),
+        value_or(g, "prompt_tokens", ""), value_or(g, "generated_tokens", ""), group_size(g)};
+}
+
+static const char *key_of(struct search *s, const struct work *w, int same) {
+    const char *parts[] = {w->job,
+                           w->depth,
+                           w->batch,
+                           same & SAME_SIZE ? w->size.text : "",
+                           same & SAME_PROMPT ? w->prompt : "",
+                           same & SAME_OUTPUT ? w->output : ""};
     buf_cut(&s->key, 0);
-    buf_printf(&s->key, "%d\n%d\n%s\n%s\n%s\n%s\n%s\n%s", same, setup, value_or(g, "job", ""),
-               value_or(g, "depth", "0"), batch, same & SAME_SIZE ? group_size(g).text : "",
-               same & SAME_PROMPT ? value_or(g, "prompt_tokens", "") : "",
-               same & SAME_OUTPUT ? value_or(g, "generated_tokens", "") : "");
+    buf_add_byte(&s->key, (char)('0' + same));
+    for (int i = 0; i < COUNT(parts); i++) {
+        buf_add(&s->key, str_of(parts[i]));
+        buf_add_byte(&s->key, '\n');
+    }
+    return s->key.p;
+}
+
+/* Of the same work in the same set-up, for one request at a time. */
+static const char *key_of_single(struct search *s, const struct group *g) {
+    struct work single = work_of(g);
+    single.batch = "1";
+    key_of(s, &single, SAME_WORK);
+    buf_printf(&s->key, "%d", g->setup);
     return s->key.p;
 }
 
@@ -35,18 +62,20 @@ static bool add(struct search *s, const struct group *g, const struct group *bas
 
 /* The first group of another set-up that has this much in common with the one at `index`, which is entered if there is
  * none. */
-static const struct group *find_like(struct search *s, int index, int same) {
+static const struct group *find_like(struct search *s, int index, const struct work *w, int same) {
     const struct group *g = &s->report->groups[index];
-    const struct group *first =
-        &s->report->groups[index_claim(&s->firsts, key_of(s, g, same, value_or(g, "batch", "1"), -1), index)];
+    const struct group *first = &s->report->groups[index_claim(&s->firsts, key_of(s, w, same), index)];
     return first->setup != g->setup ? first : NULL;
 }
 
 static void match_others(struct search *s, int index) {
-    const struct group *g = &s->report->groups[index], *whole = find_like(s, index, SAME_SIZE | SAME_WORK),
-                       *any_size = find_like(s, index, SAME_WORK);
-    const struct group *prefill = g->samples[FIGURE_PREFILL].n ? find_like(s, index, SAME_SIZE | SAME_PROMPT) : NULL;
-    const struct group *decode = g->samples[FIGURE_DECODE].n ? find_like(s, index, SAME_SIZE | SAME_OUTPUT) : NULL;
+    const struct group *g = &s->report->groups[index];
+    struct work w = work_of(g);
+    const struct group *whole = find_like(s, index, &w, SAME_SIZE | SAME_WORK),
+                       *any_size = find_like(s, index, &w, SAME_WORK);
+    const struct group *prefill =
+        g->samples[FIGURE_PREFILL].n ? find_like(s, index, &w, SAME_SIZE | SAME_PROMPT) : NULL;
+    const struct group *decode = g->samples[FIGURE_DECODE].n ? find_like(s, index, &w, SAME_SIZE | SAME_OUTPUT) : NULL;
     if (whole && add(s, g, whole)) return;
     bool matched = prefill && add(s, g, prefill);
     matched |= decode && decode != prefill && add(s, g, decode);
@@ -57,14 +86,17 @@ static bool is_batch(const struct group *g) {
     return group_number(g, "batch") > 1;
 }
 
+static bool is_alone(const struct report *r, int index) { /* in its set-up */
+    return r->groups[index].setup == index && !r->groups[index].next;
+}
+
 struct comparisons comparisons_find(const struct report *r) {
     struct search s = {r, .key.cap = SIZE_MAX};
     for (int i = 0; i < r->n_groups; i++)
-        if (!is_batch(&r->groups[i]))
-            index_claim(&s.firsts, key_of(&s, &r->groups[i], SAME_WORK, "1", r->groups[i].setup), i);
+        if (!is_batch(&r->groups[i]) && !is_alone(r, i)) index_claim(&s.firsts, key_of_single(&s, &r->groups[i]), i);
     for (int i = 0; i < r->n_groups; i++) {
         const struct group *g = &r->groups[i];
-        int single = is_batch(g) ? index_find(&s.firsts, key_of(&s, g, SAME_WORK, "1", g->setup)) : -1;
+        int single = is_batch(g) ? index_find(&s.firsts, key_of_single(&s, g)) : -1;
         if (single >= 0) add(&s, g, &r->groups[single]);
         if (g->n_runs) match_others(&s, i);
     }

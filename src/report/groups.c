@@ -14,17 +14,17 @@ struct run run_of(const struct tool *tool) {
     return run;
 }
 
-bool is_workload(const char *key) {
-    static const char *const keys[] = {"job",   "scale", "prompt_tokens", "generated_tokens",
-                                       "depth", "batch", "prompts"};
+static bool is_workload(struct str key) {
+    const struct str keys[] = {STR("job"),   STR("scale"), STR("prompt_tokens"), STR("generated_tokens"),
+                               STR("depth"), STR("batch"), STR("prompts")};
     for (int i = 0; i < COUNT(keys); i++)
-        if (!strcmp(key, keys[i])) return true;
+        if (str_equal(key, keys[i])) return true;
     return false;
 }
 
 static int compare_members(const void *a, const void *b) {
     struct str x = ((const struct member *)a)->key, y = ((const struct member *)b)->key;
-    int order = memcmp(x.p, y.p, MIN(x.n, y.n));
+    int order = *x.p != *y.p ? (uint8_t)*x.p - (uint8_t)*y.p : memcmp(x.p, y.p, MIN(x.n, y.n));
     return order ? order : (x.n > y.n) - (x.n < y.n);
 }
 
@@ -32,31 +32,40 @@ static int compare_members(const void *a, const void *b) {
 static void add_part(struct buf *key, struct str text) {
     size_t n = key->n;
     buf_add(key, text);
+    char *to = key->p;
     for (size_t i = 0; i < text.n; i++) {
         uint8_t c = (uint8_t)text.p[i];
         bool wide = c == 0xc2 && i + 1 < text.n && (uint8_t)text.p[i + 1] >= 0x80 && (uint8_t)text.p[i + 1] <= 0xa0;
-        key->p[n++] = c < ' ' || c == 0x7f || wide ? ' ' : (char)c;
+        to[n++] = c < ' ' || c == 0x7f || wide ? ' ' : (char)c;
         i += wide;
     }
     buf_cut(key, n);
     buf_add_byte(key, PART_END);
 }
 
-static const char *take_part(char **text) {
+static struct str take_part(char **text) {
     char *part = *text, *end = strchr(part, PART_END);
     *end = 0;
     *text = end + 1;
-    return part;
+    return (struct str){part, (size_t)(end - part)};
+}
+
+/* Cuts the group's copy of `key` into its conditions, and leaves only those of the set-up in `key`. */
+static void split_key(struct group *g, struct buf *key) {
+    size_t n = 0;
+    char *text = g->text;
+    for (struct condition *c = g->conditions; c < g->conditions + g->n_conditions; c++) {
+        struct str name = take_part(&text), value = take_part(&text);
+        *c = (struct condition){name.p, value.p, is_workload(name)};
+        if (c->is_workload) continue;
+        memmove(key->p + n, key->p + (name.p - g->text), (size_t)(text - name.p));
+        n += (size_t)(text - name.p);
+    }
+    buf_cut(key, n);
 }
 
 static void join_setup(struct report *r, int index) {
     struct group *g = &r->groups[index];
-    buf_cut(&r->key, 0);
-    for (const struct condition *c = g->conditions; c < g->conditions + g->n_conditions; c++) {
-        if (is_workload(c->key)) continue;
-        add_part(&r->key, str_of(c->key));
-        add_part(&r->key, str_of(c->value));
-    }
     g->setup = index_claim(&r->by_setup, r->key.p, index);
     struct group *first = &r->groups[g->setup];
     if (first != g) r->groups[first->last].next = index;
@@ -68,11 +77,7 @@ static void start_group(struct report *r, const struct run *run, int n_condition
     struct group *g = &r->groups[r->n_groups];
     *g = (struct group){run->tool, format("%s", r->key.p), allocate(n_conditions, sizeof *g->conditions), n_conditions,
                         .derived = ~0U};
-    char *text = g->text;
-    for (int i = 0; i < n_conditions; i++) {
-        g->conditions[i].key = take_part(&text);
-        g->conditions[i].value = take_part(&text);
-    }
+    split_key(g, &r->key);
     join_setup(r, r->n_groups++);
 }
 
@@ -127,7 +132,8 @@ void group_free(struct group *g) {
 }
 
 static int compare_key(const void *key, const void *condition) {
-    return strcmp(key, ((const struct condition *)condition)->key);
+    const char *x = key, *y = ((const struct condition *)condition)->key;
+    return *x != *y ? (uint8_t)*x - (uint8_t)*y : strcmp(x, y);
 }
 
 const char *group_condition(const struct group *g, const char *key) {

@@ -30,6 +30,7 @@ struct run run_of(const struct tool *tool);
 
 struct condition {
     const char *key, *value; /* valid UTF-8 without control characters */
+    bool is_workload;
 };
 
 /* Tasks whose outcome was checked. */
@@ -73,13 +74,12 @@ struct member {
     struct str key, value;
 };
 
-/* Sorts the members. Fails if they are not UTF-8. */
+/* Sorts the members, whose keys are not empty. Fails if they are not UTF-8. */
 bool report_add(struct report *r, const struct run *run, struct member *conditions, int n, struct error *err);
 
 void group_summarize(struct group *g);
 void group_free(struct group *g);
 
-bool is_workload(const char *key);
 const char *group_condition(const struct group *g, const char *key); /* or NULL */
 double group_number(const struct group *g, const char *key);         /* or NaN */
 enum origin group_origin(const struct group *g, enum figure figure);

@@ -27,10 +27,13 @@ struct str report_warnings(const struct report *r) {
 
 bool report_write(struct report *r, const struct report_options *options, struct buf *out, struct error *err) {
     for (int i = 0; i < r->n_groups; i++) group_summarize(&r->groups[i]);
-    struct findings f = {r, options, comparisons_find(r)};
-    bool ok = ladder_build(r, options->base, &f.ladder, err);
+    struct findings f = {r, options};
+    if (options->form != REPORT_CSV) f.comparisons = comparisons_find(r);
+    bool needs_ladder = options->ladder || options->base || options->form == REPORT_HTML;
+    bool ok = !needs_ladder || ladder_build(r, options->base, &f.ladder, err);
     if (ok && options->ladder && !f.ladder.n_machines && !r->skipped.n)
-        ok = fail(err, "no result gives both a decode rate and weight_bytes_per_token; leave out --ladder");
+        ok = fail(err, "no result gives a decode rate and weight_bytes_per_token for one request with no depth and no "
+                       "drafts; leave out --ladder");
     if (ok && options->form == REPORT_JSON) write_as_json(&f, out);
     else if (ok && options->form == REPORT_CSV) write_as_csv(&f, out);
     else if (ok) write_as_document(&f, out);

@@ -22,6 +22,7 @@ static double mean_of(const double *values, int n) {
 struct summary summarize(const struct sample *s) {
     int n = s->n, rank = (int)DIV_UP(95LL * n, 100);
     if (!n) return (struct summary){0, NAN, NAN, NAN, NAN, NAN, NAN};
+    if (n == 1) return (struct summary){1, *s->values, *s->values, NAN, *s->values, *s->values, *s->values, true};
     double *sorted = memcpy(allocate(n, sizeof *sorted), s->values, n * sizeof *sorted);
     qsort(sorted, n, sizeof *sorted, compare_doubles);
     double mean = mean_of(sorted, n), squares = 0;
@@ -29,7 +30,7 @@ struct summary summarize(const struct sample *s) {
     struct summary summary = {.n = n,
                               .median = (sorted[(n - 1) / 2] + sorted[n / 2]) / 2,
                               .mean = mean,
-                              .sd = n > 1 ? sqrt(squares / (n - 1)) : NAN,
+                              .sd = sqrt(squares / (n - 1)),
                               .least = sorted[0],
                               .most = sorted[n - 1],
                               .p95 = sorted[rank - 1],

@@ -5,6 +5,7 @@ import html.parser
 import io
 import json
 import math
+import re
 import statistics
 
 import pytest
@@ -174,6 +175,29 @@ def test_ladder(report):
 def test_pasted_text(report, name):
     pasted = f"\ufeffPrefill, decode and more: run 2\n\n```\n{sample(name)}\n```\nThanks!\n".replace("\n", "\r\n")
     assert report(text=pasted) == report(name)
+
+
+@pytest.mark.parametrize("first", ["omlx.txt", "mlx.txt", "ollama.txt", "vllm.txt", "llama.md", "first.jsonl"])
+def test_results_of_several_tools_in_one_file(report, first):
+    def figures(found):
+        return [group["figures"] for group in found["groups"]]
+
+    for second in {"omlx.txt", "ollama.txt", "first.jsonl", "runs.csv"} - {first}:
+        assert figures(report(text=f"{sample(first)}\n\n{sample(second)}")) == figures(report(first, second))
+
+
+def test_omlx_with_tabs(report):
+    assert report(text=re.sub("  +", "\t", sample("omlx.txt"))) == report("omlx.txt")
+
+
+def test_very_many_groups(ridge):
+    text = "label,decode_tps\n" + "".join(f"m{i},{i}.5\n" for i in range(5001))
+    tables = ridge("report", "-", "--brief", stdin=text).stdout
+    assert "m4999\n" in tables and "m5000" not in tables and "first 5000 of 5001 groups" in tables
+    rows = csv.DictReader(io.StringIO(ridge("report", "-", "--csv", stdin=text).stdout))
+    last = [row for row in rows if row["figure"] == "generation_tps"][-1]
+    keys = ["label", "n", "median", "mean", "sd", "best", "p95", "p95_is_max", "values"]
+    assert [last[key] for key in keys] == ["m5000", "1", "5000.5", "5000.5", "", "5000.5", "5000.5", "true", "5000.5"]
 
 
 def test_a_log_among_markdown_rows(report):

@@ -1,5 +1,7 @@
 /* The report as one table of RFC 4180: a row for each figure of each group, or for each rung of the ladder. What is
  * unknown is empty. */
+#include <stdio.h>
+
 #include "report/write/write.h"
 
 /* A spreadsheet would run a cell that starts as a formula does, so that gets the apostrophe which means text. */
@@ -41,9 +43,13 @@ static void add_group(struct buf *out, const struct findings *f, const struct gr
     add_numbers(out, numbers, COUNT(numbers));
     add_flags(out, g->caveats);
     struct buf conditions = {.cap = SIZE_MAX};
-    for (const struct condition *c = g->conditions; c < g->conditions + g->n_conditions; c++)
-        if (condition_is_shown(f->report, c->key))
-            buf_printf(&conditions, "%s%s: %s", conditions.n ? "; " : "", c->key, c->value);
+    for (const struct condition *c = g->conditions; c < g->conditions + g->n_conditions; c++) {
+        if (!condition_is_shown(f->report, c->key)) continue;
+        if (conditions.n) buf_add(&conditions, STR("; "));
+        buf_add(&conditions, str_of(c->key));
+        buf_add(&conditions, STR(": "));
+        buf_add(&conditions, str_of(c->value));
+    }
     add_text(out, conditions.p);
     buf_free(&conditions);
 }
@@ -51,6 +57,12 @@ static void add_group(struct buf *out, const struct findings *f, const struct gr
 static void add_figure(struct buf *out, const struct group *g, enum figure figure) {
     const struct summary *s = &g->summaries[figure];
     buf_printf(out, ",%s,%s", figure_kinds[figure].key, origin_names[group_origin(g, figure)]);
+    if (s->n == 1) { /* the value is every statistic at once, and is spelled once */
+        char v[32];
+        snprintf(v, sizeof v, "%.12g", s->mean);
+        buf_printf(out, ",1,%s,%s,,%s,%s,true,%s\r\n", v, v, v, v, v);
+        return;
+    }
     double numbers[] = {s->n ? (double)s->n : NAN, s->median, s->mean, s->sd, group_best(g, figure), s->p95};
     add_numbers(out, numbers, COUNT(numbers));
     buf_add(out, !s->n ? STR(",,") : s->p95_is_most ? STR(",true,") : STR(",false,"));

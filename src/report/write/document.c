@@ -2,10 +2,10 @@
 #include "report/write/sheet.h"
 #include "report/write/write.h"
 
-enum { MOST_VALUES = 12, MOST_DIFFERENCES = 6 };
+enum { MOST_GROUPS = 5000, MOST_VALUES = 12, MOST_DIFFERENCES = 6 };
 
 static const struct group *next_in_setup(const struct findings *f, const struct group *g) {
-    return g->next ? &f->report->groups[g->next] : NULL;
+    return g->next && g->next < MOST_GROUPS ? &f->report->groups[g->next] : NULL;
 }
 
 static const char *known(const char *value) {
@@ -32,7 +32,7 @@ static void write_heading(const struct findings *f, const struct group *g, struc
     sheet_add(s, "tool: %s; quantization: %s", g->tool->name, known(group_condition(g, "quantization")));
     for (const struct condition *c = g->conditions; c < g->conditions + g->n_conditions; c++) {
         bool told = c->value == model || c->value == label || c->value == machine || !strcmp(c->key, "tool") ||
-                    !strcmp(c->key, "quantization") || is_workload(c->key);
+                    !strcmp(c->key, "quantization") || c->is_workload;
         if (!told && condition_is_shown(f->report, c->key)) sheet_add(s, "; %s: %s", c->key, c->value);
     }
     sheet_paragraph(s);
@@ -149,6 +149,7 @@ static void write_comparisons(const struct findings *f, struct sheet *s) {
     for (int i = 0; i <= FIGURE_TOTAL; i++) sheet_column(s, figure_kinds[i].title);
     sheet_text_column(s, "what differs");
     for (const struct comparison *c = f->comparisons.all; c < f->comparisons.all + f->comparisons.n; c++) {
+        if (group_id(f, c->group) > MOST_GROUPS) break;
         sheet_add(s, "%d / %d", group_id(f, c->group), group_id(f, c->base));
         sheet_cell(s);
         for (int i = 0; i <= FIGURE_TOTAL; i++) {
@@ -225,7 +226,7 @@ static void write_opening(const struct findings *f, struct sheet *s) {
 
 static void write_results(const struct findings *f, struct sheet *s) {
     write_opening(f, s);
-    for (int i = 0; i < f->report->n_groups; i++) {
+    for (int i = 0; i < MIN(f->report->n_groups, MOST_GROUPS); i++) {
         const struct group *g = &f->report->groups[i];
         if (g->setup != i) continue;
         write_heading(f, g, s);
@@ -233,6 +234,10 @@ static void write_results(const struct findings *f, struct sheet *s) {
         if (!f->options->brief) write_statistics(f, g, s);
     }
     if (f->comparisons.n) write_comparisons(f, s);
+    if (f->report->n_groups > MOST_GROUPS)
+        sheet_add(s, "Note: these tables have the first %d of %d groups; --json and --csv give all.", MOST_GROUPS,
+                  f->report->n_groups);
+    sheet_paragraph(s);
 }
 
 static void write_skipped(const struct findings *f, struct sheet *s) {

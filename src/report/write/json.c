@@ -18,13 +18,27 @@ static void emit_lines(struct buf *out, const char *key, struct str text) {
     emit(out, "]");
 }
 
+/* It is every statistic at once, and is spelled once: that is most of the time in a report of many single runs. */
+static void emit_only_value(struct buf *out, double value) {
+    struct buf digits = {.cap = SIZE_MAX};
+    emit(&digits, "%f", value);
+    struct str v = buf_str(&digits);
+    emit(out, "'n':1,'median':%r,'mean':%r,'sd':null,'best':%r,'p95':%r,'p95_is_max':true,'values':[%r]}", v, v, v, v,
+         v);
+    buf_free(&digits);
+}
+
 static void emit_figure(struct buf *out, const struct group *g, enum figure figure) {
     const struct summary *s = &g->summaries[figure];
     enum origin origin = group_origin(g, figure);
     separate(out);
-    emit(out, "%s:{'origin':%s,'n':%f,'median':%f,'mean':%f,'sd':%f,'best':%f,'p95':%f,'p95_is_max':%r,'values':[",
-         figure_kinds[figure].key, origin_names[origin], s->n || !origin ? (double)s->n : NAN, s->median, s->mean,
-         s->sd, group_best(g, figure), s->p95,
+    emit(out, "%s:{'origin':%s,", figure_kinds[figure].key, origin_names[origin]);
+    if (s->n == 1) {
+        emit_only_value(out, s->mean);
+        return;
+    }
+    emit(out, "'n':%f,'median':%f,'mean':%f,'sd':%f,'best':%f,'p95':%f,'p95_is_max':%r,'values':[",
+         s->n || !origin ? (double)s->n : NAN, s->median, s->mean, s->sd, group_best(g, figure), s->p95,
          !s->n            ? STR("null")
          : s->p95_is_most ? STR("true")
                           : STR("false"));
