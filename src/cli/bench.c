@@ -108,7 +108,7 @@ static void size_engine(struct settings *s) {
     s->local.llm.template_file = CHAT_NO_TEMPLATE;
     engine->slots = bench_slots(&s->plan);
     if (!engine->context) engine->context = bench_context(&s->plan);
-    engine->cache.off = !s->plan.warm;
+    engine->cache.off = !s->plan.warm && !s->profile;
     for (int i = 0; i < s->plan.n_grid; i++) engine->cache.off &= !s->plan.grid[i].depth;
 }
 

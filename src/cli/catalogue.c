@@ -16,6 +16,7 @@ struct offer *catalogue_find(const struct catalogue *c, const char *name) {
 /* Takes both texts over. */
 static struct offer *add_offer(struct catalogue *c, const char *id, const char *path) {
     RESERVE(c->offers, c->room, c->n + 1);
+    assert(c->offers);
     struct offer *offer = &c->offers[c->n++];
     *offer = c->usual;
     offer->id = id;

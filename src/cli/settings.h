@@ -11,7 +11,7 @@
 #include "cli/catalogue.h"
 #include "cli/load.h"
 
-enum { MAX_PARALLEL = 512, MAX_CHUNK = 1 << 16 };
+enum { MAX_PARALLEL = 512, MAX_CHUNK = 1 << 15 };
 
 /* Rows of an option table that fill `o`, a struct offer: what both the command line and the file may say. */
 /* clang-format off */
@@ -20,7 +20,7 @@ enum { MAX_PARALLEL = 512, MAX_CHUNK = 1 << 16 };
      &(o).replicas, 1, FLEET_MAX_REPLICAS}, \
     {"--parallel", "N", "requests that an instance runs at once (up to 16 on a CPU, 32 on a GPU)", option_int, \
      &(o).load.runner.engine.slots, 1, MAX_PARALLEL}, \
-    {"--chunk", "N", "prompt tokens computed between steps (64 on a CPU, 1024 on a GPU)", option_int, \
+    {"--chunk", "N", "prompt tokens computed between steps (64 on a CPU, 512 on MLX, 1024 on CUDA)", option_int, \
      &(o).load.runner.engine.chunk_rows, 1, MAX_CHUNK}, \
     {"--chat-template", "FILE", "a Jinja template to use instead of the model's", option_text, &(o).load.template_file}, \
     LOAD_OPTIONS((o).load.runner)

@@ -80,8 +80,9 @@ def test_only_remedies_that_would_help_are_named(refusal, toy_q4):
     def remedies(model, *args):
         return refusal("run", model, "Hello", "--memory", "1M", "--device", "cpu", *args).split("; use ")[1]
 
-    assert remedies(TOY, "--quant", "q8") == "a larger --memory, --quant q4 or a smaller model\n"
-    assert remedies(TOY, "--quant", "q4") == remedies(toy_q4) == "a larger --memory or a smaller model\n"
+    assert remedies(TOY, "--quant", "q8") == "a larger --memory, --quant q4, --draft off or a smaller model\n"
+    plain = remedies(TOY, "--quant", "q4", "--draft", "off")
+    assert plain == remedies(toy_q4, "--draft", "off") == "a larger --memory or a smaller model\n"
 
 
 def test_prompt_longer_than_the_context(refusal):

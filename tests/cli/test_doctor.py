@@ -19,7 +19,7 @@ def test_report_names_the_build_and_every_back_end(ridge):
 
 
 def test_json_has_each_check(ridge):
-    report = json.loads(ridge("doctor", "--device", "cpu/portable", "--only", "tied head", "--json").stdout)
+    report = json.loads(ridge("doctor", "--device", "cpu/portable", "--only", ": tied head", "--json").stdout)
     (device,) = report["devices"]
     assert report["failures"] == 0
     assert device["device"] == "cpu/portable" and device["free_bytes"] > 0 and device["read_bytes_per_second"] > 0

@@ -42,7 +42,8 @@ def test_info(result, ridge):
 def test_info_tells_the_context_that_a_run_gets(result, ridge):
     limit = ["--device", "cpu", "--memory", "100M"]
     context = result("info", TOY, *limit)["devices"][0]["context"]
-    assert f"only {context} tokens" in ridge("run", TOY, "Hi", "--max-tokens=1", "--context=262144", *limit).stderr
+    chat = ridge("run", TOY, "--max-tokens=1", "--context=262144", *limit, stdin="Hi\n")  # which keeps a cache
+    assert f"only {context} tokens" in chat.stderr
     (cpu,) = result("info", TOY, *limit, "--memory", "1M")["devices"]
     assert not cpu["fits"] and "--quant" in cpu["reason"]
 

@@ -166,6 +166,7 @@ static void set_integer(const char *folder, const char *name, int64_t value) {
     json *header;
     assert_ok(json_parse(e.text, &header, &err));
     size_t at = (size_t)json_number(json_at(json_get(json_get(header, name), "data_offsets"), 0));
+    assert(e.data.p);
     memcpy((char *)e.data.p + at, &value, sizeof value);
     write_edited(&e, e.text);
     json_object_put(header);

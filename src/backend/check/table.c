@@ -27,7 +27,7 @@
 #define MIXERS ATTENTION(2, 1, 64, 8, GATED, NORMS), DELTANET(1, 2, 128, 128, DECAY_MIXED)
 #define SPARSE(budget) ATTENTION(2, 1, 64, 8, GATED, NORMS), INDEXER(4, 128, budget)
 #define FLASH_MIXERS(budget) .lanes = 4, SPARSE(budget), DELTANET(1, 2, 128, 128, DECAY_MIXED, .sigmoid_gate = true)
-#define DRAFTER(blocks) .drafter = blocks, ATTENTION(4, 2, 64, 8, GATED, NORMS)
+#define DRAFTER(blocks) .drafter = (blocks), ATTENTION(4, 2, 64, 8, GATED, NORMS)
 #define FAINT .faint_h = true
 #define RECURRENT DELTANET(1, 2, 128, 128, DECAY_MIXED)
 

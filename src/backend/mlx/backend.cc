@@ -68,7 +68,7 @@ static bool on_runner(backend *b, error *err, Arguments... arguments) {
 static double measure_bandwidth() {
     constexpr int ROWS = 1 << 15, COLS = 1 << 12, PASSES = 4; /* 537 MB, to be well past any cache */
     array ones = mx::ones({ROWS, COLS}, mx::float32);
-    ones.eval();
+    mx::sum(mx::sum(ones, 1)).eval(); /* which also has Metal build the kernels */
     const double start = clock_seconds();
     Arrays sums;
     for (int pass = 0; pass < PASSES; pass++) sums.push_back(mx::sum(mx::sum(ones, 1)));
@@ -102,8 +102,13 @@ static const backend_calls calls = {
             delete static_cast<Mlx *>(b);
         },
     .free_memory =
-        [](backend *) {
-            return on_gpu() ? working_set() - MIN(working_set(), mx::get_active_memory()) : platform_free_memory();
+        [](backend *b) {
+            size_t free = 0;
+            error ignored;
+            guarded(b, &ignored, [&](Mlx &) {
+                free = on_gpu() ? working_set() - MIN(working_set(), mx::get_active_memory()) : platform_free_memory();
+            });
+            return free;
         },
     .read_bandwidth =
         [](backend *b) {
@@ -113,8 +118,13 @@ static const backend_calls calls = {
             mx::clear_cache();
             return rate;
         },
-    .footprint = [](backend *b, const program *p,
-                    const limits *bounds) { return Plan::measure(*p, *bounds, static_cast<Mlx *>(b)->metal); },
+    .footprint =
+        [](backend *b, const program *p, const limits *bounds) {
+            footprint size = {.page = 1}; /* after a failure, compile() meets it again and reports it */
+            error ignored;
+            guarded(b, &ignored, [&](Mlx &m) { size = Plan::measure(*p, *bounds, m.metal); });
+            return size;
+        },
     .compile = [](backend *b, const program *p, const limits *bounds,
                   error *err) { return guarded(b, err, [&](Mlx &m) { load(m, *p, *bounds); }); },
     .reserve = [](backend *b, int n, error *err) { return on_runner<&Kv::reserve>(b, err, n); },

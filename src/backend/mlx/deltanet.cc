@@ -53,12 +53,25 @@ Arrays DeltaNet::recurrence_inputs(const array &with_past, const array &rows) co
     array qk = mx::reshape(parts[0], {1, n, 2 * op.key_heads, op.key_dim});
     qk = mx::fast::rms_norm(qk, {}, 1e-6f / op.key_dim) * mx::astype(qk_scales, type);
     Arrays inputs = mx::split(qk, 2, 2);
-    if (op.heads_cycle) /* MLX gives each key head a run of value heads */
-        for (array &heads : inputs) heads = mx::tile(heads, {1, 1, op.value_heads / op.key_heads, 1});
     inputs.push_back(mx::reshape(parts[1], {1, n, op.value_heads, op.value_dim}));
     inputs.push_back(style.apply(kept_share, {cut(rows, 2, at.a, op.value_heads), dt_bias, decay}));
     inputs.push_back(mx::sigmoid(mx::astype(cut(rows, 2, at.b, op.value_heads), mx::float32)));
     return inputs;
+}
+
+/* Reads an axis as [outer, the rest], and transposes those. */
+static array regroup(const array &x, int axis, int outer) {
+    return mx::reshape(mx::swapaxes(mx::unflatten(x, axis, {outer, x.shape(axis) / outer}), axis, axis + 1), x.shape());
+}
+
+/* MLX gives each key head a run of value heads. Repeating the key heads instead would make shapes that it has no
+ * kernel for. */
+static Arrays delta_update(const deltanet_op &op, Arrays x, const array &matrix) {
+    if (!op.heads_cycle) return mx::fast::gated_delta_update(x[0], x[1], x[2], x[3], x[4], matrix);
+    const int cycles = op.value_heads / op.key_heads;
+    for (int i = 2; i < 5; i++) x[i] = regroup(x[i], 2, cycles);
+    const Arrays outputs = mx::fast::gated_delta_update(x[0], x[1], x[2], x[3], x[4], regroup(matrix, 1, cycles));
+    return {regroup(outputs[0], 2, op.key_heads), regroup(outputs[1], 1, op.key_heads)};
 }
 
 array DeltaNet::with_ops(Memory &memory, const array &rows, int n_draft) const {
@@ -69,7 +82,7 @@ array DeltaNet::with_ops(Memory &memory, const array &rows, int n_draft) const {
     const auto recur = [&](int first, int count) {
         Arrays x;
         for (const array &input : inputs) x.push_back(cut(input, 1, first, count));
-        const Arrays outputs = mx::fast::gated_delta_update(x[0], x[1], x[2], x[3], x[4], memory.matrix);
+        const Arrays outputs = delta_update(op, x, *memory.matrix);
         results.push_back(mx::astype(outputs[0], rows.dtype()));
         return outputs[1];
     };

@@ -76,7 +76,7 @@ struct Batch {
 };
 
 struct ExpertScratch {
-    int *counts;        /* [MOST_EXPERTS + 1] of pairs; zero between uses */
+    int *counts;        /* [n_experts + 1] of pairs; zero between uses */
     Rows<int> pairs;    /* by expert */
     float *weights;     /* by pair */
     Rows<bf16> results; /* by pair */

@@ -1,4 +1,4 @@
-/* A linear op on a prompt's rows: the weights are expanded to bf16 and multiplied by cuBLAS. */
+/* A linear op on a prompt's rows. Unless they are few, the weights are expanded to bf16 and multiplied by cuBLAS. */
 #pragma once
 
 #include <cublas_v2.h>

@@ -58,5 +58,5 @@ void normalize(const Gpu &gpu, Rows<float> in, int rows, int lanes, int width, c
 void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results, int n,
                  const float *weights);
 
-/* Rows that the host has sent become a product's operand. */
+/* From one layout of an operand to another. */
 void copy_rows(const Gpu &gpu, Operand from, int rows, int width, Operand to);
