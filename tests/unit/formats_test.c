@@ -19,7 +19,8 @@ static void assert_holds(const struct matrix *m, const struct tensor *want, floa
         for (int i = begin; i < MIN(n, begin + 256); i++) largest = fmaxf(largest, fabsf(tensor_float(want, i)));
         for (int i = begin; i < MIN(n, begin + 256); i++)
             if (!(fabsf(got[i] - tensor_float(want, i)) <= relative * largest))
-                fail_msg("%s[%d], %d bits: %.9g is not %.9g", want->name, i, m->stored.bits, got[i], tensor_float(want, i));
+                fail_msg("%s[%d], %d bits: %.9g is not %.9g", want->name, i, m->stored.bits, got[i],
+                         tensor_float(want, i));
     }
 }
 
@@ -38,8 +39,12 @@ static void assert_runs_as(struct matrix m, struct layout layout, const struct t
 
 static void every_format_holds_its_makers_values(void **state) {
     const struct oracle *o = *state;
-    const struct layout partners[] = {{4, 16, DTYPE_F16}, {8, 32, DTYPE_F16}, {4, 32, DTYPE_F16, CODING_IQ4},
-        {4, 16, DTYPE_F16, CODING_E2M1}, {8, 32, DTYPE_F16, CODING_E4M3}, {16, 0, DTYPE_F16}};
+    const struct layout partners[] = {{4, 16, DTYPE_F16},
+                                      {8, 32, DTYPE_F16},
+                                      {4, 32, DTYPE_F16, CODING_IQ4},
+                                      {4, 16, DTYPE_F16, CODING_E2M1},
+                                      {8, 32, DTYPE_F16, CODING_E4M3},
+                                      {16, 0, DTYPE_F16}};
     assert_int_equal(o->values.n_tensors, N_FORMATS);
     for (const struct tensor *want = o->values.tensors; want < o->values.tensors + N_FORMATS; want++) {
         struct matrix m = take(o, want->name);
