@@ -1,13 +1,13 @@
-/* MLX stretches a group's codes from its least weight to its greatest. A slightly shorter or shifted grid nearly always
- * lies closer to the weights, so several are tried, and the best is fitted by least squares. All errors count alike:
- * weighting the larger weights' more, as llama.cpp does, raised SmolLM2-135M's KL divergence by a seventh or more. */
+/* As in MLX, code 0 stands for a group's weight farthest from zero. Only the other end of the grid is searched: moving
+ * both, or fitting them by least squares, gives a smaller squared error but shrinks the largest weights, and that
+ * raised SmolLM2-1.7B's KL divergence by a fifth. */
 #include "quantize/search.h"
 
 #include <math.h>
 
 #include "weights/strip.h"
 
-enum { MAX_GROUP = 128, LANES = 8, REFITS = 2 };
+enum { MAX_GROUP = 128, LANES = 8, GRIDS = 8 };
 
 struct group {
     struct layout layout;
@@ -17,12 +17,6 @@ struct group {
 
 struct grid {
     float scale, bias;
-};
-
-/* What a grid gives, and the best one for the same codes. */
-struct trial {
-    struct grid grid, refitted;
-    float error, refitted_error;
 };
 
 /* The nearest whole number from 0 to `top`, in a form that vectorizes. NaN gives 0. */
@@ -40,42 +34,34 @@ static float sum_lanes(const float *lanes) {
     return ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) + ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7]));
 }
 
-/* Regresses what rounding leaves, r, on the codes, c. Sums of the weights themselves would cancel at 8 bits. */
-static struct trial try_grid(const struct group *g, struct grid grid) {
-    float c[LANES] = {0}, cc[LANES] = {0}, r[LANES] = {0}, rc[LANES] = {0}, rr[LANES] = {0};
-    float inverse = grid.scale != 0 ? 1 / grid.scale : 0, top = g->top;
+static float squared_error(const struct group *g, struct grid grid) {
+    float sums[LANES] = {0}, inverse = grid.scale != 0 ? 1 / grid.scale : 0, top = g->top;
     for (int at = 0; at < g->layout.group; at += LANES) {
 #pragma GCC unroll 1
         for (int i = 0; i < LANES; i++) {
-            float above = g->weights[at + i] - grid.bias, code = nearest_code(above * inverse, top);
-            float rest = above - grid.scale * code;
-            c[i] += code, cc[i] += code * code, r[i] += rest, rc[i] += rest * code, rr[i] += rest * rest;
+            float above = g->weights[at + i] - grid.bias,
+                  rest = above - grid.scale * nearest_code(above * inverse, top);
+            sums[i] += rest * rest;
         }
     }
-    float sum_c = sum_lanes(c), sum_r = sum_lanes(r), sum_rc = sum_lanes(rc), error = sum_lanes(rr);
-    float n = (float)g->layout.group, spread = n * sum_lanes(cc) - sum_c * sum_c;
-    float slope = spread > 0 ? (n * sum_rc - sum_c * sum_r) / spread : 0;
-    float shift = (sum_r - slope * sum_c) / n;
-    return (struct trial){grid, {grid.scale + slope, grid.bias + shift}, error, error - slope * sum_rc - shift * sum_r};
+    return sum_lanes(sums);
 }
 
+/* Starts from MLX's grid, in which zero is a code too. The others end from 0.45 steps past the last weight to 0.6
+ * short. */
 static struct grid search_grid(const struct group *g) {
     float low = g->weights[0], high = low;
     for (int i = 1; i < g->layout.group; i++) low = MIN(low, g->weights[i]), high = MAX(high, g->weights[i]);
-    float step = (high - low) / g->top;
-    static const float trims[] = {-0.15f, 0.2f, 0.55f}; /* steps off each end */
-    struct trial best = {0};
-    for (int i = 0; i < COUNT(trims) * COUNT(trims); i++) {
-        float from = low + step * trims[i / COUNT(trims)], to = high - step * trims[i % COUNT(trims)];
-        struct trial trial = try_grid(g, as_stored(g, (struct grid){(to - from) / g->top, from}));
-        if (!i || trial.refitted_error < best.refitted_error) best = trial;
+    float edge = -low > high ? low : high, step = ((-low > high ? high : low) - edge) / g->top;
+    float steps_to_zero = step != 0 ? rintf(-edge / step) : 0;
+    struct grid best = as_stored(g, (struct grid){steps_to_zero >= 1 ? -edge / steps_to_zero : step, edge});
+    float least = squared_error(g, best);
+    for (int i = 0; i < GRIDS; i++) {
+        struct grid grid = as_stored(g, (struct grid){step * (1 + (0.45f - 0.15f * (float)i) / g->top), edge});
+        float error = squared_error(g, grid);
+        if (error < least) best = grid, least = error;
     }
-    for (int i = 0; i < REFITS; i++) {
-        struct trial trial = try_grid(g, as_stored(g, best.refitted));
-        if (!(trial.error < best.error)) break;
-        best = trial;
-    }
-    return best.grid;
+    return best;
 }
 
 static void round_affine(struct layout layout, const float *weights, uint8_t *codes, struct plain_rows out) {
