@@ -218,7 +218,7 @@ bool config_load(struct config *c, const char *path, struct error *err) {
     bool ok = read_architecture(c, err) && read_mathematics(c, err) && read_trunk(c, err) &&
               read_feed_forward(c, err) && read_attention(c, err) && rope_read(c, err) && read_layers(c, err) &&
               (!c->hybrid || read_deltanet(c, err)) && (c->architecture != ARCH_QWEN4_EXP || read_flash_next(c, err));
-    return ok || fail_in(err, "%s", path);
+    return ok || package_blame(path, err);
 }
 
 void config_free(struct config *c) {

@@ -66,7 +66,7 @@ static bool read_file(struct model *model, const char *path, struct error *err) 
     bool ok = read_stop_tokens(model, settings, err) && read_sampling(settings, &model->sampling[false], err) &&
               read_sampling(settings, &model->sampling[true], err);
     json_object_put(settings);
-    return ok || fail_in(err, "%s", path);
+    return ok || package_blame(path, err);
 }
 
 bool generation_read(struct model *model, const struct config *c, const char *folder, struct error *err) {

@@ -45,3 +45,10 @@ json *package_load(const char *file, const char *name, size_t cap, struct error 
     gguf_close(g);
     return object;
 }
+
+bool package_blame(const char *file, struct error *err) {
+    struct gguf *g = gguf_is(file) ? gguf_open(file, &(struct error){0}) : NULL;
+    if (g) gguf_name_keys(g, err);
+    gguf_close(g);
+    return fail_in(err, "%s", file);
+}

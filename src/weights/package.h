@@ -14,3 +14,6 @@ char *package_need(const char *model, const char *name, struct error *err);
 
 /* The object called `name`, from the file that was found for it. It is not for tokenizer.json, which is too large. */
 json *package_load(const char *file, const char *name, size_t cap, struct error *err);
+
+/* For an error about the keys of such an object: names the file, and the keys as that file has them. Returns false. */
+bool package_blame(const char *file, struct error *err);

@@ -187,9 +187,10 @@ def add_tokenizer(writer, ollamas):
     gguf.SpecialVocab(TOY, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def write_gguf(path, kind, *, ollamas=False, only="", **options):
+def write_gguf(path, kind, *, ollamas=False, only="", model_name="Toy", **options):
     """Returns its files. `ollamas` writes what Ollama's own converter does differently; `only` is a prefix of names."""
     writer, kind = gguf.GGUFWriter(path, "qwen35", **options), gguf.GGMLQuantizationType[kind]
+    writer.add_name(model_name)
     add_shape(writer, ollamas)
     add_tokenizer(writer, ollamas)
     for name, array in gguf_tensors(ollamas):

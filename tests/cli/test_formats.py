@@ -85,6 +85,17 @@ def test_gguf_tokenizer_is_the_folders(answer, parts):
     assert tokens == Tokenizer.from_file(str(TOY / "tokenizer.json")).encode(text).ids
 
 
+def test_later_dense_models_are_known_by_their_ggufs_name(ridge, parts, tmp_path):
+    """Qwen3.5 is advised to think with a presence penalty, and dense Qwen3.6 without."""
+
+    def text(model, *flags):
+        call = ["Write a Python function that sorts", "--temperature=2", "--seed=3", "--max-tokens=64", "--threads=1"]
+        return ridge("run", model, *call, "--think=on", *flags).stdout
+
+    (later,) = builds.write_gguf(tmp_path / "toy.gguf", "Q4_0", model_name="Qwen3.6 27B")
+    assert text(later) == text(parts[0], "--presence-penalty=0") != text(parts[0])
+
+
 def after(data, marker, skip, value):
     """Overwrites bytes that lie `skip` after a marker."""
     at = data.index(marker) + len(marker) + skip
@@ -108,6 +119,10 @@ DAMAGES = {
     'general.architecture "gemma3"': lambda data: after(data, b"general.architecture", 12, b"gemma3"),
     'tokenizer.ggml.pre "tekken"': lambda data: after(data, b"ggml.pre", 12, b"tekken"),
     "but the metadata implies": lambda data: after(data, b"feed_forward_length", 4, b"\x20"),
+    "qwen35.attention.head_count_kv must divide qwen35.attention.head_count": lambda data: after(
+        data, b"head_count_kv", 4, b"\x03"
+    ),
+    "qwen35.rope.freq_base must be a number": lambda data: after(data, b"freq_base", 4, struct.pack("<f", -1)),
 }
 
 

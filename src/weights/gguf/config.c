@@ -36,9 +36,54 @@ static const struct {
     {".ple.conv_kernel", "ple_conv_kernel_size"},
 };
 
-static void put_as_is(json *object, const char *key, const struct gguf *g, const char *own) {
-    struct gguf_items items = gguf_find(g, own);
+/* The other keys that come from one of the file's. */
+static const struct {
+    const char *own, *key;
+} settings[] = {
+    {".block_count", "num_hidden_layers"},
+    {".ssm.inner_size", "linear_value_head_dim"},
+    {".attention.layer_norm_rms_epsilon", "rms_norm_eps"},
+    {".attention.causal", "is_causal"},
+    {".rope.freq_base", "rope_theta"},
+    {".rope.scaling.factor", "factor"},
+    {".rope.scaling.type", "rope_type"},
+    {".rope.scaling", "rope_parameters"},
+    {".rope.dimension_count", "partial_rotary_factor"},
+    {".ple.layers", "ple_layer_ids"},
+    {".embedding_length_per_layer_input", "ple_embed_dim"},
+    {"general.sampling.temp", "temperature"},
+    {"general.sampling.top_k", "top_k"},
+    {"general.sampling.top_p", "top_p"},
+    {"general.sampling.min_p", "min_p"},
+    {"general.sampling.penalty_repeat", "repetition_penalty"},
+};
+
+static const char *own_key(struct str key) {
+    for (int i = 0; i < COUNT(sizes); i++)
+        if (str_equal(key, str_of(sizes[i].key))) return sizes[i].own;
+    for (int i = 0; i < COUNT(settings); i++)
+        if (str_equal(key, str_of(settings[i].key))) return settings[i].own;
+    return NULL;
+}
+
+void gguf_name_keys(const struct gguf *g, struct error *err) {
+    struct buf text = {.cap = sizeof err->text};
+    for (const char *at = err->text; *at; at++) {
+        size_t n = *at == '"' ? strcspn(at + 1, "\"") : 0;
+        const char *own = n && at[1 + n] ? own_key((struct str){at + 1, n}) : NULL;
+        if (!own) buf_add_byte(&text, *at);
+        else buf_printf(&text, "%s%s", *own == '.' ? g->architecture->name : "", own), at += n + 1;
+    }
+    error_set(err, "%s", buf_str(&text).p);
+    buf_free(&text);
+}
+
+static void put_value(json *object, const char *key, struct gguf_items items) {
     if (items.n) put(object, key, gguf_next_value(&items));
+}
+
+static void put_as_is(json *object, const char *key, const struct gguf *g) {
+    put_value(object, key, gguf_find(g, own_key(str_of(key))));
 }
 
 /* From 0 to 2^20, so that products of three do not overflow. Larger sizes are refused later in any case. */
@@ -85,10 +130,9 @@ static void put_divisors(json *rope, const struct tensor *t) {
 static void put_rope(json *config, const struct gguf *g) {
     json *rope = json_object_new_object();
     put(config, "rope_parameters", rope);
-    put_as_is(rope, "rope_theta", g, ".rope.freq_base");
-    put_as_is(rope, "factor", g, ".rope.scaling.factor");
-    if (!str_equal(gguf_string(g, ".rope.scaling.type"), STR("none")))
-        put_as_is(rope, "rope_type", g, ".rope.scaling.type");
+    put_as_is(rope, "rope_theta", g);
+    put_as_is(rope, "factor", g);
+    if (!str_equal(gguf_string(g, ".rope.scaling.type"), STR("none"))) put_as_is(rope, "rope_type", g);
     double turned = (double)bounded(g, ".rope.dimension_count"), width = json_number(json_get(config, "head_dim"));
     if (turned > 0 && width > 0) put(rope, "partial_rotary_factor", json_object_new_double(turned / width));
     const struct tensor *divisors = gguf_tensor(g, "rope_freqs.weight");
@@ -103,8 +147,15 @@ static void put_flash_next(json *config, const struct gguf *g) {
     if (heads > 0) put_int(config, "ple_embed_dim", heads * bounded(g, ".embedding_length_per_layer_input"));
     put_int(config, "split_ngram_parts", 1);
     put_int(config, "indexer_kv_heads", 1);
-    put_as_is(config, "eos_token_id", g, ".ple.eos_token_id");
+    put_value(config, "eos_token_id", gguf_find(g, ".ple.eos_token_id"));
     put_name(config, "output_gate_type", "sigmoid");
+}
+
+/* Dense Qwen3.6 and 3.8 are known by a key of their configs, which GGUF drops. Only the model's name is left. */
+static bool is_later_dense(const struct gguf *g) {
+    struct str name = gguf_string(g, "general.name");
+    return !strcmp(g->architecture->name, "qwen35") &&
+           (memmem(name.p, name.n, "wen3.6", 6) || memmem(name.p, name.n, "wen3.8", 6));
 }
 
 json *gguf_config(const struct gguf *g, struct error *err) {
@@ -115,11 +166,12 @@ json *gguf_config(const struct gguf *g, struct error *err) {
         return NULL;
     }
     put_bool(config, "tie_word_embeddings", !gguf_tensor(g, "output.weight"));
-    put_as_is(config, "rms_norm_eps", g, ".attention.layer_norm_rms_epsilon");
-    put_as_is(config, "is_causal", g, ".attention.causal");
+    put_as_is(config, "rms_norm_eps", g);
+    put_as_is(config, "is_causal", g);
     put_layer_types(config, g);
     put_rope(config, g);
     if (gguf_find(g, ".hyper_connection.count").n) put_flash_next(config, g);
+    if (is_later_dense(g)) put_name(config, "output_gate_type", "swish");
     return config;
 }
 
@@ -143,10 +195,10 @@ json *gguf_generation_config(const struct gguf *g) {
     for (int id = 0; tokens.n && json_count(stops) < MAX_STOPS; id++)
         if (ends_reply(gguf_next_string(&tokens))) append(stops, json_object_new_int(id));
     put(config, "eos_token_id", stops);
-    put_as_is(config, "temperature", g, "general.sampling.temp");
-    put_as_is(config, "top_k", g, "general.sampling.top_k");
-    put_as_is(config, "top_p", g, "general.sampling.top_p");
-    put_as_is(config, "min_p", g, "general.sampling.min_p");
-    put_as_is(config, "repetition_penalty", g, "general.sampling.penalty_repeat");
+    put_as_is(config, "temperature", g);
+    put_as_is(config, "top_k", g);
+    put_as_is(config, "top_p", g);
+    put_as_is(config, "min_p", g);
+    put_as_is(config, "repetition_penalty", g);
     return config;
 }

@@ -44,3 +44,5 @@ json *gguf_config(const struct gguf *g, struct error *err);
 json *gguf_generation_config(const struct gguf *g);
 json *gguf_tokenizer_config(const struct gguf *g);
 bool gguf_tokenizer(const struct gguf *g, struct buf *out, struct error *err);
+
+void gguf_name_keys(const struct gguf *g, struct error *err); /* in place of those files' quoted keys in an error */
