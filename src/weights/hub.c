@@ -103,8 +103,8 @@ struct listing {
 
 static void list_build(void *context, const struct cached_build *build) {
     const struct listing *l = context;
-    struct path id = path_of("%s:%.*s", l->id, (int)build->tag.n, build->tag.p);
-    if (json_get(l->builds, id.text)) return;
+    struct path id = path_of("%s:%s", l->id, build->tag.text);
+    if (json_get(l->builds, id.text) || str_starts(str_of(build->tag.text), STR(BUILD_HEAD))) return;
     json_object_object_add(l->builds, id.text, json_object_new_boolean(true));
     l->visit(l->context, &(struct hub_model){id.text, build->path.text, build->bytes, build->whole, build->whole});
 }

@@ -6,31 +6,26 @@
 #include "weights/gguf/blocks.h"
 #include "weights/gguf/gguf.h"
 
-/* Empty for anything but a model's first file: vision towers and MTP heads come as GGUF files too. */
-static struct str tag_of(const char *path) {
+/* Empty for anything but a build's first file: vision towers come as GGUF files too. */
+static struct path tag_of(const char *path) {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    if (!str_ends(str_of(name), STR(".gguf")) || strstr(name, "mmproj") || strstr(name, "imatrix") ||
-        str_starts(str_of(name), STR("mtp-")))
-        return STR("");
+    if (!str_ends(str_of(name), STR(".gguf")) || strstr(name, "mmproj") || strstr(name, "imatrix"))
+        return (struct path){0};
     int end = (int)(strlen(name) - strlen(".gguf"));
-    if (gguf_count_parts(name, &end) && !str_starts(str_of(name + end), STR("-00001-"))) return STR("");
+    if (gguf_count_parts(name, &end) && !str_starts(str_of(name + end), STR("-00001-"))) return (struct path){0};
     int begin = end;
     while (begin && name[begin - 1] != '-' && name[begin - 1] != '.') begin--;
     if (str_ends((struct str){name, (size_t)begin}, STR("-UD-"))) begin -= (int)strlen("UD-");
-    return (struct str){name + begin, (size_t)(end - begin)};
-}
-
-static bool is_tag(struct str tag, const char *wanted) {
-    return tag.n && tag.n == strlen(wanted) && strncasecmp(tag.p, wanted, tag.n) == 0;
+    return path_of("%s%.*s", str_starts(str_of(name), STR(BUILD_HEAD)) ? BUILD_HEAD : "", end - begin, name + begin);
 }
 
 const char *build_choose(const json *listing, const char *tag, struct error *err) {
     const char *chosen = NULL;
     struct buf others = {.cap = sizeof err->text / 2};
     json_object_object_foreach(listing, name, entry) {
-        struct str own = tag_of(name);
-        if (is_tag(own, tag) && (!chosen || strlen(name) < strlen(chosen))) chosen = name;
-        if (own.n && entry) buf_printf(&others, "%s%.*s", others.n ? ", " : "", (int)own.n, own.p);
+        struct path own = tag_of(name);
+        if (!strcasecmp(own.text, tag) && (!chosen || strlen(name) < strlen(chosen))) chosen = name;
+        if (*own.text && entry) buf_printf(&others, "%s%s", others.n ? ", " : "", own.text);
     }
     if (!chosen && others.n) error_set(err, "the repository has no GGUF build %s, only %s", tag, others.p);
     else if (!chosen) error_set(err, "the repository has no GGUF files; leave out :%s", tag);
@@ -53,9 +48,8 @@ struct walk {
 
 static void visit_file(void *context, const char *path) {
     const struct walk *walk = context;
-    struct cached_build build = {path_of("%s", path), .whole = true};
-    build.tag = tag_of(build.path.text);
-    if (!build.tag.n || (*walk->skipped.text && str_starts(str_of(path), str_of(walk->skipped.text)))) return;
+    struct cached_build build = {path_of("%s", path), tag_of(path), .whole = true};
+    if (!*build.tag.text || (*walk->skipped.text && str_starts(str_of(path), str_of(walk->skipped.text)))) return;
     for (int part = MAX(gguf_count_parts(path, &(int){0}), 1); part > 0; part--) {
         char *name = gguf_part_path(path, part);
         int64_t size = path_size(name);
@@ -84,7 +78,8 @@ struct search {
 
 static void match(void *context, const struct cached_build *build) {
     const struct search *search = context;
-    if (!*search->found->text && build->whole && is_tag(build->tag, search->tag)) *search->found = build->path;
+    if (!*search->found->text && build->whole && !strcasecmp(build->tag.text, search->tag))
+        *search->found = build->path;
 }
 
 bool build_find_cached(const struct repo *repo, const char *tag, struct path *out) {
