@@ -16,8 +16,10 @@ from typing import Any
 
 import mlx_lm
 from gguf_models import convert
+from tokenizers import Tokenizer
 
 TOY = Path(__file__).resolve().parents[2] / "tests/data/toy-qwen3.5"
+TOKENIZER = Tokenizer.from_file(str(TOY / "tokenizer.json"))
 MLX: dict[str, dict[str, Any]] = {
     "4-bit-32": {"q_bits": 4, "q_group_size": 32},
     "4-bit-128": {"q_bits": 4, "q_group_size": 128},
@@ -46,8 +48,12 @@ def builds(llama_cpp: Path, quantizer: Path, scratch: Path) -> Iterator[Path]:
 
 
 def keeps_text(ridge: Path, model: Path, case: dict[str, Any]) -> bool:
-    think, limit = "on" if case["enable_thinking"] else "off", str(len(case["output_ids"]))
-    call = [str(ridge), "run", str(model), case["messages"][0]["content"], "--think", think, "--max-tokens", limit]
+    """A lone message goes through the build's own template. Conversations and tools are given as rendered."""
+    if len(case["messages"]) == 1 and "tools" not in case:
+        prompt, form = case["messages"][0]["content"], "--think=" + ("on" if case["enable_thinking"] else "off")
+    else:
+        prompt, form = TOKENIZER.decode(case["prompt_ids"], skip_special_tokens=False), "--raw"
+    call = [str(ridge), "run", str(model), prompt, form, f"--max-tokens={len(case['output_ids'])}"]
     result = json.loads(subprocess.check_output([*call, "--temperature=0", "--threads=1", "--json"]))
     return (result["prompt_token_ids"], result["token_ids"]) == (case["prompt_ids"], case["output_ids"])
 
@@ -55,12 +61,11 @@ def keeps_text(ridge: Path, model: Path, case: dict[str, Any]) -> bool:
 def main() -> None:
     ridge, llama_cpp, quantizer = (Path(argument).resolve() for argument in sys.argv[1:])
     cases = json.loads((TOY / "expected.json").read_text())["cases"]
-    plain = [case for case in cases if len(case["messages"]) == 1 and "tools" not in case]
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         for model in builds(llama_cpp, quantizer, Path(scratch)):
-            changed = [case["name"] for case in plain if not keeps_text(ridge, model, case)]
-            print(f"{model.name}: keeps {len(plain) - len(changed)} of {len(plain)} replies", *changed, flush=True)
+            changed = [case["name"] for case in cases if not keeps_text(ridge, model, case)]
+            print(f"{model.name}: keeps {len(cases) - len(changed)} of {len(cases)} replies", *changed, flush=True)
             failures += len(changed)
     sys.exit(failures > 0)
 

@@ -14,6 +14,8 @@ from typing import Any
 DATA = Path(__file__).resolve().parents[2] / "tests/data"
 CLASSES = {
     "llama3": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
     "qwen3_5_moe-odd": "Qwen3_5MoeForConditionalGeneration",
     "qwen4_exp-odd": "Qwen4ExpForConditionalGeneration",
 }
