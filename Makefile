@@ -65,10 +65,15 @@ format: setup
 	$(VENV)/ruff check --select I --fix
 	$(VENV)/ruff format
 
-install: all
-	cmake --install build --prefix "$(PREFIX)"
+# Where set-up can only list what it misses, that may all be optional, so the build has the last word.
+install:
+	-@scripts/setup.sh build
+	@$(MAKE) --no-print-directory all
+	cmake --install build --prefix "$(PREFIX:~/%=$(HOME)/%)"
 
-package: all
+package:
+	@scripts/setup.sh package
+	@$(MAKE) --no-print-directory all
 	cd build && cpack
 
 clean:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs what is missing to build Ridge (`setup.sh build`) or also to test it (`setup.sh test`).
+# Installs what is missing to build Ridge (`setup.sh build`), or also to package it (`package`) or test it (`test`).
 # It looks for the tools and libraries themselves, so those from any other source count too.
 set -eu
 cd "$(dirname "$0")/.."
@@ -33,6 +33,11 @@ need_for_build() {
     need libcurl4-openssl-dev - pkg-config --exists libcurl
     need libssl-dev openssl@3 pkg-config --exists libcrypto
     need libedit-dev - pkg-config --exists libedit
+}
+
+need_for_package() {
+    need dpkg-dev - command -v dpkg-shlibdeps
+    need file - command -v file
 }
 
 # The Arm kernels are tested under an emulator where Debian's arm64 packages are at hand.
@@ -92,8 +97,9 @@ install_python_tools() {
 }
 
 case ${1-} in
-build)
+build | package)
     need_for_build
+    [ "$1" = build ] || need_for_package
     install_packages
     scripts/build_xgrammar.sh || echo "Going on without grammars: tool calls will not be held to their schemas." >&2
     [ "$system" != Darwin ] || scripts/fetch_mlx.sh || echo "Going on without MLX: models will run on the CPU." >&2
@@ -110,7 +116,7 @@ test)
     wait $!
     ;;
 *)
-    echo "Usage: $0 build|test" >&2
+    echo "Usage: $0 build|package|test" >&2
     exit 2
     ;;
 esac

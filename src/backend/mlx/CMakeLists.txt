@@ -22,7 +22,8 @@ target_link_options(ridge-mlx PRIVATE ${export_own_symbols_only})
 target_link_libraries(ridge-mlx PRIVATE ridge_core mlx)
 
 # MLX is installed with it, in the wheel's own layout, by which libmlx finds its Metal kernels or its BLAS.
+# On Linux it is only for tests, so Debian's package leaves it out.
 set_target_properties(ridge-mlx PROPERTIES INSTALL_RPATH ${origin}/ridge/mlx/lib)
-install(TARGETS ridge-mlx LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-install(DIRECTORY ${RIDGE_MLX_DIR}/ DESTINATION ${CMAKE_INSTALL_LIBDIR}/ridge USE_SOURCE_PERMISSIONS
+install(TARGETS ridge-mlx LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT unpackaged)
+install(DIRECTORY ${RIDGE_MLX_DIR}/ DESTINATION ${CMAKE_INSTALL_LIBDIR}/ridge USE_SOURCE_PERMISSIONS COMPONENT unpackaged
   PATTERN include EXCLUDE PATTERN cmake EXCLUDE)
