@@ -8,7 +8,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,14 @@ class Server:
             yield
         finally:
             os.kill(pid, signal.SIGCONT)
+
+    def together(self, ask: Callable[["Server", Any], Any], items: Sequence[Any]) -> list[Any]:
+        """Asks once for each item. The worker finds all the requests at once, so they overlap whatever the timing."""
+        with ThreadPoolExecutor(len(items)) as pool:
+            with self.paused():
+                replies = pool.map(lambda item: ask(self, item), items)
+                wait_until(lambda: self.instance()["active"] == len(items))
+            return list(replies)
 
     def metric(self, name: str, label: str = "") -> float:
         """The sum of the samples of this name whose labels hold `label`."""

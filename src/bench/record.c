@@ -62,13 +62,7 @@ static void add_errand(json *record, const struct errand *e) {
     put_count(record, "requested_prompt_tokens", e->work.prompt ? (double)e->work.prompt : NAN);
     put_int(record, "requested_generated_tokens", e->work.generated);
     put_int(record, "batch", e->work.batch);
-    put_int(record, "seed", (int64_t)e->sampling.seed);
-    put_real(record, "temperature", e->sampling.temperature);
-    put_int(record, "top_k", e->sampling.top_k);
-    put_real(record, "top_p", e->sampling.top_p);
-    put_real(record, "min_p", e->sampling.min_p);
-    put_real(record, "presence_penalty", e->sampling.presence_penalty);
-    put_real(record, "repetition_penalty", e->sampling.repetition_penalty);
+    put_sampling(record, e, 0);
     put_bool(record, "thinking", false);
     if (!e->no_drafts) return;
     put_name(record, "draft", "off");

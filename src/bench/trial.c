@@ -2,10 +2,21 @@
 
 #include <stdlib.h>
 
+#include "base/json_put.h"
 #include "base/platform.h"
 #include "bench/target/target.h"
 
 enum { MAX_REPLY_BYTES = 16 << 20 };
+
+void put_sampling(json *object, const struct errand *e, int index) {
+    put_int(object, "seed", (int64_t)e->sampling.seed + index);
+    put_real(object, "temperature", e->sampling.temperature);
+    put_int(object, "top_k", e->sampling.top_k);
+    put_real(object, "top_p", e->sampling.top_p);
+    put_real(object, "min_p", e->sampling.min_p);
+    put_real(object, "presence_penalty", e->sampling.presence_penalty);
+    put_real(object, "repetition_penalty", e->sampling.repetition_penalty);
+}
 
 void stream_add_chunk(struct stream *s, double seconds, int tokens) {
     RESERVE(s->chunks, s->room, s->n_chunks + 1);

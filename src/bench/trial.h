@@ -29,6 +29,9 @@ struct errand {
     int run; /* from 0 */
 };
 
+/* The sampling of the request at `index`, under the names that both requests and records use. */
+void put_sampling(json *object, const struct errand *e, int index);
+
 /* Tokens that arrived together. */
 struct chunk {
     double seconds; /* since the requests were sent */

@@ -10,10 +10,9 @@ import struct
 import subprocess
 import tempfile
 import unittest
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serving import Server, wait_until
+from serving import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 RIDGE = Path(os.environ.get("RIDGE", ROOT / "build" / "ridge"))
@@ -54,14 +53,6 @@ def reply(server, body):
     return (result["choices"], result["usage"]), result["timings"]
 
 
-def together(server):
-    with ThreadPoolExecutor(len(REQUESTS)) as pool:
-        with server.paused():
-            replies = pool.map(lambda body: reply(server, body), REQUESTS)
-            wait_until(lambda: server.instance()["active"] == len(REQUESTS))
-        return list(replies)
-
-
 def run(model, *args):
     return subprocess.run([RIDGE, "run", model, *LOAD, "--temperature", "0", *args], capture_output=True, text=True)
 
@@ -89,7 +80,7 @@ class SameText(unittest.TestCase):
         for mode, name in [("mtp", "mtp"), ("ngram", "ngram"), ("auto", "mtp+ngram")]:
             with self.subTest(mode), start("--draft", mode, "--quant", "q4") as server:
                 self.assertIn(f"drafts: {name},", server.log())
-                replies, timings = zip(*together(server), strict=True)
+                replies, timings = zip(*server.together(reply, REQUESTS), strict=True)
                 self.assertEqual(replies, self.plain)
                 accepted, drafted = ([t[key] for t in timings] for key in ("draft_n_accepted", "draft_n"))
                 self.assertTrue(mode == "auto" or accepted[0] and accepted[-2] and accepted[-1], accepted)

@@ -7,10 +7,9 @@ import json
 import os
 import subprocess
 import unittest
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serving import Server, wait_until
+from serving import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 RIDGE = Path(os.environ.get("RIDGE", ROOT / "build" / "ridge"))
@@ -31,15 +30,6 @@ def reply(server, seed):
     body = {"messages": messages, "reasoning_effort": "none", "seed": seed, "temperature": 1, "max_tokens": 140}
     choice = server.json("/v1/chat/completions", body | {"ignore_eos": True, "return_token_ids": True})["choices"][0]
     return choice["message"]["content"], tuple(choice["token_ids"])
-
-
-def together(server):
-    """The worker finds all the requests at once, so they overlap whatever the timing."""
-    with ThreadPoolExecutor(N) as pool:
-        with server.paused():
-            replies = pool.map(lambda seed: reply(server, seed), range(N))
-            wait_until(lambda: server.instance()["active"] == N)
-        return list(replies)
 
 
 def tight_memory():
@@ -65,7 +55,7 @@ class Batching(unittest.TestCase):
     def setUpClass(cls):
         with start("--context", 1024) as server:
             cls.alone = [reply(server, seed) for seed in range(N)]
-            cls.batched = together(server)
+            cls.batched = server.together(reply, range(N))
 
     def test_seeds_matter(self):
         self.assertEqual(len(set(self.alone)), N)
@@ -75,7 +65,7 @@ class Batching(unittest.TestCase):
 
     def test_preempted_as_one_by_one(self):
         with start("--memory", tight_memory()) as server:
-            self.assertEqual(together(server), self.alone)
+            self.assertEqual(server.together(reply, range(N)), self.alone)
             self.assertGreater(server.metric("vllm:num_preemptions_total"), 0)
 
 

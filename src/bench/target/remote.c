@@ -91,13 +91,7 @@ static json *make_body(const struct remote *r, const struct errand *e, bool prim
     put_bool(put(body, "stream_options", json_object_new_object()), "include_usage", true);
     put_bool(body, "return_token_ids", true);
     put_bool(put(body, "chat_template_kwargs", json_object_new_object()), "enable_thinking", false);
-    put_int(body, "seed", (int64_t)e->sampling.seed + index);
-    put_real(body, "temperature", e->sampling.temperature);
-    put_int(body, "top_k", e->sampling.top_k);
-    put_real(body, "top_p", e->sampling.top_p);
-    put_real(body, "min_p", e->sampling.min_p);
-    put_real(body, "presence_penalty", e->sampling.presence_penalty);
-    put_real(body, "repetition_penalty", e->sampling.repetition_penalty);
+    put_sampling(body, e, index);
     if (e->no_drafts) put_int(body, "speculative.n_max", 0);
     return body;
 }
