@@ -32,7 +32,7 @@ enum ridge_draft {
 
 struct ridge_options {
     size_t size;
-    const char *device; /* "cpu", "cuda" or "cuda:N"; NULL for the fastest that can run the model */
+    const char *device; /* "cpu", "cuda", "cuda:N" or "mlx"; NULL for the fastest that can run the model */
     int threads;        /* 0 for one on each core */
     int context;        /* most tokens in a prompt and its reply; 0 for the model's own, or all that fit */
     int quant_bits;     /* 4 or 8 quantizes while loading; 0 runs the weights as stored */
@@ -80,7 +80,8 @@ enum ridge_finish {
 
 RIDGE_API const char *ridge_version(void);
 
-/* `name` is a folder, or a Hugging Face id, which is downloaded if need be. `options` may be NULL. Fails with NULL. */
+/* `name` is a folder, a GGUF file, ollama:NAME:TAG, or a Hugging Face id, which is downloaded if need be. `options` may
+ * be NULL. Fails with NULL. */
 RIDGE_API struct ridge_model *ridge_load(const char *name, const struct ridge_options *options,
                                          struct ridge_error *error);
 

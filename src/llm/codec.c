@@ -29,7 +29,7 @@ struct codec *codec_load(const char *folder, const char *template_file, struct e
     struct codec *codec = allocate(1, sizeof *codec);
     codec->tokenizer = folder ? load_tokenizer(folder, err) : tokenizer_of_bytes();
     struct chat_files files = {folder, package_find, package_load};
-    codec->template = codec->tokenizer ? chat_template_find(files, template_file, err) : NULL;
+    codec->template = codec->tokenizer ? chat_template_load(files, template_file, err) : NULL;
     if (!codec->template) {
         codec_free(codec);
         return NULL;

@@ -14,17 +14,6 @@ struct chat_template {
     json *tokens;             /* {"eos_token": "<|im_end|>", ...} */
 };
 
-static char *find_in_folder(const char *folder, const char *name) {
-    char *path = format("%s/%s", folder, name);
-    if (file_exists(path)) return path;
-    free(path);
-    return NULL;
-}
-
-static json *load_plainly(const char *file, const char *name, size_t cap, struct error *err) {
-    return json_load_capped(file, cap, err);
-}
-
 static char *path_if_present(struct chat_files files, const char *name) {
     return files.model ? files.find(files.model, name) : NULL;
 }
@@ -102,11 +91,7 @@ static bool load(struct chat_template *t, struct chat_files files, const char *f
            read_json_if_present(t, files, "tokenizer_config.json", err);
 }
 
-struct chat_template *chat_template_load(const char *folder, const char *file, struct error *err) {
-    return chat_template_find((struct chat_files){folder, find_in_folder, load_plainly}, file, err);
-}
-
-struct chat_template *chat_template_find(struct chat_files files, const char *file, struct error *err) {
+struct chat_template *chat_template_load(struct chat_files files, const char *file, struct error *err) {
     struct chat_template *t = allocate(1, sizeof *t);
     t->tokens = json_object_new_object();
     if (load(t, files, file, err)) return t;

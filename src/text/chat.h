@@ -17,19 +17,17 @@ struct chat_template;
 /* An empty template, as the `file` of a caller that renders nothing: the model's own is then never read. */
 #define CHAT_NO_TEMPLATE "/dev/null"
 
-/* Reads the special tokens of tokenizer_config.json in `folder` (which may be NULL or have none), and the template
- * from `file` if given, else from chat_template.jinja, chat_template.json or tokenizer_config.json. A model without
- * a template loads, and fails to render. */
-struct chat_template *chat_template_load(const char *folder, const char *file, struct error *err);
-
-/* The same for a model that may be something else than a folder. */
+/* A model's files, which need not be in a folder. A NULL `model` has none. */
 struct chat_files {
     const char *model;
     char *(*find)(const char *model, const char *name); /* the file that holds `name`, to be freed; or NULL */
     json *(*load)(const char *file, const char *name, size_t cap, struct error *err);
 };
 
-struct chat_template *chat_template_find(struct chat_files files, const char *file, struct error *err);
+/* Reads the special tokens of the model's tokenizer_config.json, if it has one, and the template from `file` if given,
+ * else from chat_template.jinja, chat_template.json or tokenizer_config.json. A model without a template loads, and
+ * fails to render. */
+struct chat_template *chat_template_load(struct chat_files files, const char *file, struct error *err);
 void chat_template_free(struct chat_template *t); /* accepts NULL */
 
 struct str chat_template_eos(const struct chat_template *t); /* the eos_token, or empty */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/buf.h"
+#include "base/json_put.h"
 
 #define THINK STR("<think>")
 #define THINK_END STR("</think>")
@@ -33,12 +34,8 @@ static bool is_string(const json *value) {
     return json_object_is_type(value, json_type_string);
 }
 
-static void set_text(json *object, const char *key, struct str text) {
-    json_object_object_add(object, key, json_object_new_string_len(text.p, (int)text.n));
-}
-
 static void keep_string(json *to, const json *from, const char *key) {
-    if (is_string(json_get(from, key))) set_text(to, key, json_str(json_get(from, key)));
+    if (is_string(json_get(from, key))) put_text(to, key, json_str(json_get(from, key)));
 }
 
 static bool read_role(const json *message, enum role *out, struct error *err) {
@@ -102,7 +99,7 @@ static json *arguments_of(json *stored) {
     if (json_parse(text, &arguments, &ignored) && json_object_is_type(arguments, json_type_object)) return arguments;
     json_object_put(arguments);
     arguments = json_object_new_object();
-    if (str_trim_end(text).n) set_text(arguments, "unparsed", text);
+    if (str_trim_end(text).n) put_text(arguments, "unparsed", text);
     return arguments;
 }
 
@@ -120,7 +117,7 @@ static bool add_calls(struct conversation *c, struct turn *turn, struct error *e
         keep_string(function, given_function, "name");
         json_object_object_add(function, "arguments", arguments_of(json_get(given_function, "arguments")));
         keep_string(call, given, "id");
-        set_text(call, "type", STR("function"));
+        put_text(call, "type", STR("function"));
         json_object_object_add(call, "function", function);
         json_object_array_add(turn->calls, call);
         json_object_object_add(c->ranks, json_str(json_get(given, "id")).p, json_object_new_int(i));
@@ -166,16 +163,16 @@ static void set_reply(json *message, const struct turn *turn) {
         text = str_slice(start, end - start.p + THINK_END.n, start.n);
         while (str_starts(text, STR("\n"))) text = str_slice(text, 1, text.n);
     }
-    set_text(message, "content", text);
-    set_text(message, "reasoning_content", reasoning);
+    put_text(message, "content", text);
+    put_text(message, "reasoning_content", reasoning);
     if (json_count(turn->calls)) json_object_object_add(message, "tool_calls", json_object_get(turn->calls));
 }
 
 static json *message_of(const struct turn *turn) {
     json *message = json_object_new_object();
-    set_text(message, "role", str_of(role_names[turn->role]));
+    put_text(message, "role", str_of(role_names[turn->role]));
     if (turn->role == ASSISTANT) set_reply(message, turn);
-    else set_text(message, "content", buf_str(&turn->text));
+    else put_text(message, "content", buf_str(&turn->text));
     keep_string(message, turn->source, "name");
     keep_string(message, turn->source, "tool_call_id");
     return message;
@@ -249,7 +246,7 @@ static bool set_switches(json *variables, const json *given, int think, const ch
         json_object_object_add(variables, "enable_thinking", json_object_new_boolean(thinks));
     if (has_tools || json_get(given, "preserve_thinking"))
         json_object_object_add(variables, "preserve_thinking", json_object_new_boolean(preserves));
-    if (level && *level) set_text(variables, "reasoning_effort", str_of(level));
+    if (level && *level) put_text(variables, "reasoning_effort", str_of(level));
     return true;
 }
 

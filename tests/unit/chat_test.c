@@ -5,6 +5,7 @@
 
 #include "text/chat.h"
 #include "text/tokenizer.h"
+#include "weights/package.h"
 
 #define TOY "data/toy-qwen3.5"
 #define HELLO "{\"messages\": [{\"role\": \"user\", \"content\": \"hi\"}]}"
@@ -21,10 +22,14 @@ static struct chat chat_of(const json *object) {
                          json_object_get_boolean(json_get(object, "add_generation_prompt"))};
 }
 
+static struct chat_files files_of(const char *model) {
+    return (struct chat_files){model, package_find, package_load};
+}
+
 static struct chat_template *load_template(const char *name) {
     char *path = format("data/templates/%s.jinja", name);
     struct chat_template *t;
-    assert_ok(t = chat_template_load(TOY, path, &err));
+    assert_ok(t = chat_template_load(files_of(TOY), path, &err));
     free(path);
     return t;
 }
@@ -66,7 +71,7 @@ static void toy_prompts_give_the_expected_tokens(void **state) {
     struct chat_template *t;
     struct tokenizer *tokenizer;
     assert_ok(file = json_load(TOY "/expected.json", &err));
-    assert_ok(t = chat_template_load(TOY, NULL, &err));
+    assert_ok(t = chat_template_load(files_of(TOY), NULL, &err));
     assert_ok(tokenizer = tokenizer_load(TOY "/tokenizer.json", &err));
     assert_true(str_equal(chat_template_eos(t), STR("<|im_end|>")));
     const json *cases = json_get(file, "cases");
@@ -128,7 +133,7 @@ static bool try_chat(const char *folder, const char *file, const char *request, 
     json *object = parse(request);
     struct chat chat = chat_of(object);
     struct buf out = {.cap = 1 << 20};
-    struct chat_template *t = chat_template_load(folder, file, err);
+    struct chat_template *t = chat_template_load(files_of(folder), file, err);
     bool ok = t && chat_render(t, &chat, &out, err);
     if (ok && expected) assert_string_equal(buf_str(&out).p, expected);
     chat_template_free(t);
@@ -140,7 +145,7 @@ static bool try_chat(const char *folder, const char *file, const char *request, 
 static void sources_are_tried_in_order(void **state) {
     const char *folder = *state;
     struct chat_template *none;
-    assert_ok(none = chat_template_load(NULL, NULL, &err));
+    assert_ok(none = chat_template_load(files_of(NULL), NULL, &err));
     assert_int_equal(chat_template_eos(none).n, 0);
     chat_template_free(none);
     assert_fails(try_chat(folder, NULL, HELLO, NULL, &err), "no chat template");

@@ -167,7 +167,7 @@ static void a_growing_history_keeps_its_prefix_in_every_qwen_template(void **sta
     for (int k = 0; k < COUNT(templates); k++) {
         char *path = format("data/templates/%s.jinja", templates[k].name);
         struct chat_template *t;
-        assert_ok(t = chat_template_load(NULL, path, &err));
+        assert_ok(t = chat_template_load((struct chat_files){0}, path, &err));
         json *messages = json_object_new_array();
         struct buf before = {0};
         for (int i = 0; i < COUNT(rounds); i++) {

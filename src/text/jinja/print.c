@@ -80,6 +80,8 @@ static void write_string_repr(struct run *r, struct str s) {
     run_write(r, quote);
 }
 
+static void write_repr(struct run *r, struct value v);
+
 static void write_list_repr(struct run *r, struct list items, bool tuple) {
     run_write(r, tuple ? STR("(") : STR("["));
     for (size_t i = 0; i < items.n; i++) {
@@ -100,7 +102,7 @@ static void write_dict_repr(struct run *r, struct dict d) {
     run_write(r, STR("}"));
 }
 
-void write_repr(struct run *r, struct value v) {
+static void write_repr(struct run *r, struct value v) {
     run_enter(r);
     switch (v.kind) {
     case KIND_NONE: run_write(r, STR("None")); break;

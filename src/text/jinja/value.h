@@ -148,7 +148,6 @@ struct json_style {
 };
 
 void write_str(struct run *r, struct value v);
-void write_repr(struct run *r, struct value v);
 void write_json(struct run *r, struct value v, const struct json_style *style);
 struct str value_str(struct run *r, struct value v);
 struct value value_escape(struct run *r, struct value v);                        /* for HTML */
