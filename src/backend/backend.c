@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/device.h"
 #include "base/platform.h"
 
 /* CUDA and MLX live in modules, so that one binary also starts on machines without them. The loader finds those through
@@ -30,7 +31,7 @@ static struct backend *open_mlx(const struct backend_options *options, struct er
 }
 
 /* Cuts `name` at its colon. */
-static backend_opener *parse_device(char *name, struct backend_options *options) {
+static backend_opener *parse_name(char *name, struct backend_options *options) {
     if (!strcmp(name, "ref") && !options->kernels) return ref_open;
     if (!strcmp(name, "cpu")) return cpu_open;
     char *colon = strchr(name, ':');
@@ -43,14 +44,23 @@ static backend_opener *parse_device(char *name, struct backend_options *options)
     return !strcmp(name, "cuda") ? open_cuda : !strcmp(name, "mlx") ? open_mlx : NULL;
 }
 
-struct backend *backend_open(const char *device, int threads, struct error *err) {
+static backend_opener *parse_device(const char *device, struct backend_options *options) {
     const char *slash = strchr(device, '/');
-    struct backend_options options = {.threads = threads ? threads : platform_cores(),
-                                      .kernels = slash ? slash + 1 : NULL};
+    options->kernels = slash ? slash + 1 : NULL;
     char *name = format("%.*s", (int)strcspn(device, "/"), device);
-    backend_opener *open = parse_device(name, &options);
+    backend_opener *open = parse_name(name, options);
     free(name);
-    if (!open) error_set(err, "no such device; use auto, cpu, cuda, cuda:N, mlx or ref");
+    return open;
+}
+
+bool device_is_known(const char *device) {
+    return parse_device(device, &(struct backend_options){0});
+}
+
+struct backend *backend_open(const char *device, int threads, struct error *err) {
+    struct backend_options options = {.threads = threads ? threads : platform_cores()};
+    backend_opener *open = parse_device(device, &options);
+    if (!open) error_set(err, "no such device; use " DEVICE_NAMES);
     struct backend *b = open ? open(&options, err) : NULL;
     if (!b) error_prefix(err, "--device %s", device);
     return b;

@@ -8,6 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/size.h"
+
 double clock_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -36,7 +38,7 @@ void *memory_map(size_t bytes, const char *what, struct error *err) {
     void *memory =
         mmap(NULL, MAX(bytes, 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory != MAP_FAILED) return memory;
-    error_set(err, "cannot map %.1f GB for %s: %s", (double)bytes / 1e9, what, strerror(errno));
+    error_set(err, "cannot map %s for %s: %s", size_text((int64_t)bytes).text, what, strerror(errno));
     return NULL;
 }
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/platform.h"
+#include "base/size.h"
 
 enum { HUGE_PAGE = 2 << 20 };
 
@@ -34,7 +35,7 @@ static void *map_aligned(int file, size_t bytes, int sharing) {
 }
 
 static bool fail_to_share(size_t bytes, struct error *err) {
-    return fail(err, "cannot share %.1f GB of memory: %s", (double)bytes / 1e9, strerror(errno));
+    return fail(err, "cannot share %s of memory: %s", size_text((int64_t)bytes).text, strerror(errno));
 }
 
 /* One byte more than its contents marks the file as filled. */

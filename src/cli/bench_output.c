@@ -37,10 +37,6 @@ static bool store(struct bench_output *o, const json *record, struct error *err)
     return o->file < 0 || records_append(o->file, record, err) || fail_in(err, "%s", o->path.text);
 }
 
-static double number_in(const json *record, const char *key) {
-    return json_number(json_get(record, key));
-}
-
 static double median_in(const json *records, const char *key) {
     struct sample sample = {0};
     for (int i = 0; i < json_count(records); i++) sample_add(&sample, number_in(json_at(records, i), key));
@@ -52,10 +48,6 @@ static double median_in(const json *records, const char *key) {
 static void print_cell(FILE *to, int width, int decimals, double value) {
     if (isfinite(value) && value > 0) fprintf(to, " %*.*f", width, decimals, value);
     else fprintf(to, " %*s", width, "-");
-}
-
-static const char *text_in(const json *record, const char *key) {
-    return json_str(json_get(record, key)).p;
 }
 
 static void print_heading(const json *record, int runs) {

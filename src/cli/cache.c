@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
+#include "base/size.h"
 #include "cli/output.h"
-#include "cli/progress.h"
 #include "engine/cache/folder.h"
 
 bool option_folder(const struct option *option, const char *text, struct error *err) {

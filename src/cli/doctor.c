@@ -5,9 +5,9 @@
 #include "backend/backend.h"
 #include "backend/check/check.h"
 #include "base/platform.h"
-#include "cli/options.h"
+#include "base/size.h"
+#include "cli/load.h"
 #include "cli/output.h"
-#include "cli/progress.h"
 
 enum { MAX_DEVICES = 32 };
 
@@ -17,14 +17,6 @@ struct patients {
     json *records[MAX_DEVICES];
     int n;
 };
-
-static const char *text(const json *object, const char *key) {
-    return json_str(json_get(object, key)).p;
-}
-
-static double number(const json *object, const char *key) {
-    return json_object_get_double(json_get(object, key));
-}
 
 static void put_build(json *report) {
     struct utsname host = {0};
@@ -54,13 +46,13 @@ static bool add_device(json *devices, const char *name, bool expected, struct pa
     double bandwidth = b->calls->read_bandwidth(b);
     put_real(device, "read_bytes_per_second", bandwidth > 0 ? bandwidth : NAN);
     backend_close(b);
-    patients->names[patients->n] = text(device, "device");
+    patients->names[patients->n] = text_in(device, "device");
     patients->records[patients->n++] = device;
     return true;
 }
 
 static bool add_devices(json *devices, const char *choice, struct patients *patients, struct error *err) {
-    if (strcmp(choice, "auto") != 0) return add_device(devices, choice, true, patients, err);
+    if (!device_is_auto(choice)) return add_device(devices, choice, true, patients, err);
     if (!add_device(devices, "cpu", true, patients, err)) return false;
     bool apple = platform_gpu() && !strcmp(platform_gpu(), "mlx");
     for (int i = 0, found = !apple; found && patients->n < MAX_DEVICES - 1; i++) {
@@ -100,14 +92,15 @@ static int add_checks(const struct patients *patients, const char *only) {
 
 static void print_machine(const json *report) {
     const json *devices = json_get(report, "devices");
-    printf("%-12s %s, %s, %s\n", "ridge", text(report, "version"), text(report, "compiler"), text(report, "options"));
-    printf("%-12s %s\n", "system", text(report, "system"));
+    printf("%-12s %s, %s, %s\n", "ridge", text_in(report, "version"), text_in(report, "compiler"),
+           text_in(report, "options"));
+    printf("%-12s %s\n", "system", text_in(report, "system"));
     for (int i = 0; i < json_count(devices); i++) {
         const json *d = json_at(devices, i);
-        double bandwidth = number(d, "read_bytes_per_second");
-        printf("%-12s ", text(d, "device"));
-        if (json_get(d, "reason")) printf("unavailable: %s", text(d, "reason"));
-        else printf("%s; %s free", text(d, "description"), size_text((int64_t)number(d, "free_bytes")).text);
+        double bandwidth = number_in(d, "read_bytes_per_second");
+        printf("%-12s ", text_in(d, "device"));
+        if (json_get(d, "reason")) printf("unavailable: %s", text_in(d, "reason"));
+        else printf("%s; %s free", text_in(d, "description"), size_text((int64_t)number_in(d, "free_bytes")).text);
         if (bandwidth > 0) printf("; reads %.1f GB/s", bandwidth / 1e9);
         putchar('\n');
     }
@@ -124,13 +117,14 @@ static int count_status(const json *checks, enum check_status status) {
 
 static void print_checks(const json *device) {
     const json *checks = json_get(device, "checks");
-    printf("%-12s checks: %d passed, %d failed, %d skipped\n", text(device, "device"),
+    printf("%-12s checks: %d passed, %d failed, %d skipped\n", text_in(device, "device"),
            count_status(checks, CHECK_PASSED), count_status(checks, CHECK_FAILED), count_status(checks, CHECK_SKIPPED));
     for (int i = 0; i < json_count(checks); i++) {
         const json *c = json_at(checks, i);
         if (!json_get(c, "detail")) continue;
-        printf("  %s: error %.3g, tolerance %.3g\n    %s\n", text(c, "name"),
-               json_get(c, "error") ? number(c, "error") : INFINITY, number(c, "tolerance"), text(c, "detail"));
+        printf("  %s: error %.3g, tolerance %.3g\n    %s\n", text_in(c, "name"),
+               json_get(c, "error") ? number_in(c, "error") : INFINITY, number_in(c, "tolerance"),
+               text_in(c, "detail"));
     }
 }
 
@@ -144,7 +138,7 @@ bool command_doctor(struct call *call, struct error *err) {
     const char *device = "auto", *only = "";
     bool as_json = false;
     const struct option options[] = {
-        {"--device", "NAME", "cpu, cuda, cuda:N, mlx or ref (the CPU and every GPU)", option_text, &device},
+        {"--device", "NAME", "cpu, cuda, cuda:N, mlx or ref (the CPU and every GPU)", option_device, &device},
         {"--only", "TEXT", "run only the checks with TEXT in their names, such as attention", option_text, &only},
         {"--json", NULL, "print one JSON object, with every check", option_flag, &as_json},
     };

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/platform.h"
+#include "base/size.h"
 #include "cli/load.h"
 #include "cli/output.h"
 #include "cli/progress.h"
@@ -148,8 +149,7 @@ static bool add_device(json *devices, const char *name, const struct model *mode
 
 static bool add_devices(json *devices, const struct model *model, const struct runner_options *options,
                         struct error *err) {
-    if (options->device && strcmp(options->device, "auto") != 0)
-        return add_device(devices, options->device, model, options, err);
+    if (!device_is_auto(options->device)) return add_device(devices, options->device, model, options, err);
     const char *gpu = platform_gpu();
     for (int i = 0, found = gpu != NULL; found; i++) {
         char *name = format("%s:%d", gpu, i);
@@ -164,20 +164,16 @@ static long long number(const json *object, const char *key) {
     return json_object_get_int64(json_get(object, key));
 }
 
-static const char *text(const json *object, const char *key) {
-    return json_str(json_get(object, key)).p;
-}
-
 static struct size_text size(const json *object, const char *key) {
     return size_text(number(object, key));
 }
 
 static void print_device(const json *d) {
-    printf("\n%-14s %s; %s free\n", text(d, "device"), text(d, "description"), size(d, "free_bytes").text);
+    printf("\n%-14s %s; %s free\n", text_in(d, "device"), text_in(d, "description"), size(d, "free_bytes").text);
     printf("  takes        %s of KV a token, %s of state a sequence, %s of scratch\n",
            size(d, "kv_bytes_per_token").text, size(d, "state_bytes").text, size(d, "scratch_bytes").text);
     if (number(d, "fits")) printf("  fits         with a context of %lld tokens\n", number(d, "context"));
-    else printf("  does not fit %s\n", text(d, "reason"));
+    else printf("  does not fit %s\n", text_in(d, "reason"));
 }
 
 static void print_family(const json *info) {
@@ -191,15 +187,16 @@ static void print_family(const json *info) {
     if (table)
         printf("n-gram table   %.1f million more parameters; %s that stay on disk\n",
                (double)number(table, "parameters") / 1e6, size(table, "bytes").text);
-    if (json_get(info, "mtp")) printf("MTP head       in %s\n", text(info, "mtp"));
+    if (json_get(info, "mtp")) printf("MTP head       in %s\n", text_in(info, "mtp"));
     else if (json_get(info, "deltanet") && !number(info, "config_only"))
         puts("MTP head       none; --mtp MODEL takes one from another checkpoint");
 }
 
 static void print_info(const json *info) {
     const json *a = json_get(info, "attention"), *d = json_get(info, "deltanet"), *devices = json_get(info, "devices");
-    printf("model          %s%s\n", text(info, "model"), number(info, "config_only") ? " (from its config alone)" : "");
-    printf("architecture   %s, %.1f million parameters\n", text(info, "architecture"),
+    printf("model          %s%s\n", text_in(info, "model"),
+           number(info, "config_only") ? " (from its config alone)" : "");
+    printf("architecture   %s, %.1f million parameters\n", text_in(info, "architecture"),
            (double)number(info, "parameters") / 1e6);
     printf("shape          %lld layers of width %lld, vocabulary %lld, context %lld\n", number(info, "layers"),
            number(info, "hidden_size"), number(info, "vocabulary"), number(info, "context"));
@@ -210,8 +207,8 @@ static void print_info(const json *info) {
         printf("DeltaNet       %lld layers, %lld key heads of %lld and %lld value heads of %lld\n", number(d, "layers"),
                number(d, "key_heads"), number(d, "key_dim"), number(d, "value_heads"), number(d, "value_dim"));
     print_family(info);
-    printf("weights        %s; %s, of which a token reads %s\n", text(info, "weights"), size(info, "weight_bytes").text,
-           size(info, "weight_bytes_per_token").text);
+    printf("weights        %s; %s, of which a token reads %s\n", text_in(info, "weights"),
+           size(info, "weight_bytes").text, size(info, "weight_bytes_per_token").text);
     for (int i = 0; i < json_count(devices); i++) print_device(json_at(devices, i));
 }
 

@@ -1,10 +1,11 @@
 /* ridge list: the models in the cache, whichever tool put them there. */
 #include <stdio.h>
 
+#include "base/size.h"
 #include "cli/options.h"
 #include "cli/output.h"
-#include "cli/progress.h"
 #include "model/model.h"
+#include "weights/hub.h"
 
 static const char *state_of(const struct hub_model *model) {
     struct error ignored;
@@ -28,8 +29,8 @@ static void print_table(const json *records) {
     printf("%-*s  %8s  %s\n", width, "MODEL", "SIZE", "STATE");
     for (int i = 0; i < json_count(records); i++) {
         const json *record = json_at(records, i);
-        printf("%-*s  %8s  %s\n", width, json_str(json_get(record, "id")).p,
-               size_text(json_object_get_int64(json_get(record, "bytes"))).text, json_str(json_get(record, "state")).p);
+        printf("%-*s  %8s  %s\n", width, text_in(record, "id"),
+               size_text(json_object_get_int64(json_get(record, "bytes"))).text, text_in(record, "state"));
     }
 }
 

@@ -3,9 +3,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/device.h"
 #include "base/file.h"
 #include "cli/progress.h"
 #include "text/utf8.h"
+
+bool option_device(const struct option *option, const char *text, struct error *err) {
+    return device_is_auto(text) || device_is_known(text) ? option_text(option, text, err) : fail(err, DEVICE_NAMES);
+}
 
 bool option_quant(const struct option *option, const char *text, struct error *err) {
     static const struct layout random_only[] = {{4, 16, DTYPE_F16, CODING_E2M1},

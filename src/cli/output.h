@@ -11,3 +11,12 @@ void output_text(FILE *to, struct str text, bool dim);
 
 /* Prints the value as one line of standard output, and releases it. */
 void output_json(json *value);
+
+/* For printing a result that was first built as JSON. A missing member is "" or NaN. */
+static inline const char *text_in(const json *object, const char *key) {
+    return json_str(json_get(object, key)).p;
+}
+
+static inline double number_in(const json *object, const char *key) {
+    return json_number(json_get(object, key));
+}

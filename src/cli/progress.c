@@ -6,21 +6,12 @@
 #include <unistd.h>
 
 #include "base/platform.h"
+#include "base/size.h"
 #include "model/model.h"
 
 enum { NAME_WIDTH = 32, MAX_BAR = 30, MIN_BAR = 5 };
 
 static const double terminal_interval = 0.1, log_interval = 10; /* seconds between updates */
-
-struct size_text size_text(int64_t bytes) {
-    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
-    double size = (double)bytes;
-    int unit = 0;
-    for (; size >= 999.95 && unit + 1 < COUNT(units); unit++) size /= 1000;
-    struct size_text out;
-    snprintf(out.text, sizeof out.text, "%.*f %s", unit > 0, size, units[unit]);
-    return out;
-}
 
 /* " 42% of 269.1 MB, 31.0 MB/s, 0:05 left"; the rate waits until there is enough to judge it by. */
 static void describe(char *out, size_t size, const struct progress *p, int64_t done, int64_t total) {

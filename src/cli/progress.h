@@ -21,9 +21,3 @@ char *resolve_with_progress(const char *model, struct hub_options options, struc
 /* Draws over the last bar, on a standard error that is a terminal. A full one ends its line. */
 void progress_bar(const char *name, const char *figures, int64_t done, int64_t total);
 void progress_clear(void); /* takes an unfinished bar away */
-
-struct size_text {
-    char text[24];
-};
-
-struct size_text size_text(int64_t bytes); /* "861 B", "269.1 MB": in powers of 1000, as the hub shows them */

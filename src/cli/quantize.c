@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/platform.h"
+#include "base/size.h"
 #include "cli/load.h"
 #include "cli/progress.h"
 #include "quantize/write.h"

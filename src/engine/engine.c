@@ -58,7 +58,7 @@ bool engine_plan(struct backend *backend, const struct program *program, const s
 
 /* A recurrent model has a spare snapshot, which the cache cannot use. */
 static void warn_of_no_reuse(const struct engine_options *options, const struct limits *limits) {
-    if (limits->snapshots != 1 || options->cache.off || !options->warn) return;
+    if (limits->snapshots != 1 || options->cache.off || !options->warn || options->warned) return;
     options->warn("no prompt will be reused, since the memory has no room for a snapshot of the model's state; "
                   "use a larger --memory, free some memory, or use a smaller model");
 }

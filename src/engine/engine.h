@@ -20,6 +20,7 @@ struct engine_options {
     struct cache_options cache;
     struct draft_setup drafts;
     void (*warn)(const char *text); /* NULL, or told in one line if the head is switched off or no snapshot fits */
+    bool warned;                    /* another engine of this model has told of what it lacks */
 };
 
 enum finish {

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 
+#include "base/size.h"
 #include "engine/cache/tiers.h"
 
 enum {
@@ -14,6 +15,12 @@ enum {
 /* Leaves a margin for the driver, the rest of this process and the other programs of the machine. */
 size_t plan_budget(size_t free_bytes, size_t memory) {
     return MIN(memory ? memory : SIZE_MAX, free_bytes - MIN(free_bytes / 16, (size_t)2 << 30));
+}
+
+/* The shortfall is given, since two sizes that are close would read the same. */
+void plan_refuse(const char *device, size_t needed, size_t there, const char *as, struct error *err) {
+    error_set(err, "the model needs %s of memory on %s, %s more than is %s", size_text((int64_t)needed).text, device,
+              size_text((int64_t)(needed - there)).text, as);
 }
 
 static struct limits with_pages(struct limits limits, int pages) {
@@ -64,11 +71,10 @@ static bool fit_pages(struct backend *backend, const struct program *program, st
                       struct limits *limits, struct error *err) {
     size_t least = budget.aside + bytes_needed(backend, program, with_pages(*limits, low));
     if (least > budget.bytes) {
-        error_set(err, "the model needs %.2f GB of memory on %s and %.2f GB is %s", (double)least / 1e9, backend->name,
-                  (double)budget.bytes / 1e9, budget.given ? "allowed" : "free");
+        plan_refuse(backend->name, least, budget.bytes, budget.given ? "allowed" : "free", err);
         const char *remedies[] = {
             budget.given ? "a larger --memory" : NULL, could_quantize(program) ? "--quant q4" : NULL,
-            limits->draft ? "--draft off" : NULL,      limits->slots > 1 ? "fewer slots" : NULL,
+            limits->draft ? "--draft off" : NULL,      limits->slots > 1 ? "fewer requests at once" : NULL,
             low > 1 ? "a shorter --context" : NULL,    "a smaller model"};
         add_remedies(err, remedies, COUNT(remedies));
         return false;

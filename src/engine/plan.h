@@ -13,6 +13,9 @@ bool plan_memory(struct backend *backend, const struct program *program, size_t 
 
 size_t plan_budget(size_t free_bytes, size_t memory); /* what may be used; `memory` is as in struct engine_options */
 
+/* Says that less memory is `there` than is needed. `as` is in what way it is there: "free", "allowed". */
+void plan_refuse(const char *device, size_t needed, size_t there, const char *as, struct error *err);
+
 struct plan {
     struct limits limits;
     int idle_pages; /* the most that the pool grows to for the cache's sake */

@@ -120,9 +120,10 @@ struct runner *runner_open(const char *path, const struct runner_options *option
         runner_close(runner);
         return NULL;
     }
-    if (options->warn && runner->backend->warning.text[0]) options->warn(runner->backend->warning.text);
-    if (options->warn) warn_of_context(runner, options);
-    if (options->warn) warn_of_head(runner->model, options);
+    if (!options->warn || options->engine.warned) return runner;
+    if (runner->backend->warning.text[0]) options->warn(runner->backend->warning.text);
+    warn_of_context(runner, options);
+    warn_of_head(runner->model, options);
     return runner;
 }
 

@@ -2,6 +2,16 @@
 
 #include <stdlib.h>
 
+#include "bench/artifact.h"
+
+struct error fault_for_clients(const struct error *fault) {
+    json *text = text_without_paths(fault->text);
+    struct error told;
+    error_set(&told, "%s", json_str(text).p);
+    json_object_put(text);
+    return told;
+}
+
 struct ask ask_default(void) {
     return (struct ask){.messages_field = "messages",
                         .think = THINK_DEFAULT,

@@ -69,6 +69,9 @@ struct refusal {
     int prompt_tokens, context; /* for REFUSED_CONTEXT */
 };
 
+/* A model's or a worker's fault as clients are told it, with files by their names alone. The log has the paths. */
+struct error fault_for_clients(const struct error *fault);
+
 enum ending { ENDED_STOP_TOKEN, ENDED_STOP_STRING, ENDED_CALLS, ENDED_LENGTH };
 
 /* A reply is START; any number of the kinds up to WAITING; then END or FAILED. Between CALL and its CALL_END come only

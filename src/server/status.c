@@ -47,7 +47,8 @@ static void write_model(const struct served *served, struct buf *list) {
     emit(list, "{'id':%s,'aliases':[", offer->id);
     for (int i = 0; i < offer->n_aliases; i++) emit(list, i ? ",%s" : "%s", offer->aliases[i]);
     emit(list, "],'state':%s,'pinned':%r,'error':%s,'totals':", states[served->state],
-         offer->pinned ? STR("true") : STR("false"), served->fault.text[0] ? served->fault.text : NULL);
+         offer->pinned ? STR("true") : STR("false"),
+         served->fault.text[0] ? fault_for_clients(&served->fault).text : NULL);
     write_totals(served, list);
     emit(list, "}");
 }

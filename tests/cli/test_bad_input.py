@@ -1,6 +1,7 @@
 """Bad models and prompts, end to end: status 1 and one line that names the cause. test_pull.py has bad downloads."""
 
 import json
+import re
 import struct
 
 import pytest
@@ -73,7 +74,9 @@ def test_model_too_large_for_the_memory(refusal, toy_copy, command):
 
 
 def test_memory_flag_is_a_limit(refusal):
-    assert "allowed" in refusal("run", TOY, "Hello", "--memory", "1.5M", "--device", "cpu")
+    line = refusal("run", TOY, "Hello", "--memory", "1.5M", "--device", "cpu")
+    needed, lacking = map(float, re.search(r"needs (.+) MB of .*, (.+) MB more than is allowed", line).groups())
+    assert needed - lacking == pytest.approx(1.5 * 2**20 / 1e6, abs=0.1)
 
 
 def test_only_remedies_that_would_help_are_named(refusal, toy_q4):
@@ -135,7 +138,7 @@ def test_text_of_one_token(refusal):
     [
         (["run", TOY, "caf\udce9"], "UTF-8"),
         (["run", TOY, "", "--raw"], "empty"),
-        (["run", TOY, "Hello", "--device", "abacus"], "--device abacus"),
+        (["run", TOY, "Hello", "--device", "cuda:99"], "--device cuda:99"),
         (["run", TOY, "Hello", "--logit-bias", "4026=1"], "4026"),
         (["run", TOY, "Hello", "--chat-template", "missing.jinja"], "missing.jinja"),
         (["run", TOY / "config.json", "Hello"], "--random-weights"),

@@ -31,7 +31,7 @@ def test_json_has_each_check(ridge):
 
 def test_a_named_device_must_open(refusal):
     assert "--device cuda:99" in refusal("doctor", "--device", "cuda:99")
-    assert "no such device" in refusal("doctor", "--device", "tpu")
+    assert "--device takes" in refusal("doctor", "--device", "tpu", status=2)
 
 
 def test_a_filter_must_match(refusal):

@@ -135,7 +135,7 @@ def test_the_least_recently_used_model_makes_room_unless_it_is_busy(shelf):
         assert loaded(shelf) == {"toy/a", "toy/b"}
         with busy(shelf, "toy/b"):
             refused = ask(shelf, "toy/c")
-            assert refused.status == 503 and "toy/c: the model needs 0.04 GB" in refused.json()["error"]["message"]
+            assert refused.status == 503 and "toy/c: the model needs 41.9 MB" in refused.json()["error"]["message"]
             assert shelf.request("/models/unload", {"model": "toy/a"}).status == 409
     families = re.findall(r"^# TYPE (\S+)", shelf.request("/metrics").body.decode(), re.MULTILINE)
     assert len(families) == len(set(families))
@@ -146,7 +146,7 @@ def test_a_model_that_can_never_fit_pushes_out_nothing(shelf):
     assert shelf.json("/models/load", {"model": "toy/a"}) == {"success": True}
     refused = ask(shelf, "toy/d")
     assert refused.status == 503
-    assert re.search(r"needs [\d.]+ GB .* 0.10 GB is allowed", refused.json()["error"]["message"])
+    assert re.search(r"needs [\d.]+ .B of memory .* more than is allowed", refused.json()["error"]["message"])
     assert "toy/a" in loaded(shelf)
     shelf.json("/models/unload", {"model": "toy/a"})
     wait_until(lambda: all(instance["model"] != "toy/a" for instance in shelf.instances()))
@@ -212,6 +212,7 @@ def test_defaults_fill_in_what_a_request_leaves_out(start_server, tmp_path):
         ("version = 1\n[toy/a]\npinned = maybe", "line 3: pinned takes true or false"),
         ("version = 1\n[toy/a]\npinned", 'line 3: "pinned" must be KEY = VALUE'),
         ("version = 1\n[toy/a]\ndevice =", "line 3: device has no value"),
+        ("version = 1\n[toy/a]\ndevice = gpu9", "line 3: device takes auto, cpu, cuda"),
         ("version = 1\n[toy/a]\nchat_template = gone.jinja", "line 3: chat-template: there is no file gone.jinja"),
         ("version = 1\n[toy/a]\nmtp = ./gone", 'line 3: --mtp: "./gone" is neither'),
         ("version = 1\n[toy/a]\nalias = x\n[toy/b]\nalias = x", 'line 5: alias "x" is already a name of toy/a'),
@@ -234,6 +235,26 @@ def test_damaged_settings_give_one_line(cache, tmp_path):
         command = [RIDGE, "serve", "--port", "0", "--settings", tmp_path / "s"]
         result = subprocess.run(command, capture_output=True, env=os.environ | cache, timeout=300)
         assert result.returncode == 1 and re.fullmatch(rb"ridge: .* line \d+.*\n", result.stderr), text
+
+
+def test_clients_learn_a_faulty_templates_name_and_the_log_its_path(start_server, cache, tmp_path):
+    (tmp_path / "a.jinja").write_text("{{ raise_exception('no') }}")
+    (tmp_path / "b.jinja").write_text("{% if")
+    sections = "".join(f"[toy/{name}]\nchat-template = {tmp_path}/{name}.jinja\n" for name in "ab")
+    (tmp_path / "s").write_text(f"version = 1\n{sections}")
+    with start_server(None, "--settings", tmp_path / "s", "--quant", "q4", env=cache) as server:
+        for name, status in [("a", 400), ("b", 503)]:
+            refused = server.request(CHAT, {"model": f"toy/{name}", "messages": [{"role": "user", "content": "Hi"}]})
+            assert refused.status == status and f": {name}.jinja:1: " in refused.json()["error"]["message"]
+        assert server.json("/status")["models"][1]["error"].startswith("b.jinja:1: ")
+        assert f"{tmp_path}/b.jinja:1: " in server.log()
+
+
+def test_a_warning_is_given_once_for_all_replicas_and_restarts(start_server):
+    with start_server(TOY, "--replicas", 2, "--quant", "q4", "--context", 2**20, "--memory", "100M") as server:
+        os.kill(server.instance()["pid"], signal.SIGKILL)
+        wait_until(lambda: "ready again" in server.log())
+        assert server.log().count("the memory holds a context of only") == 1
 
 
 def test_two_folders_of_one_name_are_refused(refusal, tmp_path):

@@ -7,10 +7,11 @@ static void a_model_too_large_is_refused_before_compiling(void **state) {
     struct rig *r = rig_create(RECURRENT);
     struct backend *b = &r->fake->base;
     struct engine_options options = {.slots = 4, .context = 1000, .memory = 600000000};
-    assert_fails(engine_open(b, &r->program, &options, &err), "needs 1.07 GB of memory on fake and 0.60 GB is allowed");
+    assert_fails(engine_open(b, &r->program, &options, &err),
+                 "needs 1.1 GB of memory on fake, 473.7 MB more than is allowed");
     r->fake->free_memory = 500000000; /* of which a sixteenth is kept back */
     assert_fails(engine_open(b, &r->program, &options, &err),
-                 "0.47 GB is free; use --quant q4, fewer slots or a smaller");
+                 "605.0 MB more than is free; use --quant q4, fewer requests at once or a smaller");
     assert_fails(engine_open(b, &r->program, &(struct engine_options){.context = 9}, &err), "at once, not 0");
     assert_fails(engine_open(b, &r->program, &(struct engine_options){.slots = 1}, &err), "--context");
     assert_null(r->fake->program);

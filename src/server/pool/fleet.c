@@ -101,7 +101,8 @@ static void rescue(struct fleet *fleet, struct instance *lost) {
             continue;
         }
         struct error why;
-        error_set(&why, "this request stopped the engine three times, the last time alone: %s", lost->fault.text);
+        error_set(&why, "this request stopped the engine three times, the last time alone: %s",
+                  fault_for_clients(&lost->fault).text);
         ticket_fail(ticket, REFUSED_FATAL, &why);
     }
 }

@@ -47,7 +47,8 @@ static void send_frames(struct instance *instance, struct buf *frames) {
 
 /* ---- The end of a worker ---- */
 
-void instance_kill(struct instance *instance, const struct error *why) {
+/* `why` is NULL only if it is dismissed. */
+static void kill_worker(struct instance *instance, const struct error *why) {
     if (!instance->pid) return;
     kill(instance->pid, SIGKILL);
     if (why && !instance->fault.text[0]) instance->fault = *why;
@@ -62,7 +63,7 @@ void instance_dismiss(struct instance *instance) {
         shutdown(bufferevent_getfd(instance->writer), SHUT_WR);
         instance->state = INSTANCE_STOPPING;
     } else {
-        instance_kill(instance, NULL);
+        kill_worker(instance, NULL);
         instance->fault = (struct error){""};
     }
 }
@@ -97,7 +98,7 @@ static void go_down(struct instance *instance, bool by_signal) {
     bool may_pass = by_signal && !instance->reported && instance->n_failed_starts < HOPELESS_STARTS;
     instance->abandoned = !instance->proven && !may_pass;
     if (instance->abandoned || instance->dismissed) return;
-    instance->setback = instance->fault;
+    instance->setback = fault_for_clients(&instance->fault);
     int n = instance->n_setbacks++;
     set_timer(instance, n ? MIN(FIRST_PAUSE_MS << MIN(n - 1, 16), LONGEST_PAUSE_MS) : 0);
     note(instance, "restarting, because ", instance->fault.text);
@@ -111,7 +112,7 @@ static void count_loops(struct instance *instance, const struct token_event *eve
     if (ended) instance->n_loops = event->finish == FINISH_LOOP ? instance->n_loops + 1 : 0;
     if (instance->n_loops < MOST_LOOPS) return;
     instance->blameless = true;
-    instance_kill(instance, &(struct error){"several replies in a row were loops"});
+    kill_worker(instance, &(struct error){"several replies in a row were loops"});
 }
 
 static void take_token(struct instance *instance, struct ticket *ticket, const struct token_event *event) {
@@ -162,7 +163,7 @@ static void take_stats(struct instance *instance, const struct engine_stats *sta
 
 static void take_fault(struct instance *instance, const struct error *fault) {
     instance->reported = true;
-    instance_kill(instance, fault); /* a broken device may hang its exit */
+    kill_worker(instance, fault); /* a broken device may hang its exit */
 }
 
 static void take_frame(struct instance *instance, struct frame *frame) {
@@ -190,6 +191,7 @@ static void on_readable(evutil_socket_t socket, short what, void *context) {
 static bool spawn(struct instance *instance, struct error *err) {
     struct launch launch = instance->station->launch;
     launch.replica = instance->replica;
+    launch.options.engine.warned = instance->replica || instance->proven;
     /* A GPU that needs a while to recover is no reason to move to the CPU for good. */
     if (instance->proven && device_is_auto(launch.options.device)) launch.options.device = instance->capacity.device;
     int ends[2];
@@ -241,7 +243,7 @@ static void watch(struct instance *instance) {
     if (instance->silent_ticks <= stalls * STALL_TICKS) return;
     struct error why;
     error_set(&why, "the engine made no progress for %d s (--stall)", stalls * instance->station->stall_seconds);
-    instance_kill(instance, instance->dismissed ? NULL : &why);
+    kill_worker(instance, instance->dismissed ? NULL : &why);
 }
 
 static void on_timer(evutil_socket_t unused, short what, void *context) {

@@ -37,7 +37,7 @@ struct instance {
     bool abandoned;       /* nor will it now, since its first load has failed */
     bool reported;        /* this worker has told of a fault itself */
     struct error fault;   /* why this worker stops; empty if it runs, or leaves as it was told to */
-    struct error setback; /* the last fault of any */
+    struct error setback; /* the last fault of any, for clients */
     int n_restarts;
     int n_setbacks;      /* ends in a row, with neither a token nor a long life between them */
     int n_failed_starts; /* in a row */
@@ -72,8 +72,7 @@ void instance_free(struct instance *instance);                               /* 
 /* Answers a claim. Given a `refusal`, the worker tries another device if it may, and otherwise fails. */
 void instance_grant(struct instance *instance, size_t share, size_t budget, const struct error *refusal);
 
-void instance_kill(struct instance *instance, const struct error *why); /* `why` is NULL only if it is dismissed */
-void instance_dismiss(struct instance *instance);                       /* a ready worker may tidy up first */
+void instance_dismiss(struct instance *instance); /* a ready worker may tidy up first */
 
 void instance_submit(struct instance *instance, struct ticket *ticket);  /* it must be ready */
 void instance_release(struct instance *instance, struct ticket *ticket); /* for ticket_recall() */

@@ -70,17 +70,16 @@ static void start_idling(struct served *served) {
 /* At the start, a model that only lacks room beside the earlier ones waits for its first request. */
 static void fail_to_load(struct served *served, const struct error *why, bool crowded) {
     struct pool *pool = served->pool;
-    struct refusal refusal = {REFUSED_UNAVAILABLE, *why};
-    served->fault = *why;
-    if (pool->n > 1) error_prefix(&refusal.why, "%s", served->offer->id);
+    struct error fault = served->fault = *why;
+    if (pool->n > 1) error_prefix(&fault, "%s", served->offer->id);
     if (pool->starting && !crowded) {
-        pool->fault = refusal.why;
+        pool->fault = fault;
         event_base_loopbreak(event_get_base(pool->bell));
     } else {
         note(served, "is not loaded: ", why->text);
     }
     start_unloading(served);
-    tell_waiters(served, &refusal);
+    tell_waiters(served, &(struct refusal){REFUSED_UNAVAILABLE, fault_for_clients(&fault)});
 }
 
 /* On a thread of the crew, except at the start. */

@@ -40,8 +40,7 @@ static struct ledger add_up(const struct pool *pool, const struct served *claima
 
 static struct room refuse(enum verdict verdict, const struct claim *claim, size_t share, size_t left, const char *why) {
     struct room room = {verdict};
-    error_set(&room.why, "the model needs %.2f GB of memory on %s, and %.2f GB is %s",
-              (double)claim_total(claim, share) / 1e9, claim->device, (double)left / 1e9, why);
+    plan_refuse(claim->device, claim_total(claim, share), left, why, &room.why);
     return room;
 }
 
