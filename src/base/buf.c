@@ -19,7 +19,8 @@ void buf_add(struct buf *b, struct str text) {
 }
 
 void buf_add_byte(struct buf *b, char byte) {
-    buf_add(b, (struct str){&byte, 1});
+    char *to = extend(b, 1);
+    if (to) *to = byte;
 }
 
 /* Most texts are short, and are then formatted only once. */

@@ -37,13 +37,19 @@ static bool save(const char *path, struct str text, struct error *err) {
     return (file && fclose(file) == 0 && written) || fail(err, "%s: %s", path, strerror(errno));
 }
 
+static void print_and_empty(struct buf *text) {
+    output_text(stdout, buf_str(text), false);
+    buf_cut(text, 0);
+}
+
 /* To standard output, unless there is a path. */
 static bool deliver(struct report *report, struct report_options options, enum report_form form, const char *path,
                     struct error *err) {
     struct buf text = {.cap = most_bytes};
     options.form = form;
+    options.drain = path ? NULL : print_and_empty;
     bool ok = report_write(report, &options, &text, err) && (!path || save(path, buf_str(&text), err));
-    if (ok && !path) output_text(stdout, buf_str(&text), false);
+    if (ok && !path) print_and_empty(&text);
     buf_free(&text);
     return ok;
 }

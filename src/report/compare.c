@@ -26,7 +26,7 @@ static struct work work_of(const struct group *g) {
         value_or(g, "prompt_tokens", ""), value_or(g, "generated_tokens", ""), group_size(g)};
 }
 
-static const char *key_of(struct search *s, const struct work *w, int same) {
+static struct str key_of(struct search *s, const struct work *w, int same) {
     const char *parts[] = {w->job,
                            w->depth,
                            w->batch,
@@ -39,16 +39,16 @@ static const char *key_of(struct search *s, const struct work *w, int same) {
         buf_add(&s->key, str_of(parts[i]));
         buf_add_byte(&s->key, '\n');
     }
-    return s->key.p;
+    return buf_str(&s->key);
 }
 
 /* Of the same work in the same set-up, for one request at a time. */
-static const char *key_of_single(struct search *s, const struct group *g) {
+static struct str key_of_single(struct search *s, const struct group *g) {
     struct work single = work_of(g);
     single.batch = "1";
     key_of(s, &single, SAME_WORK);
     buf_printf(&s->key, "%d", g->setup);
-    return s->key.p;
+    return buf_str(&s->key);
 }
 
 static bool add(struct search *s, const struct group *g, const struct group *base) {

@@ -30,16 +30,18 @@ static int compare_members(const void *a, const void *b) {
 
 /* Control characters and no-break spaces become spaces. */
 static void add_part(struct buf *key, struct str text) {
-    size_t n = key->n;
-    buf_add(key, text);
-    char *to = key->p;
+    size_t plain = 0;
     for (size_t i = 0; i < text.n; i++) {
         uint8_t c = (uint8_t)text.p[i];
+        if (c >= ' ' && c < 0x7f) continue;
         bool wide = c == 0xc2 && i + 1 < text.n && (uint8_t)text.p[i + 1] >= 0x80 && (uint8_t)text.p[i + 1] <= 0xa0;
-        to[n++] = c < ' ' || c == 0x7f || wide ? ' ' : (char)c;
+        if (c > 0x7f && !wide) continue;
+        buf_add(key, str_slice(text, plain, i));
+        buf_add_byte(key, ' ');
         i += wide;
+        plain = i + 1;
     }
-    buf_cut(key, n);
+    buf_add(key, str_slice(text, plain, text.n));
     buf_add_byte(key, PART_END);
 }
 
@@ -66,7 +68,7 @@ static void split_key(struct group *g, struct buf *key) {
 
 static void join_setup(struct report *r, int index) {
     struct group *g = &r->groups[index];
-    g->setup = index_claim(&r->by_setup, r->key.p, index);
+    g->setup = index_claim(&r->by_setup, buf_str(&r->key), index);
     struct group *first = &r->groups[g->setup];
     if (first != g) r->groups[first->last].next = index;
     first->last = index;
@@ -104,11 +106,11 @@ bool report_add(struct report *r, const struct run *run, struct member *conditio
         add_part(&r->key, conditions[i].key);
         add_part(&r->key, conditions[i].value);
     }
-    int index = index_find(&r->by_conditions, r->key.p);
+    int index = index_find(&r->by_conditions, buf_str(&r->key));
     if (index < 0) {
         if (utf8_valid_length(buf_str(&r->key)) < r->key.n)
             return fail(err, "this is not UTF-8 text; convert it, as with iconv -t UTF-8");
-        index = index_claim(&r->by_conditions, r->key.p, r->n_groups);
+        index = index_claim(&r->by_conditions, buf_str(&r->key), r->n_groups);
         start_group(r, run, n);
     }
     add_run(&r->groups[index], run);

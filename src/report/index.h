@@ -1,27 +1,14 @@
-/* A hash table from text to a number, on json-c's. Start from {0}. */
+/* A hash table from text to a number. It keeps only the digest of a key, which may be long. Start from {0}. */
 #pragma once
 
-#include "base/json.h"
+#include "base/digest.h"
+#include "base/str.h"
 
 struct index {
-    json *table;
+    struct index_entry *entries;
+    int n, room; /* the latter is a power of two, and at least twice the former */
 };
 
-/* The number under `key`, or -1. */
-static inline int index_find(const struct index *index, const char *key) {
-    json *found = json_get(index->table, key);
-    return found ? json_object_get_int(found) : -1;
-}
-
-/* The same, but a key that is new gets `number`. */
-static inline int index_claim(struct index *index, const char *key, int number) {
-    int found = index_find(index, key);
-    if (found >= 0) return found;
-    if (!index->table) index->table = json_object_new_object();
-    json_object_object_add(index->table, key, json_object_new_int(number));
-    return number;
-}
-
-static inline void index_free(struct index *index) {
-    json_object_put(index->table);
-}
+int index_find(const struct index *index, struct str key);        /* the number under `key`, or -1 */
+int index_claim(struct index *index, struct str key, int number); /* the same, but a key that is new gets `number` */
+void index_free(struct index *index);

@@ -43,7 +43,7 @@ static void add_rung(struct ladder *l, struct index *machines, const struct grou
     struct buf key = {.cap = SIZE_MAX};
     for (int i = 0; i < COUNT(keys); i++)
         buf_printf(&key, "%s\n", group_condition(g, keys[i]) ? group_condition(g, keys[i]) : "");
-    int at = index_claim(machines, key.p, l->n_machines);
+    int at = index_claim(machines, buf_str(&key), l->n_machines);
     buf_free(&key);
     if (at == l->n_machines) {
         RESERVE(l->machines, l->room, at + 1);

@@ -26,6 +26,9 @@ struct report_options {
     bool ladder;           /* show models by size and machine; text, Markdown and CSV then show nothing else */
     const char *base;      /* the ladder's base machine, or NULL for the slowest */
     bool brief;            /* leave out the full statistics and the definitions */
+
+    /* NULL, or called along the way to take what is written so far out of the buffer. */
+    void (*drain)(struct buf *out);
 };
 
 bool report_write(struct report *r, const struct report_options *options, struct buf *out, struct error *err);

@@ -31,9 +31,18 @@ static void add_mended(struct buf *out, struct str bytes) {
     buf_free(&mended);
 }
 
+/* Whether it is ASCII that needs no escape, as most text is. */
+static bool is_plain(struct str text) {
+    bool plain = true;
+    for (size_t i = 0; i < text.n; i++)
+        plain &= ((signed char)text.p[i] >= ' ') & (text.p[i] != '"') & (text.p[i] != '\\');
+    return plain;
+}
+
 static void add_quoted(struct buf *out, struct str text) {
     buf_add_byte(out, '"');
-    if (utf8_valid_length(text) == text.n) add_valid(out, text);
+    if (is_plain(text)) buf_add(out, text);
+    else if (utf8_valid_length(text) == text.n) add_valid(out, text);
     else add_mended(out, text);
     buf_add_byte(out, '"');
 }

@@ -16,8 +16,18 @@ static bool continues(uint8_t first, size_t n, uint8_t byte) {
     return byte >= low && byte <= high;
 }
 
+/* Of a start of the text that is all ASCII, found a word at a time. */
+static size_t ascii_length(struct str bytes) {
+    size_t at = 0;
+    for (uint64_t word; at + sizeof word <= bytes.n; at += sizeof word) {
+        memcpy(&word, bytes.p + at, sizeof word);
+        if (word & 0x8080808080808080) break;
+    }
+    return at;
+}
+
 size_t utf8_valid_length(struct str bytes) {
-    for (size_t at = 0, length; at < bytes.n; at += length) {
+    for (size_t at = ascii_length(bytes), length; at < bytes.n; at += length) {
         length = length_of(bytes.p[at]);
         if (!length || length > bytes.n - at) return at;
         for (size_t i = 1; i < length; i++)

@@ -50,11 +50,13 @@ void run_check_length(struct run *run, double meant_tokens) {
 
 /* However a file spells these numbers, a group has one spelling. */
 static void respell_numbers(struct row *row) {
-    for (struct cell *cell = row->cells; cell < row->cells + row->n; cell++) {
+    static const char *const keys[] = {"prompt_tokens", "generated_tokens", "depth", "batch", "weight_bytes_per_token"};
+    for (int key = 0; key < COUNT(keys); key++) {
+        struct cell *cell = row_find(row, keys[key]);
+        if (!cell) continue;
         bool plain = true;
         for (size_t i = 0; plain && i < cell->value.n; i++) plain = cell->value.p[i] >= '0' && cell->value.p[i] <= '9';
-        if (plain || !is_among(cell->key, "prompt_tokens|generated_tokens|depth|batch|weight_bytes_per_token"))
-            continue;
+        if (plain) continue;
         double number = row_number(row, cell->key, cell->value);
         cell->value = isnan(number) ? STR("") : row_own(row, format("%.15g", number));
     }

@@ -70,22 +70,23 @@ static void add_figure(struct buf *out, const struct group *g, enum figure figur
     buf_add(out, STR("\r\n"));
 }
 
+static void write_group(const struct findings *f, int index, struct buf *out) {
+    const struct group *g = &f->report->groups[index];
+    struct buf start = {.cap = SIZE_MAX};
+    add_group(&start, f, g);
+    for (int figure = 0; figure < N_FIGURES; figure++) {
+        if (figure >= N_MAIN_FIGURES && !g->samples[figure].n) continue;
+        buf_add(out, buf_str(&start));
+        add_figure(out, g, figure);
+    }
+    buf_free(&start);
+}
+
 static void write_groups(const struct findings *f, struct buf *out) {
     buf_add(out,
             STR("group,tool,model,quantization,machine,label,job,prompt_tokens,generated_tokens,depth,batch,failures,"
                 "correct_per_minute,flags,conditions,figure,origin,n,median,mean,sd,best,p95,p95_is_max,values\r\n"));
-    struct buf start = {.cap = SIZE_MAX};
-    for (int i = 0; i < f->report->n_groups; i++) {
-        const struct group *g = &f->report->groups[i];
-        buf_cut(&start, 0);
-        add_group(&start, f, g);
-        for (int figure = 0; figure < N_FIGURES; figure++) {
-            if (figure >= N_MAIN_FIGURES && !g->samples[figure].n) continue;
-            buf_add(out, buf_str(&start));
-            add_figure(out, g, figure);
-        }
-    }
-    buf_free(&start);
+    write_items(f, f->report->n_groups, write_group, out);
 }
 
 static void write_rungs(const struct findings *f, struct buf *out) {

@@ -203,7 +203,8 @@ static void write_definitions(const struct findings *f, struct sheet *s) {
     sheet_add(s, "What each tool means");
     sheet_heading(s, 2);
     for (int i = 0; i < f->report->n_groups; i++)
-        if (index_claim(&tools, f->report->groups[i].tool->name, i) == i) write_tool(f, f->report->groups[i].tool, s);
+        if (index_claim(&tools, str_of(f->report->groups[i].tool->name), i) == i)
+            write_tool(f, f->report->groups[i].tool, s);
     index_free(&tools);
 }
 

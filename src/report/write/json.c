@@ -46,10 +46,11 @@ static void emit_figure(struct buf *out, const struct group *g, enum figure figu
     emit(out, "]}");
 }
 
-static void emit_group(struct buf *out, const struct findings *f, const struct group *g) {
+static void emit_group(const struct findings *f, int index, struct buf *out) {
     static const char *const names[] = {"tool", "model", "quantization", "machine", "label", "job"};
     static const char *const counts[] = {"prompt_tokens", "generated_tokens", "depth", "batch"};
-    separate(out);
+    const struct group *g = &f->report->groups[index];
+    if (index) buf_add_byte(out, ',');
     emit(out, "{'id':%d", group_id(f, g));
     for (int i = 0; i < COUNT(names); i++) emit(out, ",%s:%s", names[i], group_condition(g, names[i]));
     for (int i = 0; i < COUNT(counts); i++) emit(out, ",%s:%f", counts[i], group_number(g, counts[i]));
@@ -74,8 +75,9 @@ static void emit_group(struct buf *out, const struct findings *f, const struct g
              g->outcomes.n_correct, correct_a_minute(g->outcomes));
 }
 
-static void emit_comparison(struct buf *out, const struct findings *f, struct comparison c) {
-    separate(out);
+static void emit_comparison(const struct findings *f, int index, struct buf *out) {
+    struct comparison c = f->comparisons.all[index];
+    if (index) buf_add_byte(out, ',');
     emit(out, "{'group':%d,'base':%d,'ratios':{", group_id(f, c.group), group_id(f, c.base));
     for (int i = 0; i <= FIGURE_TOTAL; i++) {
         struct ratio r = ratio_of(&c.group->summaries[i], &c.base->summaries[i]);
@@ -127,7 +129,7 @@ static void emit_terms(struct buf *out, const struct report *r) {
     for (int i = 0; i < r->n_groups; i++) {
         const struct tool *tool = r->groups[i].tool;
         caveats |= r->groups[i].caveats;
-        if (index_claim(&tools, tool->name, i) != i) continue;
+        if (index_claim(&tools, str_of(tool->name), i) != i) continue;
         separate(out);
         emit(out, "%s:{", tool->name);
         for (int figure = 0; figure < N_FIGURES; figure++) {
@@ -150,9 +152,9 @@ static void emit_terms(struct buf *out, const struct report *r) {
 void write_as_json(const struct findings *f, struct buf *out) {
     const struct report *r = f->report;
     emit(out, "{'format_version':%d,'groups':[", FORMAT_VERSION);
-    for (int i = 0; i < r->n_groups; i++) emit_group(out, f, &r->groups[i]);
+    write_items(f, r->n_groups, emit_group, out);
     emit(out, "],'comparisons':[");
-    for (int i = 0; i < f->comparisons.n; i++) emit_comparison(out, f, f->comparisons.all[i]);
+    write_items(f, f->comparisons.n, emit_comparison, out);
     emit(out, "],'ladder':");
     if (f->options->ladder && f->ladder.n_machines) emit_ladder(out, f);
     else emit(out, "null");

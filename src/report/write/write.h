@@ -20,6 +20,10 @@ void write_as_json(const struct findings *f, struct buf *out);
 void write_as_csv(const struct findings *f, struct buf *out);
 void write_as_document(const struct findings *f, struct buf *out); /* text, Markdown or HTML */
 
+/* Writes n items in order, using all cores. An item cannot see those before it in `out`. */
+typedef void item_writer(const struct findings *f, int index, struct buf *out);
+void write_items(const struct findings *f, int n, item_writer *write, struct buf *out);
+
 /* Parts of the document. A chart is HTML, and is left out where there is nothing to draw. */
 struct sheet;
 void write_ladder(const struct findings *f, struct sheet *s);
