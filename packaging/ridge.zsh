@@ -1,12 +1,21 @@
 #compdef ridge
-# Commands and options come from the program's own help; anything else is a file.
+# Commands, options and choices come from the program's own help, and models from its list. Anything else is a file.
 local -a found
+local ridge=${~words[1]} previous=$words[CURRENT-1] help
 if (( CURRENT == 2 )) || [[ $words[2] == help ]]; then
-    found=(${(f)"$($words[1] help | sed -nE 's/^  ([a-z]+) .*  +([^ ].*)/\1:\2/p')"})
+    found=(${(f)"$($ridge help | sed -nE 's/^  ([a-z]+) .*  +([^ ].*)/\1:\2/p')"})
     _describe command found
-elif [[ $PREFIX == -* ]]; then
-    found=(${(f)"$($words[1] help $words[2] 2>/dev/null | sed -nE 's/^  (--[^ ]+)( [^ ]+)?  +/\1:/p')"})
-    _describe option found
-else
-    _files
+    return
 fi
+help=$($ridge help $words[2] 2>/dev/null)
+compset -P 1 '--*=' && previous=${IPREFIX%=}
+if [[ $PREFIX == -* ]]; then
+    found=(${(f)"$(sed -nE 's/^  (--[^ ]+)( [^ ]+)?  +/\1:/p' <<<$help)"})
+    _describe option found
+    return
+elif [[ $previous == $words[2] ]] && grep -q '^Usage: .*MODEL' <<<$help; then
+    found=($($ridge list 2>/dev/null | awk '$NF == "ready" { print $1 }'))
+else
+    found=(${(s:|:)"$(awk -v option=$previous '$1 == option && $2 ~ /\|/ { print $2 }' <<<$help)"})
+fi
+compadd -a found || _files

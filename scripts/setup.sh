@@ -52,6 +52,7 @@ need_for_tests() {
     need haproxy haproxy env PATH="$PATH:/usr/sbin" haproxy -v
     need chromium - command -v chromium
     need procps - command -v ps
+    need zsh - command -v zsh
     need python3-venv - python3 -c "import ensurepip"
     emulates_arm || return 0
     need gcc-aarch64-linux-gnu - command -v aarch64-linux-gnu-gcc
@@ -108,6 +109,7 @@ test)
     need_for_build
     install_packages
     scripts/build_xgrammar.sh & # the rest mostly waits for the network
+    need_for_package
     need_for_tests
     install_packages
     scripts/fetch_mlx.sh

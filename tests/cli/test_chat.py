@@ -1,18 +1,12 @@
 """The chat of `ridge run`: scripted through a pipe, and typed on a pseudo-terminal."""
 
-import fcntl
 import json
-import os
-import pty
 import re
-import select
 import signal
-import subprocess
-import termios
 
 import pytest
-from conftest import RIDGE, TOY, needs_proc, process_state
-from serving import wait_until
+from conftest import RIDGE, TOY, needs_proc
+from terminal import Terminal
 from tokenizers import Tokenizer
 
 TOKENIZER = Tokenizer.from_file(str(TOY / "tokenizer.json"))
@@ -68,51 +62,7 @@ def test_a_script_is_told_of_a_refused_message(refusal):
     assert "context" in refusal(*CHAT, "--context", 16, stdin="word " * 50)
 
 
-class Terminal:
-    """The binary, in a session of its own, on a terminal that turns Ctrl-C into a signal."""
-
-    def __init__(self, args):
-        self.fd, child = pty.openpty()
-        self.process = subprocess.Popen(
-            [RIDGE, *map(str, args)],
-            stdin=child,
-            stdout=child,
-            stderr=child,
-            env=os.environ | {"TERM": "xterm", "LC_ALL": "C"},
-            start_new_session=True,
-            preexec_fn=self.take_control,
-        )
-        os.close(child)
-        self.unread = b""
-
-    @staticmethod
-    def take_control():
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    def expect(self, text):
-        """Returns what was shown up to and including `text`."""
-        while text.encode() not in self.unread:
-            assert select.select([self.fd], [], [], 120)[0], self.unread
-            self.unread += os.read(self.fd, 65536)
-        before, found, self.unread = self.unread.partition(text.encode())
-        return (before + found).decode()
-
-    def send(self, keys):
-        os.write(self.fd, keys.encode())
-
-    def wait_for_prompt(self):
-        """Keys that come before the program sleeps in its read would meet the terminal's own line editing."""
-        self.expect("> ")
-        self.wait_for_read()
-
-    def wait_for_read(self):
-        wait_until(lambda: process_state(self.process.pid) in ("S", "I"))
-
-    def type(self, keys):
-        self.wait_for_prompt()
-        self.send(keys)
-
+class Chat(Terminal):
     def turn(self):
         self.expect('{"text":')
         return json.loads('{"text":' + self.expect("}}\r\n"))
@@ -123,14 +73,12 @@ def terminal():
     opened = []
 
     def start(*args):
-        opened.append(Terminal([*CHAT, *args]))
+        opened.append(Chat([RIDGE, *map(str, [*CHAT, *args])]))
         return opened[-1]
 
     yield start
     for t in opened:
-        t.process.kill()
-        t.process.wait()
-        os.close(t.fd)
+        t.close()
 
 
 def test_reasoning_is_dim_and_text_is_not(terminal):

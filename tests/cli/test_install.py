@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 
+import builds
 import pytest
 from conftest import RIDGE, ROOT, TOY
+from terminal import Terminal
 
 APPLE = sys.platform == "darwin"
 QUESTION = "Repeat this exactly:\nHello there"
@@ -87,19 +89,56 @@ def test_the_manual_has_every_option(prefix):
         assert re.findall(r"^\.B (\S+)", section, re.MULTILINE) == options
 
 
+@pytest.fixture(scope="module", params=["bash", "zsh"])
+def shell(request, prefix, tmp_path_factory):
+    """A shell with the installed completion, in a home that has the prefix, one file and two models."""
+    if not shutil.which(request.param):
+        pytest.skip(f"no {request.param}")
+    home = tmp_path_factory.mktemp("home")
+    (home / "prefix").symlink_to(prefix)
+    (home / "story.txt").touch()
+    small_files = [("json", name, (TOY / name).read_bytes()) for name in builds.SMALL_FILES]
+    for name in ["toy/small", "toy/tiny"]:
+        builds.write_manifest(home / "store", f"registry.ollama.ai/library/{name}", small_files)
+    flags, setup = {
+        "bash": ("--norc", ". ~/prefix/share/bash-completion/completions/ridge"),
+        "zsh": ("-f", "bindkey -e; fpath+=~/prefix/share/zsh/site-functions; autoload compinit; compinit -uD"),
+    }[request.param]
+    folders = {"HOME": home, "HF_HUB_CACHE": home / "hub", "OLLAMA_MODELS": home / "store"}
+    terminal = Terminal([request.param, flags], PS1="> ", PATH=f"{prefix}/bin:{os.environ['PATH']}", **folders)
+    terminal.type(f"cd; {setup}\r")
+    yield terminal
+    terminal.close()
+
+
 @pytest.mark.parametrize(
-    "typed, offered",
+    "typed, completed",
     [
-        ("qu", "quantize"),
-        ("help ser", "serve"),
-        ("run --to", "--top-k --top-p"),
-        ("serve --draft m", "mtp"),
-        ("run ./", ""),
+        ("ridge qu\t", "quantize"),
+        ("~/prefix/bin/ridge help ser\t", "help serve"),
+        ("ridge run --to\tk", "run --top-k"),
+        ("ridge serve --draft m\t", "serve --draft mtp"),
+        ("ridge serve --route=ro\t", "serve --route=round-robin"),
+        ("ridge run oll\ts\t", "run ollama:toy:small"),
+        ("ridge perplexity ollama:toy:t\tstory\t", "perplexity ollama:toy:tiny story.txt"),
+        ("ridge run ./story\t", "run ./story.txt"),
     ],
 )
-def test_bash_completes(prefix, typed, offered):
-    script = (
-        '. "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _ridge "$1" "${@: -1}" "${@: -2:1}"; echo ${COMPREPLY[@]}'
+def test_the_shells_complete(shell, typed, completed):
+    shell.type(f"{typed}\x01echo $((6 * 7)): \r")  # Ctrl-A goes to the start of the line
+    shell.expect("42: ")
+    assert shell.expect("\r\n").split()[1:] == completed.split()
+
+
+@pytest.mark.skipif(not (shutil.which("dpkg-shlibdeps") and shutil.which("file")), reason="needs Debian's tools")
+def test_the_package_suits_debian(tmp_path):
+    output_of(
+        "cpack", "--config", RIDGE.parent / "CPackConfig.cmake", "-B", tmp_path, "-DCPACK_DEBIAN_COMPRESSION_TYPE=zstd"
     )
-    completion = prefix / "share/bash-completion/completions/ridge"
-    assert output_of("bash", "-c", script, completion, prefix / "bin/ridge", *typed.split()).strip() == offered
+    (package,) = tmp_path.glob("*.deb")
+    assert {"ca-certificates", "libjson-c5"} <= set(
+        re.split("[ ,]", output_of("dpkg-deb", "--field", package, "Depends"))
+    )
+    files = output_of("dpkg-deb", "--contents", package)
+    assert "./usr/bin/ridge" in files and "./usr/share/zsh/vendor-completions/_ridge" in files
+    assert "libmlx" not in files and "site-functions" not in files
