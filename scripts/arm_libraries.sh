@@ -4,7 +4,7 @@
 set -eu
 
 libraries="libc6-dev libjson-c-dev libpcre2-dev libutf8proc-dev libxxhash-dev libevent-dev libcmocka-dev"
-folder=${1:-$(dirname "$0")/../.cache/arm64}
+folder=${1:-$(cd "$(dirname "$0")/.." && pwd)/.cache/arm64}
 
 # The stamp is written last, so it marks a finished folder.
 [ "$(cat "$folder/libraries" 2>/dev/null)" != "$libraries" ] || exit 0

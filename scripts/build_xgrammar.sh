@@ -5,7 +5,7 @@ set -eu
 
 version=0.2.9
 digest=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
-folder=${1:-$(dirname "$0")/../.cache/xgrammar}
+folder=${1:-$(cd "$(dirname "$0")/.." && pwd)/.cache/xgrammar}
 
 # The stamp is written last, so it marks a finished build.
 [ "$(cat "$folder/digest" 2>/dev/null)" != $digest ] || exit 0

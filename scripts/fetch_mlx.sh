@@ -5,7 +5,7 @@
 set -eu
 
 version=0.32.5
-folder=${1:-$(dirname "$0")/../.cache/mlx}
+folder=${1:-$(cd "$(dirname "$0")/.." && pwd)/.cache/mlx}
 case $(uname -sm) in
 "Darwin arm64") wheel=mlx-metal ;;
 "Linux x86_64" | "Linux aarch64") wheel=mlx-cpu ;;
