@@ -30,8 +30,10 @@ static bool choose_model(const json *models, struct agent_target *target, struct
             return fail(err, "%s/v1/models gives no id and max_model_len; check --url", target->url);
         return true;
     }
-    return fail(err, "--model: %s serves \"%.200s\", not \"%.200s\"", target->url,
-                json_str(json_get(json_at(models, 0), "id")).p, target->model);
+    error_set(err, "--model: there is no \"%.200s\" at %s, which serves", target->model, target->url);
+    for (int i = 0; i < json_count(models); i++)
+        error_set(err, "%s%s %s", err->text, i ? "," : "", text_in(json_at(models, i), "id"));
+    return false;
 }
 
 static void print_settings(const struct agent *agent, const struct call *call) {

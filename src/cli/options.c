@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "base/str.h"
 
@@ -74,7 +75,8 @@ bool option_size(const struct option *option, const char *text, struct error *er
     double bytes = scan_number(text, ".0123456789", &text);
     const char *unit = *text ? strchr(units, toupper((unsigned char)*text)) : NULL;
     if (unit) bytes *= pow(1024, (double)(unit - units + 1));
-    if (text[unit != NULL] || !(bytes >= 1 && bytes < 0x1p60)) return fail(err, "a size such as 512M or 8G");
+    bool ends = !text[unit != NULL] || (unit && (!strcasecmp(text + 1, "B") || !strcasecmp(text + 1, "iB")));
+    if (!ends || !(bytes >= 1 && bytes < 0x1p60)) return fail(err, "a size such as 512M or 8G");
     *(size_t *)option->to = (size_t)bytes;
     return true;
 }
@@ -95,13 +97,39 @@ static _Noreturn void show_help(const struct command *command, const struct opti
     cli_exit(true, &err);
 }
 
+/* The option that starts with the most of the same letters, dashes and underscores apart; or NULL if none has three. */
+static const struct option *nearest(struct str name, const struct option *options, int n) {
+    const struct option *best = NULL;
+    for (int i = 0, most = 2; i < n; i++) {
+        int same = 0;
+        const char *own = options[i].name;
+        for (const char *c = name.p; c < name.p + name.n; c++) {
+            if (*c == '-' || *c == '_') continue;
+            own += strspn(own, "-");
+            if (tolower((unsigned char)*c) != *own++) break;
+            same++;
+        }
+        if (same > most) best = &options[i], most = same;
+    }
+    return best;
+}
+
+static _Noreturn void refuse_option(const struct call *call, struct str name, const struct option *options, int n) {
+    const struct option *like = nearest(name, options, n);
+    int length = (int)MIN(name.n, 80);
+    if (strstr(call->command->operands, "--"))
+        wrong_call(call, "unknown option %.*s; those for the agent go after --", length, name.p);
+    if (like) wrong_call(call, "unknown option %.*s; the nearest is %s", length, name.p, like->name);
+    wrong_call(call, "unknown option %.*s", length, name.p);
+}
+
 /* Reads the option at args[at], and returns how many arguments it took. */
 static int read_option(const struct call *call, int at, const struct option *options, int n) {
     const char *arg = call->args[at], *equals = strchr(arg, '=');
     struct str name = {arg, strcspn(arg, "=")};
     int found = 0;
     while (found < n && !str_equal(name, str_of(options[found].name))) found++;
-    if (found == n) wrong_call(call, "unknown option %.*s", (int)MIN(name.n, 80), arg);
+    if (found == n) refuse_option(call, name, options, n);
 
     const struct option *option = &options[found];
     bool takes_next = option->value && !equals;
@@ -132,5 +160,6 @@ void options_parse(struct call *call, const struct option *options, int n) {
     call->n_args = n_operands;
     if (n_operands < command->min_operands) wrong_call(call, "%s needs %s", command->name, command->operands);
     if (n_operands > command->max_operands)
-        wrong_call(call, "unexpected argument \"%.80s\"", call->args[command->max_operands]);
+        wrong_call(call, "unexpected argument \"%.80s\"%s", call->args[command->max_operands],
+                   strstr(command->operands, "PROMPT") ? "; put a PROMPT of several words in quotes" : "");
 }

@@ -35,7 +35,7 @@ option_reader option_choice; /* int, or NULL to only check: the place of the wor
 option_reader option_int;    /* int */
 option_reader option_float;  /* float */
 option_reader option_list;   /* struct int_list, from "512,4096" */
-option_reader option_size;   /* size_t bytes, from "8G", "1.5G" or "512M", in powers of 1024 */
+option_reader option_size;   /* size_t bytes, from "8G", "1.5GB" or "512MiB", in powers of 1024 */
 
 /* Leaves the operands in call->args. Ends the program on --help or a wrong call. */
 void options_parse(struct call *call, const struct option *options, int n);

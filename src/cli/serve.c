@@ -1,6 +1,7 @@
 /* ridge serve: the HTTP server. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "base/platform.h"
@@ -65,6 +66,8 @@ static const char *parse(struct call *call, struct offer *usual, struct server_o
     options_parse(call, options, COUNT(options));
     pool->round_robin = route;
 
+    const char *colon = strchr(guard->address, ':'); /* IPv6 has several */
+    if (colon && !strchr(colon + 1, ':')) wrong_call(call, "--host takes only an address; give the port with --port");
     if (guard->key && !*guard->key) wrong_call(call, "--api-key must not be empty");
     if (guard->key && keyless) wrong_call(call, "--api-key and --no-api-key contradict each other");
     const char *inherited = getenv("RIDGE_API_KEY");
@@ -84,6 +87,13 @@ static bool fill_catalogue(struct catalogue *c, const struct call *call, const c
     bool ok = (call->n_args || catalogue_add_cached(c, err)) && (!settings || settings_apply(settings, c, err));
     for (int i = 0; ok && i < c->n; i++) ok = resolve_head(&c->offers[i].load.runner.model, err);
     return ok;
+}
+
+/* With no model named, nothing may load for a long time, and the log would not show that the server is of any use. */
+static void log_offers(const struct catalogue *c) {
+    struct error line = {"no model is on this disk; `ridge pull MODEL` downloads one for the next start"};
+    for (int i = 0; i < c->n; i++) error_set(&line, "%s %s", i ? line.text : "models on offer:", c->offers[i].id);
+    log_line(line.text);
 }
 
 static void set_up_caches(struct catalogue *c, const struct pool_options *pool, const char *folder) {
@@ -114,6 +124,7 @@ bool command_serve(struct call *call, struct error *err) {
     struct path cache_folder = usual_cache_folder();
     const char *settings = parse(call, &catalogue.usual, &server, &cache_folder);
     bool ok = fill_catalogue(&catalogue, call, settings, err);
+    if (ok && !call->n_args) log_offers(&catalogue);
     set_up_caches(&catalogue, &server.pool, cache_folder.text);
     server.pool.offers = catalogue.offers;
     server.pool.n_offers = catalogue.n;

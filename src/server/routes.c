@@ -51,8 +51,17 @@ static const struct route *find_route(struct str path) {
 
 #define REFUSE(refusal, why_kind, ...) ((refusal)->kind = (why_kind), fail(&(refusal)->why, __VA_ARGS__))
 
+/* OpenAI's clients want a base URL that ends in /v1, and Anthropic's one that does not. */
+static const char *advice_on(const char *path) {
+    struct error longer;
+    error_set(&longer, "/v1%s", path);
+    if (find_route(str_of(longer.text))) return "; add /v1 to the client's base URL";
+    return str_starts(str_of(path), STR("/v1/v1/")) ? "; take /v1 off the client's base URL" : "";
+}
+
 static bool check_route(const struct route *route, struct exchange *x, struct refusal *refusal) {
-    if (!route) return REFUSE(refusal, REFUSED_NOT_FOUND, "there is no route %.80s", exchange_path(x));
+    const char *path = exchange_path(x);
+    if (!route) return REFUSE(refusal, REFUSED_NOT_FOUND, "there is no route %.80s%s", path, advice_on(path));
     if (exchange_method(x) == (route->page ? METHOD_GET : METHOD_POST)) return true;
     exchange_add_header(x, "Allow", route->page ? "GET, HEAD" : "POST");
     return REFUSE(refusal, REFUSED_METHOD, "%s takes %s", route->path, route->page ? "GET" : "POST");

@@ -73,8 +73,9 @@ def test_model_too_large_for_the_memory(refusal, toy_copy, command):
     assert "memory" in line and "--quant" in line
 
 
-def test_memory_flag_is_a_limit(refusal):
-    line = refusal("run", TOY, "Hello", "--memory", "1.5M", "--device", "cpu")
+@pytest.mark.parametrize("size", ["1.5M", "1.5mb", "1536KiB"])
+def test_memory_flag_is_a_limit(refusal, size):
+    line = refusal("run", TOY, "Hello", "--memory", size, "--device", "cpu")
     needed, lacking = map(float, re.search(r"needs (.+) MB of .*, (.+) MB more than is allowed", line).groups())
     assert needed - lacking == pytest.approx(1.5 * 2**20 / 1e6, abs=0.1)
 

@@ -134,7 +134,9 @@ def test_a_server_that_cannot_be_used_is_explained(refusal, url, env, path, word
 
 def test_what_is_missing_is_named(refusal, url, env):
     assert "claude|codex|opencode" in refusal("launch", "vim", "--url", url, env=env, status=2)
-    assert 'serves "big", not "small"' in refusal("launch", "codex", "--url", url, "--model", "small", env=env)
+    assert f'no "small" at {url}, which serves big' in refusal(
+        "launch", "codex", "--url", url, "--model", "small", env=env
+    )
     assert "codex is not on the PATH" in refusal("launch", "codex", "--url", url, env=env | {"PATH": env["HOME"]})
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

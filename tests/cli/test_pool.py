@@ -116,6 +116,7 @@ def shelf(start_server, cache, tmp_path_factory):
 def test_every_model_on_disk_is_offered_and_nothing_else(shelf):
     models = shelf.json("/v1/models")["data"]
     assert [(model["id"], model["max_model_len"]) for model in models] == [(f"toy/{name}", 4096) for name in "abcd"]
+    assert "models on offer: toy/a toy/b toy/c toy/d\n" in shelf.log()
     assert shelf.json("/v1/models/toy%2Fb") == shelf.json("/v1/models/toy/b") == models[1]
     assert shelf.request("/v1/models/toy/e").status == 404
     for name in ["toy/e", "toy/bert", str(TOY), None]:

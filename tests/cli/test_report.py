@@ -194,8 +194,10 @@ def test_very_many_groups(ridge):
     text = "label,decode_tps\n" + "".join(f"m{i},{i}.5\n" for i in range(5001))
     tables = ridge("report", "-", "--brief", stdin=text).stdout
     assert "m4999\n" in tables and "m5000" not in tables and "first 5000 of 5001 groups" in tables
+    groups = json.loads(ridge("report", "-", "--json", stdin=text).stdout)["groups"]
     rows = csv.DictReader(io.StringIO(ridge("report", "-", "--csv", stdin=text).stdout))
-    last = [row for row in rows if row["figure"] == "generation_tps"][-1]
+    *earlier, last = [row for row in rows if row["figure"] == "generation_tps"]
+    assert [row["label"] for row in [*earlier, last]] == [g["label"] for g in groups] == [f"m{i}" for i in range(5001)]
     keys = ["label", "n", "median", "mean", "sd", "best", "p95", "p95_is_max", "values"]
     assert [last[key] for key in keys] == ["m5000", "1", "5000.5", "5000.5", "", "5000.5", "5000.5", "true", "5000.5"]
 

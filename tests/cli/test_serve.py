@@ -96,6 +96,8 @@ def test_pipelined_requests_and_head(server):
     "path, body, status, words",
     [
         ("/nowhere", None, 404, "/nowhere"),
+        ("/chat/completions", {}, 404, "add /v1"),
+        ("/v1/v1/messages", {}, 404, "take /v1 off"),
         (CHAT, None, 405, "POST"),
         ("/health", b"{}", 405, "GET"),
         (CHAT, b"", 400, "JSON"),
