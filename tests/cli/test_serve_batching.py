@@ -5,6 +5,7 @@ RIDGE_TEST_DEVICE=cuda PYTHONPATH=scripts python3 tests/cli/test_serve_batching.
 
 import json
 import os
+import re
 import subprocess
 import unittest
 from pathlib import Path
@@ -45,8 +46,8 @@ def tight_memory():
             memory -= spare * device["kv_bytes_per_token"]
         except RuntimeError as error:
             assert "the model needs" in str(error), error
-            needed = float(str(error).split("needs ")[1].split()[0])
-            memory = max(memory + (1 << 20), int(needed * 1e9))
+            megabytes = float(re.search(r"needs ([\d.]+) MB", str(error))[1])
+            memory = max(memory + (1 << 20), int(megabytes * 1e6))
     raise AssertionError("found no budget that holds just ten pages")
 
 
