@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/platform.h"
+
 bool file_exists(const char *path) {
     return access(path, F_OK) == 0;
 }
@@ -29,12 +31,17 @@ bool file_read(const char *path, struct buf *out, struct error *err) {
     return !out->overflow || fail(err, "%s is larger than the limit of %zu bytes", path, out->cap);
 }
 
+/* A mapping takes whole huge pages of address space, so that advise() cannot reach a neighbor's. */
+static size_t mapped_size(size_t bytes) {
+    return ROUND_UP(bytes, (size_t)HUGE_PAGE);
+}
+
 static bool map_open_file(int fd, struct str *out, struct error *err) {
     struct stat info;
     if (fstat(fd, &info) != 0) return fail(err, "%s", strerror(errno));
     if (!S_ISREG(info.st_mode)) return fail(err, "not a regular file");
     if (info.st_size == 0) return true;
-    void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_SHARED, fd, 0);
+    void *data = memory_map_file(fd, mapped_size((size_t)info.st_size), PROT_READ, MAP_SHARED);
     if (data == MAP_FAILED) return fail(err, "%s", strerror(errno));
     *out = (struct str){data, (size_t)info.st_size};
     return true;
@@ -50,12 +57,14 @@ bool file_map(const char *path, struct str *out, struct error *err) {
 }
 
 void file_unmap(struct str mapping) {
-    if (mapping.n) munmap((void *)mapping.p, mapping.n);
+    if (mapping.n) munmap((void *)mapping.p, mapped_size(mapping.n));
 }
 
+/* For all of each huge page that the part touches. Linux may cache a file in pieces that large, and map a whole piece
+ * at one fault, which brings back what was evicted beside it. */
 static void advise(struct str part, int advice) {
-    size_t into_page = (uintptr_t)part.p % (size_t)sysconf(_SC_PAGESIZE);
-    if (part.n) madvise((void *)(part.p - into_page), into_page + part.n, advice);
+    size_t before = (uintptr_t)part.p % HUGE_PAGE;
+    if (part.n) madvise((void *)(part.p - before), mapped_size(before + part.n), advice);
 }
 
 void file_evict(struct str part) {

@@ -14,7 +14,7 @@ bool file_read(const char *path, struct buf *out, struct error *err);
 bool file_map(const char *path, struct str *out, struct error *err);
 void file_unmap(struct str mapping);
 
-/* Drops part of a mapped file from this process's resident memory. It stays readable. */
+/* Drops part of what file_map() gave, and its surroundings, from this process's resident memory. It stays readable. */
 void file_evict(struct str part);
 
 /* Says that part of a mapped file is read a little at a time and anywhere, so that nothing around a read is fetched. */

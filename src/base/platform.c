@@ -42,6 +42,18 @@ void *memory_map(size_t bytes, const char *what, struct error *err) {
     return NULL;
 }
 
+void *memory_map_file(int file, size_t bytes, int protection, int flags) {
+    size_t size = ROUND_UP(bytes, (size_t)getpagesize());
+    char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return MAP_FAILED;
+    size_t skip = -(uintptr_t)room % HUGE_PAGE;
+    munmap(room, skip);
+    munmap(room + skip + size, HUGE_PAGE - skip);
+    void *memory = mmap(room + skip, size, protection, flags | MAP_FIXED, file, 0);
+    if (memory == MAP_FAILED) munmap(room + skip, size);
+    return memory;
+}
+
 void memory_unmap(void *memory, size_t bytes) {
     if (memory) munmap(memory, MAX(bytes, 1));
 }

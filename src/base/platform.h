@@ -43,6 +43,11 @@ void *platform_load_module(const char *file);
 /* pthread_create(), with a stack as large as the main thread's. macOS would give 512 KB. */
 int thread_start(pthread_t *thread, void *(*body)(void *context), void *context);
 
+enum { HUGE_PAGE = 2 << 20 };
+
+/* mmap() of a file's start, at a multiple of HUGE_PAGE, without which it could not be mapped with such pages. */
+void *memory_map_file(int file, size_t bytes, int protection, int flags);
+
 /* Zeroed, page-aligned address space that takes memory only where it is touched. `what` names it in the error. */
 void *memory_map(size_t bytes, const char *what, struct error *err);
 void memory_unmap(void *memory, size_t bytes); /* accepts NULL */

@@ -10,8 +10,6 @@
 #include "base/platform.h"
 #include "base/size.h"
 
-enum { HUGE_PAGE = 2 << 20 };
-
 /* The kernel lifts it when the process dies. */
 static bool set_lock(int file, short type) {
     return fcntl(file, F_SETLKW, &(struct flock){.l_type = type}) == 0;
@@ -23,17 +21,6 @@ static struct stat status_of(int file) {
     return status;
 }
 
-/* At a multiple of a huge page, or the file could not be mapped with them. */
-static void *map_aligned(int file, size_t bytes, int sharing) {
-    size_t size = ROUND_UP(bytes, (size_t)getpagesize());
-    char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED) return MAP_FAILED;
-    size_t skip = -(uintptr_t)room % HUGE_PAGE;
-    munmap(room, skip);
-    munmap(room + skip + size, HUGE_PAGE - skip);
-    return mmap(room + skip, size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED | MAP_NORESERVE, file, 0);
-}
-
 static bool fail_to_share(size_t bytes, struct error *err) {
     return fail(err, "cannot share %s of memory: %s", size_text((int64_t)bytes).text, strerror(errno));
 }
@@ -43,7 +30,8 @@ void *shared_map(int file, size_t bytes, bool *filled, struct error *err) {
     bool ok = set_lock(file, F_WRLCK);
     *filled = status_of(file).st_size == (off_t)bytes + 1;
     ok = ok && (*filled ? set_lock(file, F_UNLCK) : ftruncate(file, 0) == 0 && ftruncate(file, (off_t)bytes) == 0);
-    void *memory = ok ? map_aligned(file, bytes, *filled ? MAP_PRIVATE : MAP_SHARED) : MAP_FAILED;
+    int flags = (*filled ? MAP_PRIVATE : MAP_SHARED) | MAP_NORESERVE;
+    void *memory = ok ? memory_map_file(file, bytes, PROT_READ | PROT_WRITE, flags) : MAP_FAILED;
     if (memory != MAP_FAILED) return memory;
     fail_to_share(bytes, err);
     return NULL;
