@@ -138,7 +138,8 @@ bool command_doctor(struct call *call, struct error *err) {
     const char *device = "auto", *only = "";
     bool as_json = false;
     const struct option options[] = {
-        {"--device", "NAME", "cpu, cuda, cuda:N, mlx or ref (the CPU and every GPU)", option_device, &device},
+        {"--device", "cpu|cuda|mlx|ref", "only that one (the CPU and every GPU); cuda:N picks a GPU", option_device,
+         &device},
         {"--only", "TEXT", "run only the checks with TEXT in their names, such as attention", option_text, &only},
         {"--json", NULL, "print one JSON object, with every check", option_flag, &as_json},
     };

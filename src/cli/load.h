@@ -11,7 +11,7 @@ option_reader option_path;   /* into a char[PATH_MAX] */
 /* Rows of an option table that fill `o`, a struct runner_options. */
 /* clang-format off */
 #define LOAD_OPTIONS(o) \
-    {"--device", "NAME", "auto (the default), cpu, cuda, cuda:N, mlx or ref", option_device, &(o).device}, \
+    {"--device", "auto|cpu|cuda|mlx|ref", "where it runs (auto); cuda:N picks a GPU", option_device, &(o).device}, \
     {"--threads", "N", "CPU threads (one for each core)", option_int, &(o).threads, 1, MAX_THREADS}, \
     {"--context", "N", "most tokens in a sequence", option_int, &(o).engine.context, 2, MAX_CONTEXT}, \
     {"--quant", "q4|q8|bf16", "quantize while loading (bf16: do not); random weights also nvfp4, mxfp4, mxfp8, q4_k, q6_k", \

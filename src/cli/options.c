@@ -86,8 +86,8 @@ static int label_width(const struct option *option) {
 }
 
 static _Noreturn void show_help(const struct command *command, const struct option *options, int n) {
-    printf("%s.\n\nUsage: ridge %s%s%s%s\n%s", command->summary, command->name, *command->operands ? " " : "",
-           command->operands, n ? " [OPTION...]" : "", n ? "\n" : "");
+    printf("%s.\n\nUsage: ridge %s%s%s%s\n%s", command->summary, command->name, n ? " [OPTION...]" : "",
+           *command->operands ? " " : "", command->operands, n ? "\n" : "");
     int width = 0;
     for (int i = 0; i < n; i++) width = MAX(width, label_width(&options[i]));
     for (const struct option *o = options; n-- > 0; o++)

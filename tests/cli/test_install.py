@@ -118,6 +118,7 @@ def shell(request, prefix, tmp_path_factory):
         ("~/prefix/bin/ridge help ser\t", "help serve"),
         ("ridge run --to\tk", "run --top-k"),
         ("ridge serve --draft m\t", "serve --draft mtp"),
+        ("ridge run m --device cp\t", "run m --device cpu"),
         ("ridge serve --route=ro\t", "serve --route=round-robin"),
         ("ridge run oll\ts\t", "run ollama:toy:small"),
         ("ridge perplexity ollama:toy:t\tstory\t", "perplexity ollama:toy:tiny story.txt"),
