@@ -14,11 +14,11 @@ static int line_at(struct str text, size_t offset) {
     return line;
 }
 
-/* As json-c reads it, which takes NaN, Infinity, 'keys' and some broken UTF-8. */
+/* As json-c reads it, which takes much that is not JSON. Its strict mode is of no use: in 0.18 that refuses all but
+ * ASCII where char is signed. */
 static bool parse_loosely(struct str text, json **out, struct error *err) {
     if (text.n > INT_MAX) return fail(err, "JSON text is larger than 2 GiB");
     struct json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
     json *value = json_tokener_parse_ex(parser, text.n ? text.p : "", (int)text.n);
     size_t end = json_tokener_get_parse_end(parser);
     if (json_tokener_get_error(parser) == json_tokener_continue) /* a NUL ends a bare number or literal */
@@ -60,25 +60,33 @@ static void unescape_pairs(struct str text, struct buf *out) {
     buf_add(out, str_slice(text, copied, text.n));
 }
 
-static bool check_strictly(struct str text, struct error *err) {
+/* Of the NaN or Infinity that stands at `at` in the place of a number, or 0. */
+static size_t python_word_length(const struct json_syntax *syntax, struct str text, size_t at) {
+    if (syntax->place != JSON_BEFORE_VALUE && syntax->place != JSON_OPENED && syntax->place != JSON_MINUS) return 0;
+    struct str rest = str_slice(text, at, text.n);
+    return str_starts(rest, STR("NaN")) ? strlen("NaN") : str_starts(rest, STR("Infinity")) ? strlen("Infinity") : 0;
+}
+
+static bool check_strictly(struct str text, bool as_python, struct error *err) {
     struct json_syntax syntax = {.max_depth = JSON_MAX_DEPTH};
     for (size_t at = 0; at < text.n;) {
         const uint8_t *bytes = (const uint8_t *)text.p + at;
         utf8proc_ssize_t n =
             *bytes < 0x80 ? 1 : utf8proc_iterate(bytes, (utf8proc_ssize_t)(text.n - at), &(int32_t){0});
-        if (n < 0 || !json_syntax_add(&syntax, text.p[at]))
+        size_t word = as_python ? python_word_length(&syntax, text, at) : 0;
+        if (n < 0 || !json_syntax_add(&syntax, (char)(word ? '0' : text.p[at])))
             return fail(err, "invalid JSON at line %d (%s)", line_at(text, at),
                         n < 0 ? "invalid utf-8 string" : "unexpected character");
-        at += (size_t)n;
+        at += word ? word : (size_t)n;
     }
     return json_syntax_whole(&syntax) || fail(err, "invalid JSON at line %d (number expected)", line_at(text, text.n));
 }
 
-bool json_parse(struct str text, json **out, struct error *err) {
+static bool parse(struct str text, bool as_python, json **out, struct error *err) {
     struct buf plain = {.cap = text.n};
     unescape_pairs(text, &plain);
     *out = NULL;
-    bool ok = parse_loosely(buf_str(&plain), out, err) && check_strictly(text, err);
+    bool ok = parse_loosely(buf_str(&plain), out, err) && check_strictly(text, as_python, err);
     buf_free(&plain);
     if (ok) return true;
     json_object_put(*out);
@@ -86,10 +94,14 @@ bool json_parse(struct str text, json **out, struct error *err) {
     return false;
 }
 
+bool json_parse(struct str text, json **out, struct error *err) {
+    return parse(text, false, out, err);
+}
+
 static bool parse_file(const char *path, struct str text, json **out, struct error *err) {
     text = str_slice(text, str_mark_length(text), text.n);
     if (!file_check_not_pointer(path, text, err)) return false;
-    if (!parse_loosely(text, out, err)) return fail_in(err, "%s", path);
+    if (!parse(text, true, out, err)) return fail_in(err, "%s", path);
     return json_object_is_type(*out, json_type_object) || fail(err, "%s: expected a JSON object", path);
 }
 

@@ -109,6 +109,16 @@ static void json_files_hold_an_object(void **state) {
     assert_string_equal(json_text(value), "{\"a\":1}");
     json_object_put(value);
     assert_fails(json_load_capped(file.text, 10, &err), "a.json is larger than the limit of 10");
+    write_file(file.text, STR("{\"é NaN\": [NaN, -Infinity], \"long\": 1000000000000000019884624838656}"));
+    assert_ok((value = json_load(file.text, &err)));
+    const json *list = json_get(value, "é NaN");
+    assert_true(isnan(json_number(json_at(list, 0))) && json_number(json_at(list, 1)) == -INFINITY);
+    json_object_put(value);
+    const char *bad[] = {"{\"a\":1,}", "{'a':1}", "{\"a\":1 /**/}", "{NaN:1}", "{\"a\":nan}", "{\"a\":\"\xff\"}"};
+    for (int i = 0; i < COUNT(bad); i++) {
+        write_file(file.text, str_of(bad[i]));
+        assert_fails(json_load(file.text, &err), "a.json: invalid JSON at line 1");
+    }
     write_file(file.text, STR("[]"));
     assert_fails(json_load(file.text, &err), "a.json: expected a JSON object");
     write_file(file.text, STR("version https://git-lfs.github.com/spec/v1\n"));
