@@ -3,5 +3,6 @@
 
 #include "weights/matrix.h"
 
-/* Writes `n` weights, which are whole groups. Affine factors are 16-bit floats. */
-void search_groups(struct layout layout, const float *weights, int n, struct plain_rows out);
+/* Writes a row of `n` weights, which are whole groups, for the least sum of costs[i] * error[i]^2. NULL stands for
+ * equal costs. Affine factors are 16-bit floats. */
+void search_row(struct layout layout, const float *weights, const float *costs, int n, struct plain_rows out);

@@ -14,6 +14,7 @@
 #include "base/file.h"
 #include "base/parallel.h"
 #include "base/platform.h"
+#include "quantize/rehearsal.h"
 #include "quantize/search.h"
 #include "weights/hub/cache.h"
 #include "weights/package.h"
@@ -42,6 +43,7 @@ struct writer {
     atomic_int failure;  /* its first errno */
     atomic_size_t done;  /* bytes of tensors */
 
+    struct rehearsal *rehearsal;
     const struct output *output; /* the matrices being written */
     int job_rows, jobs_a_matrix, first_job;
 };
@@ -63,7 +65,6 @@ static float *read_rows(struct matrix m, int first, int rows) {
     size_t n = (size_t)rows * m.cols;
     uint16_t *halves = allocate(n, sizeof *halves);
     float *weights = allocate(n, sizeof *weights);
-    m.layout = m.stored.group ? (struct layout){16, 0, DTYPE_F16} : layout_for(m.stored);
     matrix_read(&m, first, rows, (struct plain_rows){halves});
     floats_read(m.layout.floats, halves, (int)n, weights);
     free(halves);
@@ -82,11 +83,13 @@ static void run_job(void *writer, int job) {
     size_t before = ((size_t)(m - item->matrices) * m->rows + first) * m->cols;
     size_t data = layout_data_bytes(layout, n), factors = layout_scale_bytes(layout, n);
 
-    float *weights = read_rows(*m, first, rows);
+    float *weights = read_rows(as_halves(*m), first, rows);
     char *out = allocate(data + 2 * factors, 1);
-    if (layout.group)
-        search_groups(layout, weights, (int)n, (struct plain_rows){out, out + data, out + data + factors});
-    else floats_write(layout.floats, weights, (int)n, out);
+    const float *costs = rehearsal_costs(w->rehearsal, m);
+    struct plain_rows places = {out, out + data, out + data + factors};
+    if (!layout.group) floats_write(layout.floats, weights, (int)n, out);
+    for (size_t at = 0; layout.group && at < n; at += m->cols)
+        search_row(layout, weights + at, costs, m->cols, layout_skip(layout, places, at));
     write_data(w, out, data, layout_data_bytes(layout, before));
     for (size_t i = 0; i < (layout.coding == CODING_AFFINE ? 2 : 1); i++)
         write_data(w, out + data + i * factors, factors,
@@ -166,10 +169,18 @@ static bool write_tensors(struct writer *w, int file, struct error *err) {
     return end_file(w, plan->files[file].name, err);
 }
 
+static bool show_rehearsal(void *writer, int64_t done, int64_t total) {
+    const struct writer *w = writer;
+    w->options->progress(w->options->context, "measuring inputs", done, total);
+    return goes_on(w);
+}
+
 /* The config comes last, so that what a crash leaves is not taken for a model. */
 static bool write_files(struct writer *w, struct error *err) {
     for (int i = 0; i < COUNT(copied_files); i++)
         if (!copy_if_present(w, copied_files[i], err)) return false;
+    w->rehearsal = rehearse(&w->plan->inventory, w->options->threads, show_rehearsal, w, err);
+    if (!w->rehearsal) return false;
     for (int i = 0; i < w->plan->n_files; i++)
         if (!write_tensors(w, i, err)) return false;
     w->options->progress(w->options->context, w->name, (int64_t)w->done, (int64_t)w->plan->bytes);
@@ -219,5 +230,6 @@ bool plan_write(const struct plan *plan, const char *folder, const struct write_
     bool ok = write_files(&w, err) &&
               (rename(w.partial.text, target.text) == 0 || fail(err, "cannot write %s: %s", folder, strerror(errno)));
     if (!ok) nftw(w.partial.text, remove_one, 4, FTW_DEPTH | FTW_PHYS);
+    rehearsal_free(w.rehearsal);
     return ok;
 }

@@ -1,4 +1,4 @@
-/* Carries out a plan. Each thread holds a megabyte or two at a time, whatever the model's size. */
+/* Carries out a plan, after a rehearsal. Each thread holds a megabyte or two at a time, whatever the model's size. */
 #pragma once
 
 #include <signal.h>
@@ -7,7 +7,7 @@
 
 struct write_options {
     int threads;
-    void (*progress)(void *context, const char *what, int64_t done, int64_t total); /* in bytes written */
+    void (*progress)(void *context, const char *what, int64_t done, int64_t total); /* in bytes */
     void *context;
     const volatile sig_atomic_t *cancel;
 };

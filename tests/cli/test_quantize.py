@@ -2,17 +2,45 @@
 
 import json
 import resource
+import shutil
 import signal
 import subprocess
 
 import builds
 import mlx.core as mx
+import mlx.nn
 import mlx_lm
+import numpy as np
 import pytest
 from conftest import DATA, RIDGE, TOY
 from test_formats import keeps_its_text  # noqa: F401
+from test_smollm2 import SMALL as SMOLLM2
+from tokenizers import Tokenizer
 
 SMALL = DATA / "tiny" / "qwen2"
+CODE = """def read_table(path, separator=","):
+    rows = []
+    with open(path, encoding="utf-8") as file:
+        for number, line in enumerate(file, start=1):
+            if not line.strip() or line.startswith("#"):
+                continue
+            fields = [field.strip() for field in line.split(separator)]
+            if rows and len(fields) != len(rows[0]):
+                raise ValueError(f"line {number} has {len(fields)} fields")
+            rows.append(fields)
+    return rows
+
+
+class Counter:
+    def __init__(self, limit=None):
+        self.limit = limit
+        self.counts = {}
+
+    def add(self, key):
+        if self.limit is not None and len(self.counts) >= self.limit:
+            del self.counts[min(self.counts, key=self.counts.get)]
+        self.counts[key] = self.counts.get(key, 0) + 1
+"""
 
 
 def tensors_of(folder):
@@ -23,9 +51,16 @@ def floats(array):
     return array if array.dtype == mx.uint8 else array.astype(mx.float32)
 
 
-def squared_error(weight, codes, *factors, **settings):
-    values = mx.dequantize(codes, *map(floats, factors), dtype=mx.float32, **settings)
-    return (values - weight).square().sum().item()
+def parts_of(tensors, module):
+    return [tensors[name] for end in ("weight", "scales", "biases") if (name := f"{module}.{end}") in tensors]
+
+
+def errors(weight, codes, *factors, **settings):
+    return np.array(mx.dequantize(codes, *map(floats, factors), dtype=mx.float32, **settings) - weight)
+
+
+def squared_error(*tensors, **settings):
+    return np.square(errors(*tensors, **settings)).sum()
 
 
 def test_toy_is_mlx_lms_conversion_with_the_head(ridge, keeps_its_text, toy_q4, tmp_path):  # noqa: F811
@@ -44,22 +79,89 @@ def test_toy_is_mlx_lms_conversion_with_the_head(ridge, keeps_its_text, toy_q4, 
     assert head <= set(mx.load(str(folder / "mtp.safetensors")))
 
 
-@pytest.mark.parametrize(
+FORMATS = pytest.mark.parametrize(
     "mode, bits, group",
     [("affine", 2, 32), ("affine", 3, 64), ("affine", 4, 64), ("affine", 5, 32), ("affine", 6, 64), ("affine", 8, 64)]
     + [("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)],
 )
-def test_loses_less_than_mlx(ridge, tmp_path, mode, bits, group):
-    ridge("quantize", SMALL, tmp_path, "--mode", mode, "--bits", bits, "--group-size", group, "--threads", 2)
+
+
+@pytest.fixture(scope="module")
+def toy_inputs():
+    """For each linear layer, its weight and what mlx-lm multiplies it by as the toy reads some code."""
+    model, _ = mlx_lm.utils.load_model(TOY)
+    names, seen = {id(module): name for name, module in model.named_modules()}, {}
+
+    def multiply(layer, x):
+        rows = np.array(floats(x[0]))
+        seen[names[id(layer)]] = layer.weight, rows
+        return mx.array(rows @ np.array(floats(layer.weight)).T)[None]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlx.nn.Linear, "__call__", multiply)
+        patch.setattr(mlx.nn.Embedding, "as_linear", multiply)
+        model(mx.array([Tokenizer.from_file(str(TOY / "tokenizer.json")).encode(CODE).ids]))
+    return seen
+
+
+@FORMATS
+def test_loses_less_than_mlx(ridge, toy_inputs, tmp_path, mode, bits, group):
+    """In the layers' products. In mxfp8 a larger scale gains nothing, so there is only MLX's to choose."""
+    ridge("quantize", TOY, tmp_path, "--mode", mode, "--bits", bits, "--group-size", group, "--threads", 2)
     settings = json.loads((tmp_path / "config.json").read_text())["quantization"]
     assert settings == {"mode": mode, "bits": bits, "group_size": group}
-    written, ours, theirs = tensors_of(tmp_path), 0, 0
-    for name, weight in tensors_of(SMALL).items():
-        if weight.ndim == 2:
-            parts = [written.get(name.removesuffix("weight") + end) for end in ("weight", "scales", "biases")]
-            ours += squared_error(weight, *(part for part in parts if part is not None), **settings)
-            theirs += squared_error(weight, *mx.quantize(weight, **settings), **settings)
+    written, ratios = tensors_of(tmp_path), []
+    for name, (weight, x) in toy_inputs.items():
+        ours = errors(weight, *parts_of(written, name), **settings)
+        theirs = errors(weight, *mx.quantize(weight, **settings), **settings)
+        ratios.append(np.square(x @ ours.T).sum() / np.square(x @ theirs.T).sum())
+    assert np.mean(ratios) == pytest.approx(1) if mode == "mxfp8" else np.mean(ratios) < 1
+
+
+def test_a_real_model_diverges_half_as_far_as_mlx_lms(ridge, tmp_path):
+    """With equal costs for all columns it diverges about as far."""
+    ridge("quantize", SMOLLM2, tmp_path / "ours")
+    mlx_lm.convert(ridge("pull", SMOLLM2).stdout.strip(), tmp_path / "theirs", quantize=True)
+    shutil.copy(tmp_path / "ours" / "tokenizer.json", tmp_path / "theirs")  # mlx-lm's no longer splits digits
+    call = [DATA / "smollm2" / "text.txt", "--against", SMOLLM2, "--json"]
+    ours, theirs = (json.loads(ridge("perplexity", tmp_path / name, *call).stdout) for name in ("ours", "theirs"))
+    assert ours["kl_divergence"] < theirs["kl_divergence"] / 2
+
+
+@pytest.mark.parametrize(
+    "file, layer", [("model.safetensors", "language_model.model.layers.0"), ("mtp.safetensors", "mtp.layers.0")]
+)
+def test_experts_spare_a_column_of_large_inputs(ridge, tmp_path, file, layer):
+    tiny = DATA / "tiny" / "qwen3_5_moe-mlx"
+    source, before = shutil.copytree(tiny, tmp_path / "source"), mx.load(str(tiny / file))
+    before[f"{layer}.post_attention_layernorm.weight"][5] = 30
+    mx.save_safetensors(str(source / file), before, {"format": "mlx"})
+    ridge("quantize", source, tmp_path / "out", "--bits", 3)
+    after = mx.load(str(tmp_path / "out" / file))
+    for name in ("switch_mlp.gate_proj", "switch_mlp.up_proj", "shared_expert.up_proj"):
+        weight = errors(0, *parts_of(before, f"{layer}.mlp.{name}"), bits=4, group_size=64)
+        squares = np.square(errors(weight, *parts_of(after, f"{layer}.mlp.{name}"), bits=3, group_size=64))
+        assert squares[..., 5].mean() < squares.mean() / 2
+
+
+@FORMATS
+def test_a_matrix_without_inputs_comes_closer_than_in_mlx(ridge, tmp_path, mode, bits, group):
+    """Nothing is multiplied by an embedding that is not also the head."""
+    ridge("quantize", SMALL, tmp_path, "--mode", mode, "--bits", bits, "--group-size", group)
+    settings, written = {"mode": mode, "bits": bits, "group_size": group}, tensors_of(tmp_path)
+    weight = tensors_of(SMALL)["model.embed_tokens.weight"]
+    ours = squared_error(weight, *parts_of(written, "model.embed_tokens"), **settings)
+    theirs = squared_error(weight, *mx.quantize(weight, **settings), **settings)
     assert ours < theirs or (mode == "mxfp8" and ours == theirs)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_5-odd", "qwen3_5_moe-mlx", "qwen4_exp-mlx", "qwen4_exp-odd"])
+def test_threads_change_nothing(ridge, tmp_path, name):
+    def written(threads):
+        ridge("quantize", DATA / "tiny" / name, tmp_path / str(threads), "--threads", threads)
+        return {path.name: path.read_bytes() for path in (tmp_path / str(threads)).iterdir()}
+
+    assert written(1) == written(3)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe-mlx", "qwen4_exp-mlx"])

@@ -3,7 +3,8 @@
 
 #include "backend/ref/run.h"
 
-void ref_multiply(const struct matrix *m, const float *x, int rows, float *y, int stride) {
+void ref_multiply(const struct ref_run *run, const struct matrix *m, const float *x, int rows, float *y, int stride) {
+    if (run->delegate) return run->delegate->multiply(run->delegate->context, m, x, rows, y, stride);
     float *weights = floats(1, m->cols);
     for (int n = 0; rows && n < m->rows; n++) {
         matrix_row(m, n, weights);
@@ -14,9 +15,9 @@ void ref_multiply(const struct matrix *m, const float *x, int rows, float *y, in
 }
 
 /* The caller frees these two's results. */
-static float *product(const struct matrix *m, const float *x, int rows) {
+static float *product(const struct ref_run *run, const struct matrix *m, const float *x, int rows) {
     float *y = floats(rows, m->rows);
-    ref_multiply(m, x, rows, y, m->rows);
+    ref_multiply(run, m, x, rows, y, m->rows);
     return y;
 }
 
@@ -42,7 +43,7 @@ void ref_linear(const struct ref_run *run, const struct op *op) {
     int rows = rows_of(run, op->out), outputs = linear_rows(l), width = run->program->values[op->out].width;
     float *x = normalized(run, l->in, l->norm), *y = floats(rows, outputs);
     for (int part = 0, first = 0; part < l->n_parts; first += l->parts[part++]->rows)
-        ref_multiply(l->parts[part], x, rows, y + first, outputs);
+        ref_multiply(run, l->parts[part], x, rows, y + first, outputs);
     if (l->residual != NO_VALUE) add_to_stream(run, op->out, l->residual, y);
     for (int row = 0; l->residual == NO_VALUE && row < rows; row++) {
         const float *sums = y + (size_t)row * outputs;
@@ -54,16 +55,23 @@ void ref_linear(const struct ref_run *run, const struct op *op) {
     free(x);
 }
 
+void ref_show_input(const struct ref_run *run, const struct op *op) {
+    float *x = normalized(run, op->linear.in, op->linear.norm);
+    ref_multiply(run, op->linear.parts[0], x, rows_of(run, op->out), NULL, 0);
+    free(x);
+}
+
 /* Adds weights[row * stride] * e(x[row]) to y[row], for the rows whose weight is not 0. */
-static void add_expert(struct expert e, const float *x, int rows, const float *weights, int stride, float *y) {
+static void add_expert(const struct ref_run *run, struct expert e, const float *x, int rows, const float *weights,
+                       int stride, float *y) {
     int width = e.gate->cols, n = 0, *chosen = allocate(rows, sizeof *chosen);
     for (int row = 0; row < rows; row++)
         if (weights[(size_t)row * stride] != 0) chosen[n++] = row;
     float *in = floats(n, width);
     for (int i = 0; i < n; i++) memcpy(in + (size_t)i * width, x + (size_t)chosen[i] * width, width * sizeof *in);
-    float *gate = product(e.gate, in, n), *up = product(e.up, in, n);
+    float *gate = product(run, e.gate, in, n), *up = product(run, e.up, in, n);
     for (size_t i = 0; i < (size_t)n * e.gate->rows; i++) up[i] *= silu(gate[i]);
-    float *out = product(e.down, up, n);
+    float *out = product(run, e.down, up, n);
     for (size_t i = 0; i < (size_t)n * width; i++) {
         size_t row = (size_t)chosen[i / width];
         y[row * width + i % width] += weights[row * stride] * out[i];
@@ -96,13 +104,13 @@ void ref_experts(const struct ref_run *run, const struct op *op) {
     const struct experts_op *e = &op->experts;
     int rows = rows_of(run, op->out);
     float *x = normalized(run, e->in, e->norm), *y = floats(rows, e->router->cols);
-    float *weights = product(e->router, x, rows), *shared = product(e->shared_gate, x, rows);
+    float *weights = product(run, e->router, x, rows), *shared = product(run, e->shared_gate, x, rows);
     for (int row = 0; row < rows; row++) {
         run->margins[row] = fminf(run->margins[row], route(e, weights + (size_t)row * e->n_experts));
         shared[row] = sigmoid(shared[row]);
     }
-    for (int i = 0; i < e->n_experts; i++) add_expert(e->routed[i], x, rows, weights + i, e->n_experts, y);
-    add_expert(e->shared, x, rows, shared, 1, y);
+    for (int i = 0; i < e->n_experts; i++) add_expert(run, e->routed[i], x, rows, weights + i, e->n_experts, y);
+    add_expert(run, e->shared, x, rows, shared, 1, y);
     add_to_stream(run, op->out, e->residual, y);
     free(shared);
     free(weights);
@@ -116,15 +124,15 @@ void ref_mix(const struct ref_run *run, const struct op *op) {
     float *n = floats(rows, lanes * width), share = 1 / (float)lanes;
     for (int row = 0; row < rows; row++)
         normalize_lanes(run, n + (size_t)row * lanes * width, row_of(run, m->in, row), m->norm, width);
-    float *low = product(m->down, n, rows);
+    float *low = product(run, m->down, n, rows);
     for (size_t i = 0; i < (size_t)rows * m->down->rows; i++) low[i] = silu(low[i] * share);
-    float *gates = product(m->up, low, rows);
+    float *gates = product(run, m->up, low, rows);
     for (int row = 0; row < rows; row++) {
         float *result = memset(row_of(run, op->out, row), 0, width * sizeof *result);
         size_t first = (size_t)row * lanes * width;
         for (int i = 0; i < lanes * width; i++) result[i % width] += sigmoid(gates[first + i]) * n[first + i] * share;
     }
-    if (m->inject) ref_multiply(m->inject, n, rows, run->gains, lanes);
+    if (m->inject) ref_multiply(run, m->inject, n, rows, run->gains, lanes);
     for (int i = 0; m->inject && i < rows * lanes; i++) run->gains[i] = 2 * sigmoid(run->gains[i] * share);
     free(gates);
     free(low);

@@ -128,7 +128,7 @@ void ref_join(const struct ref_run *run, const struct op *op) {
             memcpy(pair + width, lane, width * sizeof *pair);
         }
     }
-    ref_multiply(j->fc, pairs, rows * lanes, row_of(run, op->out, 0), width);
+    ref_multiply(run, j->fc, pairs, rows * lanes, row_of(run, op->out, 0), width);
     free(pairs);
     free(embedding);
     free(h);

@@ -270,3 +270,21 @@ struct backend *ref_open(const struct backend_options *options, struct error *er
                                .saves_aside = true};
     return &r->base;
 }
+
+bool ref_rehearse(const struct program *p, const int *tokens, int n, const struct ref_delegate *delegate,
+                  struct error *err) {
+    struct limits limits = {.slots = 1, .context = n, .pages = DIV_UP(n, PAGE_TOKENS), .rows = n, .out_rows = n};
+    struct ref *r = (struct ref *)ref_open(NULL, err);
+    int *pages = allocate(limits.pages, sizeof *pages);
+    for (int i = 0; i < limits.pages; i++) pages[i] = i;
+    struct span span = {.n_rows = n, .n_out = n, .pages = pages};
+    bool ok = compile(&r->base, p, &limits, err);
+    struct ref_run run = ok ? begin(r, &span) : (struct ref_run){0};
+    run.tokens = tokens;
+    run.delegate = delegate;
+    for (const struct op *op = p->ops; ok && op < p->ops + p->n_ops && delegate->begin(delegate->context, op); op++)
+        if (op->kind != OP_SAMPLE) (op[1].kind == OP_SAMPLE ? ref_show_input : ref_run_op)(&run, op);
+    free(pages);
+    close_ref(&r->base);
+    return ok;
+}

@@ -13,3 +13,15 @@ int ref_sample(const float *logits, int n_tokens, const struct sampling *s, cons
  * the drafter. It is the least change in a router's logit, or in a block's score over sqrt(heads * dim), that would
  * have made another choice. */
 const float *ref_margins(const struct backend *ref);
+
+/* Does all the products of a rehearsal, and so sees what each matrix multiplies. */
+struct ref_delegate {
+    bool (*begin)(void *context, const struct op *op); /* of every op; false ends the rehearsal */
+    /* y[row] = m x[row], with the rows of y `stride` apart. An expert may get no rows. For the logits y is NULL. */
+    void (*multiply)(void *context, const struct matrix *m, const float *x, int rows, float *y, int stride);
+    void *context;
+};
+
+/* Takes one sequence through the trunk and then the drafter, all rows at once, and samples nothing. */
+bool ref_rehearse(const struct program *p, const int *tokens, int n, const struct ref_delegate *delegate,
+                  struct error *err);

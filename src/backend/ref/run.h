@@ -24,6 +24,7 @@ struct ref_run {
     float *snapshots;
     int draft_step;   /* from 1 while the drafter chooses a draft, in a span of that one row; else 0 */
     int draft_tokens; /* as in the batch */
+    const struct ref_delegate *delegate; /* or NULL */
 };
 
 /* What an op keeps between steps, in floats: for each position of a KV page, and for each version of the state. */
@@ -34,10 +35,11 @@ void ref_run_op(const struct ref_run *run, const struct op *op);
 
 typedef void ref_op(const struct ref_run *run, const struct op *op);
 ref_op ref_linear, ref_experts, ref_mix, ref_attention, ref_deltanet, ref_recall, ref_join;
-ref_op ref_append; /* attention's first half: the rows join the KV pages */
+ref_op ref_append;     /* attention's first half: the rows join the KV pages */
+ref_op ref_show_input; /* of a linear with one part: the delegate sees it, and no result is wanted */
 
 /* y[row] = m x[row]. The rows of y are `stride` apart. */
-void ref_multiply(const struct matrix *m, const float *x, int rows, float *y, int stride);
+void ref_multiply(const struct ref_run *run, const struct matrix *m, const float *x, int rows, float *y, int stride);
 
 static inline int rows_of(const struct ref_run *run, int value) {
     return run->program->values[value].selected ? run->span->n_out : run->span->n_rows;
