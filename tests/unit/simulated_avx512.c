@@ -2,6 +2,7 @@
  * backend_test with kernels_choose() wrapped, it adds the device cpu/simulated-avx512. */
 #include <immintrin.h>
 
+#define __mmask64 __mmask64 /* or SIMDe 0.8 gives Clang a second typedef, of another type */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>

@@ -38,6 +38,7 @@ static void limit(int resource, rlim_t most) {
 static _Noreturn void become_python(const char *folder, char **environment) {
     extern char **environ;
     int nothing = open("/dev/null", O_RDWR);
+    if (nothing < 0) _exit(NO_PYTHON);
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) dup2(nothing, fd);
     limit(RLIMIT_CPU, CPU_SECONDS);
     limit(RLIMIT_AS, MEMORY_BYTES);
