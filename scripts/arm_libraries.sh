@@ -24,4 +24,5 @@ apt_for_arm update
 # shellcheck disable=SC2086 # one word for each package
 apt_for_arm install --download-only --no-install-recommends $libraries
 for package in "$work"/archives/*.deb; do dpkg-deb --extract "$package" "$folder"; done
+[ -e "$folder/lib" ] || ln -s usr/lib "$folder/lib" # since Debian 13, packages count on this link
 echo "$libraries" >"$folder/libraries"
