@@ -3,7 +3,7 @@
 
     scripts/compare_cpu.py path/to/llama-bench model.gguf config.json --threads 2 --peer-flags="-rtr 1"
 
-Ridge runs the config's shapes with random weights, so the GGUF should have the same shapes and as many bits a weight.
+Both run the GGUF. Given a config, Ridge runs its shapes with random weights instead: the GGUF should have the same.
 With --depth, give ik_llama.cpp's llama-sweep-bench instead, whose flag is a plain -rtr: its llama-bench has no depth.
 """
 
@@ -39,7 +39,8 @@ def output_of(*command: object, stderr: int = subprocess.PIPE) -> str:
 
 def time_ridge(args: argparse.Namespace, quant: str = "q4") -> Rates:
     def bench(pp: int, tg: int) -> Rates:
-        model = [args.config, "--random-weights", "--quant", quant, "--device", "cpu", "--threads", args.threads]
+        model = [args.config, "--random-weights", "--quant", quant] if args.config else [args.gguf]
+        model += ["--device", "cpu", "--threads", args.threads]
         work = ["--depth", args.depth, "--pp", pp, "--tg", tg, "--runs", 1, "--draft", "off"]
         with tempfile.NamedTemporaryFile() as records:
             record = json.loads(output_of(args.ridge, "bench", *model, *work, "--json", "--out", records.name))
@@ -84,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer", help="the path of llama-bench")
     parser.add_argument("gguf", help="the peer's model")
-    parser.add_argument("config", help="the same model's config.json")
+    parser.add_argument("config", nargs="?", help="the same model's config.json, for random weights")
     parser.add_argument("--peer-flags", default="", help="further flags for llama-bench")
     parser.add_argument("--ridge", default=Path(__file__).parent.parent / "build/ridge")
     parser.add_argument("--threads", type=int, default=2)
@@ -97,6 +98,8 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.threads, args.pp, args.tg, args.rounds) < 1 or args.depth < 0:
         parser.error("--threads, --pp, --tg and --rounds must be at least 1, and --depth at least 0")
+    if args.quants and not args.config:
+        parser.error("--quants needs a config")
     if args.depth % args.pp:
         parser.error("--depth must be a multiple of --pp")
 

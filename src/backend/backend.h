@@ -60,7 +60,10 @@ struct backend {
 struct backend_calls {
     void (*close)(struct backend *b);
     size_t (*free_memory)(struct backend *b);
-    double (*read_bandwidth)(struct backend *b); /* measures it: bytes a second, or 0 if it could not */
+
+    /* The device's limits, as measured now, or 0 if they could not be. */
+    double (*read_bandwidth)(struct backend *b); /* bytes a second */
+    double (*multiply_rate)(struct backend *b);  /* multiplies and adds a second, in its fastest product */
 
     /* What compile() would take, without allocating it. */
     struct footprint (*footprint)(struct backend *b, const struct program *p, const struct limits *limits);

@@ -143,27 +143,41 @@ void bench_output_close(struct bench_output *o) {
     free(o);
 }
 
-static bool print_phase(struct target *target, struct workload work, enum phase phase, FILE *to, struct error *err) {
+/* Bytes, and multiplies and adds, a second. */
+struct peaks {
+    double reading, multiplying;
+};
+
+static bool print_phase(struct target *target, struct workload work, enum phase phase, struct peaks peaks, FILE *to,
+                        struct error *err) {
     struct profile profile;
     if (!profile_run(target, work, phase, &profile, err)) return false;
     int steps = phase == PHASE_DECODE ? work.generated - 1 : 1;
-    fprintf(to, "\n%s of depth %d, pp %d, tg %d, batch %d: %.3f ms in ops\n%-20s %10s %6s %9s %10s\n",
+    fprintf(to, "\n%s of depth %d, pp %d, tg %d, batch %d: %.3f ms in ops\n%-20s %10s %6s %9s %9s %10s %9s\n",
             phase == PHASE_DECODE ? "A decode step" : "Prefill", work.depth, work.prompt, work.generated, work.batch,
-            1e3 * profile.seconds / steps, "op", "ms", "%", "GB/s", "GOP/s");
+            1e3 * profile.seconds / steps, "op", "ms", "%", "GB/s", "% limit", "GOP/s", "% limit");
     for (int i = 0; i < profile.n_lines; i++) {
         const struct profile_line *line = &profile.lines[i];
         fprintf(to, "%-20s", line->name);
         print_cell(to, 10, 3, 1e3 * line->seconds / steps);
         print_cell(to, 6, 1, 100 * line->seconds / profile.seconds);
         print_cell(to, 9, 1, line->bytes / line->seconds / 1e9);
+        print_cell(to, 9, 1, 100 * line->bytes / line->seconds / peaks.reading);
         print_cell(to, 10, 1, line->operations / line->seconds / 1e9);
+        print_cell(to, 9, 1, 100 * line->operations / line->seconds / peaks.multiplying);
         fputc('\n', to);
     }
+    fprintf(to, "%-38s", "the device's limits");
+    print_cell(to, 9, 1, peaks.reading / 1e9);
+    print_cell(to, 20, 1, peaks.multiplying / 1e9);
+    fputc('\n', to);
     free(profile.lines);
     return output_flush(err);
 }
 
 bool bench_print_profile(struct target *target, struct workload work, FILE *to, struct error *err) {
-    return print_phase(target, work, PHASE_PREFILL, to, err) &&
-           (work.generated == 1 || print_phase(target, work, PHASE_DECODE, to, err));
+    struct backend *b = target->runner->backend;
+    struct peaks peaks = {b->calls->read_bandwidth(b), b->calls->multiply_rate(b)};
+    return print_phase(target, work, PHASE_PREFILL, peaks, to, err) &&
+           (work.generated == 1 || print_phase(target, work, PHASE_DECODE, peaks, to, err));
 }

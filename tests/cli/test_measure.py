@@ -92,7 +92,11 @@ def test_bench_table_and_profile(ridge):
     assert "bf16" in heading and table.splitlines()[1].split()[:4] == ["0", "8", "3", "1"]
     assert len(profiles) == 2
     for profile in profiles:
-        shares = {row[0]: row[2] for row in map(str.split, profile.splitlines()[2:])}
+        *ops, limits = map(str.split, profile.splitlines()[2:])
+        head = [float(cell) for row in ops if row[0] == "head" for cell in row[3:]]
+        for rate, share, limit in zip(head[::2], head[1::2], map(float, limits[-2:]), strict=True):
+            assert share == pytest.approx(100 * rate / limit, abs=0.06 + (6 + 0.06 * share) / limit)
+        shares = {row[0]: row[2] for row in ops}
         assert {"deltanet", "attention", "mlp.down", "head"} <= shares.keys()
         assert sum(float(share) for share in shares.values() if share != "-") == pytest.approx(100, abs=1)
 

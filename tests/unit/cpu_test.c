@@ -110,12 +110,20 @@ static void the_bandwidth_probe_reads_everything(void **state) {
     assert_true(bandwidth > 0);
 }
 
+/* It gives 0 unless its sums were right. */
+static void the_product_probe_multiplies(void **state) {
+    struct error err;
+    struct backend *b = backend_open("cpu", 1, &err);
+    assert_non_null(b);
+    assert_true(b->calls->multiply_rate(b) > 0);
+    backend_close(b);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_team_does_each_task_once),
-        cmocka_unit_test(outliers_do_not_drown_their_blocks),
-        cmocka_unit_test(unknown_kernels_are_refused),
-        cmocka_unit_test(the_bandwidth_probe_reads_everything),
+        cmocka_unit_test(a_team_does_each_task_once),   cmocka_unit_test(outliers_do_not_drown_their_blocks),
+        cmocka_unit_test(unknown_kernels_are_refused),  cmocka_unit_test(the_bandwidth_probe_reads_everything),
+        cmocka_unit_test(the_product_probe_multiplies),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

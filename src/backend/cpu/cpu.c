@@ -179,8 +179,9 @@ static void close_cpu(struct backend *b) {
 
 struct backend *cpu_open(const struct backend_options *options, struct error *err) {
     static const struct backend_calls calls = {
-        close_cpu, free_memory, cpu_read_bandwidth, footprint, compile, reserve,       cpu_submit,   wait_done,
-        page_save, page_load,   page_copy,          keep,      restore, snapshot_save, snapshot_load};
+        close_cpu, free_memory, cpu_read_bandwidth, cpu_multiply_rate, footprint, compile,
+        reserve,   cpu_submit,  wait_done,          page_save,         page_load, page_copy,
+        keep,      restore,     snapshot_save,      snapshot_load};
     const struct kernels *kernels = kernels_choose(options->kernels, err);
     struct team *team = kernels ? team_create(options->threads, err) : NULL;
     if (!team) return NULL;

@@ -171,3 +171,4 @@ bool cpu_submit(struct backend *b, const struct batch *batch, struct error *err)
 
 /* Bytes a second that the team reads from memory, or 0. */
 double cpu_read_bandwidth(struct backend *b);
+double cpu_multiply_rate(struct backend *b);

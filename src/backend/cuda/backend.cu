@@ -1,11 +1,8 @@
 /* The CUDA module's edge: opens the card, and turns exceptions into errors. */
 #include <cstdio>
 
+#include "backend/cuda/probes.cuh"
 #include "backend/cuda/runner.cuh"
-
-extern "C" {
-#include "base/platform.h"
-}
 
 /* Expanding the weights costs as much as multiplying 280 rows by them, which is 7% of this many. */
 constexpr int CHUNK_ROWS = 4096;
@@ -39,30 +36,12 @@ static bool guarded(backend *b, error *err, F body) {
     }
 }
 
-__global__ void read_all(const uint4 *words, size_t n, unsigned long long *sum) {
-    unsigned mine = 0;
-#pragma unroll 4
-    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) {
-        const uint4 four = words[i];
-        mine += (four.x & 1) + (four.y & 1) + (four.z & 1) + (four.w & 1);
-    }
-    mine = lanes_sum(mine);
-    if (lane_id() == 0) atomicAdd(sum, mine);
-}
-
-static double measure_bandwidth(const Gpu &gpu) {
-    constexpr size_t BYTES = 1 << 30, PASSES = 16;
-    const DeviceMemory memory(BYTES + 8, "measuring bandwidth");
-    unsigned long long *total = (unsigned long long *)(memory.get() + BYTES), sum;
-    check(cudaMemsetAsync(memory.get(), 0x5b, BYTES, gpu.stream), "filling GPU memory");
-    gpu.clear(total, sizeof *total);
-    double start = 0;
-    for (size_t pass = 0; pass <= PASSES; pass++) {
-        if (pass == 1) gpu.finish(), start = clock_seconds();
-        gpu.launch(read_all, {4 * gpu.processors, 512}, (const uint4 *)memory.get(), BYTES / 16, total);
-    }
-    gpu.receive(&sum, total, sizeof sum);
-    return sum == (PASSES + 1) * BYTES / 4 ? PASSES * BYTES / (clock_seconds() - start) : 0;
+template <double (*MEASURE)(const Gpu &)>
+static double measured(backend *b) {
+    double rate = 0;
+    error ignored;
+    guarded(b, &ignored, [&](Cuda &c) { rate = MEASURE(c.gpu); });
+    return rate;
 }
 
 static const backend_calls calls = {
@@ -78,13 +57,8 @@ static const backend_calls calls = {
             guarded(b, &ignored, [&](Cuda &) { check(cudaMemGetInfo(&free, &total), "reading free memory"); });
             return free;
         },
-    .read_bandwidth =
-        [](backend *b) {
-            double rate = 0;
-            error ignored;
-            guarded(b, &ignored, [&](Cuda &c) { rate = measure_bandwidth(c.gpu); });
-            return rate;
-        },
+    .read_bandwidth = measured<measure_bandwidth>,
+    .multiply_rate = measured<measure_products>,
     .footprint = [](backend *, const program *p, const limits *bounds) { return Plan(*p, *bounds).size; },
     .compile =
         [](backend *b, const program *p, const limits *bounds, error *err) {
@@ -140,9 +114,9 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.gpu.threads = options.threads;
     c.gpu.card_shared_limit = card.sharedMemPerBlockOptin;
     c.gpu.shared_limit = baseline ? RTX_SHARED_LIMIT : card.sharedMemPerBlockOptin;
-    cudaFuncAttributes compiled; /* a build for older cards runs on Hopper too, but without its instructions */
-    check(cudaFuncGetAttributes(&compiled, read_all), "loading the kernels");
-    c.gpu.hopper = compiled.ptxVersion >= 90 && !baseline;
+    const int compiled =
+        kernels_version(); /* a build for older cards runs on Hopper too, but without its instructions */
+    c.gpu.hopper = compiled >= 90 && !baseline;
     check(cudaStreamCreateWithFlags(&c.gpu.stream, cudaStreamNonBlocking), "creating a stream");
     c.calls = &calls;
     c.kv_type = "bf16";
@@ -150,7 +124,7 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.runs_ahead = c.saves_aside = c.own_memory = c.marks_round = true;
     strcpy(c.state_format, "cuda 1");
     snprintf(c.name, sizeof c.name, "cuda:%d", c.index);
-    snprintf(c.description, sizeof c.description, "%.100s, sm%d kernels%s", card.name, compiled.ptxVersion,
+    snprintf(c.description, sizeof c.description, "%.100s, sm%d kernels%s", card.name, compiled,
              baseline ? " within sm80 limits" : "");
 }
 

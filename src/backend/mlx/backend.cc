@@ -76,6 +76,27 @@ static double measure_bandwidth() {
     return total == (float)PASSES * ROWS * COLS ? PASSES * ones.nbytes() / (clock_seconds() - start) : 0;
 }
 
+static double measure_products() {
+    const int size = on_gpu() ? 4096 : 512;
+    const array ones = mx::ones({size, size}, on_gpu() ? mx::bfloat16 : mx::float32);
+    mx::matmul(ones, ones).eval();
+    const double start = clock_seconds();
+    array product = mx::matmul(ones, ones);
+    product.eval();
+    const double seconds = clock_seconds() - start;
+    return mx::astype(mx::min(product), mx::float32).item<float>() == (float)size ? 2.0 * size * size * size / seconds
+                                                                                  : 0;
+}
+
+template <double (*MEASURE)()>
+static double measured(backend *b) {
+    double rate = 0;
+    error ignored;
+    guarded(b, &ignored, [&](Mlx &) { rate = MEASURE(); });
+    mx::clear_cache();
+    return rate;
+}
+
 static void describe_type(Mlx &m, const program &p) {
     m.kv_type = Plan::style_for(p, m.metal).type == mx::bfloat16 ? "bf16" : "f32";
     snprintf(m.state_format, sizeof m.state_format, "mlx 1 %s %s", on_gpu() ? "gpu" : "cpu", m.kv_type);
@@ -110,14 +131,8 @@ static const backend_calls calls = {
             });
             return free;
         },
-    .read_bandwidth =
-        [](backend *b) {
-            double rate = 0;
-            error ignored;
-            guarded(b, &ignored, [&](Mlx &) { rate = measure_bandwidth(); });
-            mx::clear_cache();
-            return rate;
-        },
+    .read_bandwidth = measured<measure_bandwidth>,
+    .multiply_rate = measured<measure_products>,
     .footprint =
         [](backend *b, const program *p, const limits *bounds) {
             footprint size = {.page = 1}; /* after a failure, compile() meets it again and reports it */

@@ -233,7 +233,7 @@ static size_t free_memory(struct backend *b) {
     return platform_free_memory();
 }
 
-static double read_bandwidth(struct backend *b) {
+static double not_measured(struct backend *b) {
     return 0;
 }
 
@@ -248,7 +248,8 @@ static void close_ref(struct backend *b) {
 struct backend *ref_open(const struct backend_options *options, struct error *err) {
     static const struct backend_calls calls = {.close = close_ref,
                                                .free_memory = free_memory,
-                                               .read_bandwidth = read_bandwidth,
+                                               .read_bandwidth = not_measured,
+                                               .multiply_rate = not_measured,
                                                .footprint = footprint,
                                                .compile = compile,
                                                .reserve = reserve,

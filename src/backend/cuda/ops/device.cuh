@@ -92,14 +92,20 @@ DEVICE int lanes_before(int x) {
     return sum - x;
 }
 
-/* Over the whole block, for every thread. */
-DEVICE float block_total(float x) {
-    __shared__ float parts[32];
-    x = lanes_sum(x);
+/* Over the whole block, for every thread. `over_lanes` must make nothing of a zero. */
+template <class T, class F>
+DEVICE T block_reduce(T x, F over_lanes) {
+    __shared__ T parts[32];
+    x = over_lanes(x);
     __syncthreads();
     if (lane_id() == 0) parts[warp_id()] = x;
     __syncthreads();
-    return lanes_sum(lane_id() < blockDim.x / 32 ? parts[lane_id()] : 0);
+    return over_lanes(lane_id() < blockDim.x / 32 ? parts[lane_id()] : 0);
+}
+
+template <class T>
+DEVICE T block_sum(T x) {
+    return block_reduce(x, [](T y) { return lanes_sum(y); });
 }
 
 /* Floats as unsigned numbers in the same order. */

@@ -46,27 +46,35 @@ Blas::Blas(const Gpu &gpu, const GemmScratch &scratch) : scratch(scratch) {
     check(cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION), "starting cuBLAS");
 }
 
+template <class T>
+void Blas::multiply_plain(Rows<bf16> weights, int outputs, Operand in, int n_rows, Rows<T> out, float keep) const {
+    const float one = 1;
+    check(cublasGemmEx(handle.get(), CUBLAS_OP_T, CUBLAS_OP_N, outputs, n_rows, weights.stride, &one, weights.first,
+                       CUDA_R_16BF, weights.stride, in.first, CUDA_R_16BF, in.row_stride, &keep, out.first,
+                       std::is_same_v<T, float> ? CUDA_R_32F : CUDA_R_16BF, out.stride, CUBLAS_COMPUTE_32F,
+                       CUBLAS_GEMM_DEFAULT),
+          "multiplying matrices");
+}
+
+template void Blas::multiply_plain(Rows<bf16>, int, Operand, int, Rows<float>, float) const;
+
 void Blas::multiply(const Gpu &gpu, const Gemm &g) const {
     if (g.n_rows <= SHORT_PROMPT) return multiply_short(gpu, g, scratch.few_rows);
     expand(gpu, g.weights, scratch.expanded);
     const int outputs = g.weights.rows() * TILE_OUTPUTS, inputs = g.weights.columns() * TILE_INPUTS;
-    const auto product = [&](auto out, cudaDataType type, float keep) {
-        const float one = 1;
-        check(cublasGemmEx(handle.get(), CUBLAS_OP_T, CUBLAS_OP_N, outputs, g.n_rows, inputs, &one, scratch.expanded,
-                           CUDA_R_16BF, inputs, g.in.first, CUDA_R_16BF, g.in.row_stride, &keep, out.first, type,
-                           out.stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-              "multiplying matrices");
+    const auto product = [&](auto out, float keep) {
+        multiply_plain({scratch.expanded, inputs}, outputs, g.in, g.n_rows, out, keep);
     };
     if (g.stream.first) {
-        product(g.stream, CUDA_R_32F, 1);
+        product(g.stream, 1);
     } else if (g.wide_projection.first) {
-        product(g.wide_projection, CUDA_R_32F, 0);
+        product(g.wide_projection, 0);
     } else if (g.swiglu.first) {
-        product(scratch.gate_up, CUDA_R_16BF, 0);
+        product(scratch.gate_up, 0);
         gpu.launch(swiglu_rows, {dim3(DIV_UP(outputs / 8, 128), g.n_rows), 128}, scratch.gate_up, outputs / 2,
                    g.swiglu);
     } else {
-        product(g.projection, CUDA_R_16BF, 0);
+        product(g.projection, 0);
         if (g.bias) gpu.launch(add_bias, {dim3(DIV_UP(outputs, 256), g.n_rows), 256}, g.projection, outputs, g.bias);
     }
 }

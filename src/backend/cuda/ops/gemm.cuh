@@ -36,4 +36,8 @@ class Blas {
     Blas(const Gpu &gpu, const GemmScratch &scratch);
 
     void multiply(const Gpu &gpu, const Gemm &gemm) const;
+
+    /* out = keep * out + in times the weights, whose stride is their number of inputs. T is float or bf16. */
+    template <class T>
+    void multiply_plain(Rows<bf16> weights, int outputs, Operand in, int n_rows, Rows<T> out, float keep) const;
 };

@@ -13,8 +13,8 @@ DEVICE void each_hidden(const Join &j, const float *x, const float *norm, F take
         const float y = norm ? x[i] * norm[i] : x[i];
         plain = fmaf(x[i], x[i], plain), weighted = fmaf(y, y, weighted);
     }
-    const float first = norm ? rsqrtf(block_total(plain) / width + j.epsilon) : 1;
-    const float both = first * rsqrtf(block_total(weighted) * first * first / width + j.epsilon);
+    const float first = norm ? rsqrtf(block_sum(plain) / width + j.epsilon) : 1;
+    const float both = first * rsqrtf(block_sum(weighted) * first * first / width + j.epsilon);
     for (int i = threadIdx.x; i < width; i += THREADS)
         take(i, (norm ? x[i] * norm[i] : x[i]) * both * j.op.hidden_norm[i]);
 }
@@ -27,7 +27,7 @@ DEVICE void write_embedding(const Join &j, int row, int token) {
         values[i] = F::at(table, token, i);
         squares = fmaf(values[i], values[i], squares);
     }
-    const float factor = rsqrtf(block_total(squares) / table.inputs + j.epsilon);
+    const float factor = rsqrtf(block_sum(squares) / table.inputs + j.epsilon);
     await_inputs();
     for (int i = threadIdx.x; i < table.inputs; i += THREADS)
         for (int lane = 0; lane < j.embedding.lanes; lane++)

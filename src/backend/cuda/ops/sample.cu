@@ -18,24 +18,8 @@ DEVICE int token_of(Ranked ranked) {
     return ~(unsigned)ranked;
 }
 
-/* Over the block, for every thread. Being of integers, neither depends on the order of its terms. */
-template <bool SUM>
-DEVICE Ranked block_reduce(Ranked x) {
-    __shared__ Ranked parts[32];
-    const auto reduce = [](Ranked y) { return SUM ? lanes_sum(y) : lanes_max(y); };
-    x = reduce(x);
-    __syncthreads();
-    if (lane_id() == 0) parts[warp_id()] = x;
-    __syncthreads();
-    return reduce(lane_id() < blockDim.x / 32 ? parts[lane_id()] : 0);
-}
-
 DEVICE Ranked block_max(Ranked x) {
-    return block_reduce<false>(x);
-}
-
-DEVICE Ranked block_sum(Ranked x) {
-    return block_reduce<true>(x);
+    return block_reduce(x, [](Ranked y) { return lanes_max(y); });
 }
 
 /* Steps 1 to 3, for one slice of the vocabulary. Penalties are counted afresh from the slot's tokens, so there are no
@@ -107,7 +91,7 @@ struct Candidates {
         for (unsigned bit = 1u << 31; bit; bit /= 2) {
             int count = 0;
             each([&](float score, int) { count += order_of(score) >= (found | bit); });
-            if ((listed ? __syncthreads_count(count) : (int)block_sum(count)) >= k) found |= bit;
+            if ((listed ? __syncthreads_count(count) : block_sum(count)) >= k) found |= bit;
         }
         return score_of(max(found, order_of(-INFINITY)));
     }
@@ -157,7 +141,7 @@ DEVICE int draw_from(const Candidates &candidates, const Draw &draw, Ranked best
         const float its = candidates.all[token_of(winner)];
         if (its < floor) continue;
         if (s.top_p >= 1 || its == top) return token_of(winner);
-        Ranked total = 0, better = 0;
+        Ranked total = 0, better = 0; /* integers, so that the order of their terms does not matter */
         candidates.each([&](float score, int) {
             const Ranked mass = score >= kth ? (Ranked)(expf(score - top) * 0x1p40f) : 0;
             total += mass, better += score > its ? mass : 0;

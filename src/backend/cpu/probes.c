@@ -1,0 +1,108 @@
+/* How fast the team reads memory and multiplies, which are the limits on decode and on prefill. Both probes multiply
+ * matrices of ones, laid out as weights are, and check their sums. */
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "backend/cpu/cpu.h"
+#include "base/platform.h"
+
+enum { PASSES = 4 };
+
+static double best_seconds(struct team *team, int tasks, team_body *body, void *context) {
+    double best = INFINITY;
+    for (int pass = 0; pass < PASSES; pass++) {
+        double start = clock_seconds();
+        team_run(team, tasks, body, context);
+        best = fmin(best, clock_seconds() - start);
+    }
+    return best;
+}
+
+/* 525 MB of bf16, to be well past any cache. Streams that lie a power of two apart would contend for it. */
+enum { COLS = 1024, ROWS = 250 * 1024 + 128 };
+
+struct read_probe {
+    const struct kernels *kernels;
+    struct panels ones;
+    float x[COLS];
+    atomic_long sum;
+};
+
+static void fill(void *context, int first, int end, int thread) {
+    uint16_t *halves = (uint16_t *)((struct read_probe *)context)->ones.data;
+    for (size_t i = (size_t)first * COLS; i < (size_t)end * COLS; i++) halves[i] = bf16_narrow(1);
+}
+
+static void add_up(void *context, int first, int end, int thread) {
+    struct read_probe *p = context;
+    float sums[STREAMS * MAX_HEIGHT] = {0}; /* exact: none passes 2^24 */
+    for (int i = first; i < end; i++)
+        p->kernels->multiply_floats(p->ones.layout, panels_bundle(&p->ones, i), p->x, 0, 1, (struct sums){.at = sums});
+    long sum = 0;
+    for (int i = 0; i < COUNT(sums); i++) sum += (long)sums[i];
+    p->sum += sum;
+}
+
+double cpu_read_bandwidth(struct backend *b) {
+    const struct cpu *c = (struct cpu *)b;
+    const struct matrix *shape = &(struct matrix){ROWS, COLS, .layout = layout_default(16)};
+    struct read_probe p = {c->kernels, .ones = panels_shape(&shape, 1, c->kernels->panel)};
+    size_t bytes = panels_bytes(&p.ones);
+    struct error ignored;
+    p.ones.data = platform_free_memory() > 2 * bytes ? memory_map(bytes, "the probe", &ignored) : NULL;
+    if (!p.ones.data) return 0;
+    memory_prefer_huge_pages(p.ones.data, bytes);
+    team_run(c->team, ROWS, fill, &p);
+    for (int i = 0; i < COLS; i++) p.x[i] = 1;
+    double seconds = best_seconds(c->team, p.ones.bundles, add_up, &p);
+    memory_unmap(p.ones.data, bytes);
+    return p.sum == (long)PASSES * ROWS * COLS ? (double)bytes / seconds : 0;
+}
+
+/* One bundle of 4-bit weights and its inputs, which stay in each core's cache. */
+enum { PRODUCT_ROWS = WHOLE_TILES, PRODUCT_COLS = 512, PRODUCTS_A_THREAD = 512 };
+
+struct product_probe {
+    const struct kernels *kernels;
+    struct panels ones;
+    struct block blocks[PRODUCT_ROWS][PRODUCT_COLS / BLOCK];
+    struct outliers outliers[PRODUCT_ROWS];
+    atomic_bool wrong;
+};
+
+static void multiply(void *context, int first, int end, int thread) {
+    struct product_probe *p = context;
+    float sums[PRODUCT_ROWS][STREAMS * MAX_HEIGHT];
+    for (int i = first; i < end; i++) {
+        p->kernels->multiply_codes(p->ones.layout, panels_bundle(&p->ones, 0),
+                                   (struct quantized){p->blocks[0], p->outliers}, PRODUCT_ROWS,
+                                   (struct sums){sums[0], COUNT(sums[0])});
+        if (fabsf(sums[i % PRODUCT_ROWS][0] - PRODUCT_COLS) > 1) p->wrong = true;
+    }
+}
+
+/* Every code is 0, and every scale and bias 1. */
+static void fill_with_ones(const struct panels *ones) {
+    size_t halves = 2 * (size_t)ones->height, group_bytes = ones->step / (ones->cols / ones->layout.group);
+    for (size_t at = 0; at < panels_bytes(ones); at += group_bytes)
+        for (size_t i = 0; i < halves; i++) ((uint16_t *)(ones->data + at))[i] = bf16_narrow(1);
+}
+
+double cpu_multiply_rate(struct backend *b) {
+    const struct cpu *c = (struct cpu *)b;
+    const struct matrix *shape =
+        &(struct matrix){STREAMS * c->kernels->panel, PRODUCT_COLS, .layout = layout_default(4)};
+    struct product_probe p = {c->kernels, panels_shape(&shape, 1, c->kernels->panel)};
+    p.ones.data = allocate(panels_bytes(&p.ones), 1);
+    fill_with_ones(&p.ones);
+    for (int row = 0; row < PRODUCT_ROWS; row++) {
+        float x[PRODUCT_COLS];
+        for (int i = 0; i < PRODUCT_COLS; i++) x[i] = 1;
+        c->kernels->quantize((struct quantized){p.blocks[row], &p.outliers[row]}, x, PRODUCT_COLS, p.ones.layout.group);
+    }
+    int products = PRODUCTS_A_THREAD * c->threads;
+    double seconds = best_seconds(c->team, products, multiply, &p);
+    free(p.ones.data);
+    return p.wrong ? 0 : 2.0 * products * PRODUCT_ROWS * PRODUCT_COLS * shape->rows / seconds;
+}

@@ -1,0 +1,9 @@
+/* Asks the card what it can do. A rate is 0 if its results were wrong. */
+#pragma once
+
+#include "backend/cuda/gpu.cuh"
+
+double measure_bandwidth(const Gpu &gpu); /* bytes read a second */
+double measure_products(const Gpu &gpu);  /* multiplies and adds a second, of cuBLAS in bf16 */
+
+int kernels_version(); /* the compute capability that the kernels in use were written for: 80 or 90 */
