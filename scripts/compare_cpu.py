@@ -3,12 +3,14 @@
 
     scripts/compare_cpu.py path/to/llama-bench model.gguf config.json --threads 2 --peer-flags="-rtr 1"
 
-Both run the GGUF. Given a config, Ridge runs its shapes with random weights instead: the GGUF should have the same.
+Both run the GGUF, unless Ridge is given its own model of the same shapes: a config.json for random weights, or real
+ones, which it quantizes as it loads them. The limit is the bandwidth, measured in each round, over a token's bytes.
 With --depth, give ik_llama.cpp's llama-sweep-bench instead, whose flag is a plain -rtr: its llama-bench has no depth.
 """
 
 import argparse
 import json
+import math
 import shlex
 import statistics
 import subprocess
@@ -37,13 +39,28 @@ def output_of(*command: object, stderr: int = subprocess.PIPE) -> str:
         sys.exit(f"{shlex.join(words)} failed:\n{(error.stderr or error.stdout)[-2000:]}")
 
 
+def run_ridge(args: argparse.Namespace, quant: str, *work: object) -> str:
+    model = [args.model, "--quant", quant] if args.model else [args.gguf]
+    if args.model and args.model.endswith(".json"):
+        model.append("--random-weights")
+    settings = ["--device", "cpu", "--threads", args.threads, "--runs", 1, "--draft", "off", "--json"]
+    with tempfile.NamedTemporaryFile() as records:
+        return output_of(args.ridge, "bench", *model, *settings, *work, "--out", records.name, stderr=subprocess.STDOUT)
+
+
+def line_of(output: str, start: str) -> str:
+    return next(line for line in output.splitlines() if line.startswith(start))
+
+
+def find_limit(args: argparse.Namespace) -> Rates:
+    output = run_ridge(args, "q4", "--pp", 1, "--tg", 1, "--profile")
+    bandwidth = float(line_of(output, "the device's limits").split()[-2]) * 1e9
+    return Rates(math.nan, bandwidth / json.loads(line_of(output, "{"))["weight_bytes_per_token"])
+
+
 def time_ridge(args: argparse.Namespace, quant: str = "q4") -> Rates:
     def bench(pp: int, tg: int) -> Rates:
-        model = [args.config, "--random-weights", "--quant", quant] if args.config else [args.gguf]
-        model += ["--device", "cpu", "--threads", args.threads]
-        work = ["--depth", args.depth, "--pp", pp, "--tg", tg, "--runs", 1, "--draft", "off"]
-        with tempfile.NamedTemporaryFile() as records:
-            record = json.loads(output_of(args.ridge, "bench", *model, *work, "--json", "--out", records.name))
+        record = json.loads(line_of(run_ridge(args, quant, "--depth", args.depth, "--pp", pp, "--tg", tg), "{"))
         return Rates(record["prompt_tps"], record["generation_tps"])
 
     # The first token comes from prefill. The peer decodes from the depth and not after the prompt, which is worth a
@@ -78,14 +95,15 @@ def report(args: argparse.Namespace, rounds: dict[str, list[Rates]]) -> None:
     print(f"{'':20}" + "".join(f"{name:>10}{'of peer':>9}{'of Ridge':>9}" for name in (f"pp{args.pp}", f"tg{args.tg}")))
     for name, rates in medians.items():
         columns = zip(rates, medians["peer"], medians["Ridge"], strict=True)
-        print(f"{name:20}" + "".join(f"{x:10.2f}{x / peer:9.2f}{x / ridge:9.2f}" for x, peer, ridge in columns))
+        cells = "".join(f"{x:10.2f}{x / peer:9.2f}{x / ridge:9.2f}" for x, peer, ridge in columns)
+        print(f"{name:20}" + cells.replace("nan", "  -"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer", help="the path of llama-bench")
     parser.add_argument("gguf", help="the peer's model")
-    parser.add_argument("config", nargs="?", help="the same model's config.json, for random weights")
+    parser.add_argument("model", nargs="?", help="Ridge's model, if not the GGUF")
     parser.add_argument("--peer-flags", default="", help="further flags for llama-bench")
     parser.add_argument("--ridge", default=Path(__file__).parent.parent / "build/ridge")
     parser.add_argument("--threads", type=int, default=2)
@@ -98,13 +116,15 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.threads, args.pp, args.tg, args.rounds) < 1 or args.depth < 0:
         parser.error("--threads, --pp, --tg and --rounds must be at least 1, and --depth at least 0")
-    if args.quants and not args.config:
-        parser.error("--quants needs a config")
+    if args.quants and not args.model:
+        parser.error("--quants needs a model for Ridge")
     if args.depth % args.pp:
         parser.error("--depth must be a multiple of --pp")
 
     timers: dict[str, Callable[[argparse.Namespace], Rates]] = {"Ridge": time_ridge, "peer": time_peer}
     timers |= {f"Ridge, {quant}": partial(time_ridge, quant=quant) for quant in args.quants}
+    if not args.depth:
+        timers["the limit"] = find_limit
     if args.busy:
         timers["Ridge, a core taken"] = time_ridge_beside_a_spinner
     rounds: dict[str, list[Rates]] = {name: [] for name in timers}
