@@ -62,10 +62,7 @@ static const backend_calls calls = {
     .footprint = [](backend *, const program *p, const limits *bounds) { return Plan(*p, *bounds).size; },
     .compile =
         [](backend *b, const program *p, const limits *bounds, error *err) {
-            return guarded(b, err, [&](Cuda &c) {
-                c.runner = std::make_unique<Runner>(c.gpu, *p, *bounds);
-                c.runs_ahead = !c.runner->plan.ngram; /* the host needs each token to read the table */
-            });
+            return guarded(b, err, [&](Cuda &c) { c.runner = std::make_unique<Runner>(c.gpu, *p, *bounds); });
         },
     .reserve = [](backend *b, int n, error *err) { return guarded(b, err, [&](Cuda &c) { c.store().reserve(n); }); },
     .submit = [](backend *b, const batch *work,
@@ -122,7 +119,7 @@ static void open_card(Cuda &c, const backend_options &options) {
     c.kv_type = "bf16";
     c.chunk_rows = CHUNK_ROWS;
     c.runs_ahead = c.saves_aside = c.own_memory = c.marks_round = true;
-    strcpy(c.state_format, "cuda 1");
+    strcpy(c.state_format, "cuda 2");
     snprintf(c.name, sizeof c.name, "cuda:%d", c.index);
     snprintf(c.description, sizeof c.description, "%.100s, sm%d kernels%s", card.name, compiled,
              baseline ? " within sm80 limits" : "");

@@ -8,10 +8,20 @@ constexpr int ROWS_A_THREAD = 16; /* below this, starting a thread costs more th
 
 Ngrams::Ngrams(const Gpu &gpu, const Plan &plan)
     : gpu(gpu), plan(plan), threads(gpu.threads), sequences(new int[(size_t)plan.bounds.slots * plan.bounds.context]),
-      values((size_t)threads * plan.ngram_rows.stride), rows((size_t)plan.bounds.rows * plan.ngram_rows.stride) {}
+      sampled(plan.bounds.slots), values((size_t)threads * plan.ngram_rows.stride),
+      rows((size_t)plan.bounds.rows * plan.ngram_rows.stride) {}
 
 void Ngrams::note(int slot, int pos, const int *tokens, int n) {
     std::copy_n(tokens, n, tokens_of(slot) + pos);
+}
+
+void Ngrams::note_sampled(const Pass &pass, const Event &drawn) {
+    if (!std::count(pass.tokens, pass.tokens + pass.n_rows, LAST_SAMPLED)) return;
+    check(cudaEventSynchronize(drawn.get()), "running a step");
+    check(cudaMemcpy(sampled.data(), plan.slots.last_sampled, sizeof(int) * sampled.size(), cudaMemcpyDeviceToHost),
+          "copying from the GPU");
+    for (const Span *s = pass.spans; s < pass.spans + pass.n_spans; s++)
+        if (pass.tokens[s->first_row] == LAST_SAMPLED) note(s->slot, s->pos, &sampled[s->slot], 1);
 }
 
 void Ngrams::read(const Pass &pass, int first, int step) {

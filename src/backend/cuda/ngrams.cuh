@@ -1,4 +1,4 @@
-/* The host's part of the ngram op: it follows each slot's tokens, and sends the table's rows ahead of each pass. */
+/* The host's part of the ngram op: it follows each slot's tokens, and sends the table's rows for each pass. */
 #pragma once
 
 #include "backend/cuda/plan.cuh"
@@ -8,6 +8,10 @@ class Ngrams {
     Ngrams(const Gpu &gpu, const Plan &plan);
 
     void note(int slot, int pos, const int *tokens, int n);
+
+    /* Notes the pass's LAST_SAMPLED tokens, once `drawn` has happened. It waits for nothing that was queued later. */
+    void note_sampled(const Pass &pass, const Event &drawn);
+
     void send(const Pass &pass); /* its tokens must have been noted */
 
   private:
@@ -15,6 +19,7 @@ class Ngrams {
     const Plan &plan;
     const int threads;
     std::unique_ptr<int[]> sequences; /* [slots, context] */
+    std::vector<int> sampled;         /* by slot */
     std::vector<float> values;        /* a row for each thread */
     std::vector<uint16_t> rows;       /* as plan.ngram_rows */
 

@@ -30,6 +30,9 @@ struct Operand {
     Operand from_row(int row) const { return {first ? at(row, 0) : nullptr, row_stride, block_stride}; }
 };
 
+/* Deltanet's matrices are stored only when more rows than this would otherwise stand in a slot's log. */
+constexpr int LAZY_ROWS = 4;
+
 /* The rows of a slot's deltanet log that its matrices must take in before a span. */
 struct Fold {
     int first, n;
@@ -39,7 +42,7 @@ struct Span {
     int slot, pos;
     int first_row, n_rows; /* in the pass */
     Fold fold;
-    int n_logged; /* where a span of drafts is too long for one pass, its earlier rows: their fold is not for good */
+    int n_logged; /* rows that stay in the log, ahead of the span's. If there are any, the fold is not stored */
 
     __host__ __device__ int position(int row) const { return pos + row - first_row; }
 };

@@ -153,7 +153,7 @@ void Plan::lay_out_nodes(Loader &loader, char *states) {
     nodes.resize(source.n_ops);
     ngram = nullptr;
     for (int i = 0; i < source.n_ops; i++) {
-        Node &node = nodes[i] = load_node(loader, source, i, bounds.draft + 1);
+        Node &node = nodes[i] = load_node(loader, source, i, log_rows());
         if (node.kind == OP_SELECT && i < source.n_trunk) select = i;
         if (node.kind == OP_NGRAM) ngram = &node;
         if (node.kind == OP_ATTENTION) {

@@ -66,6 +66,7 @@ struct Plan {
     Plan(const program &source, const limits &bounds, const Gpu *gpu = nullptr);
 
     char *snapshot(int index) const { return snapshots + index * size.snapshot; }
+    int log_rows() const { return std::max(1 + bounds.draft, LAZY_ROWS); }
     Embedding embedding() const { return {nodes[0].weights, source.lanes}; }
 
     template <class T>

@@ -54,8 +54,9 @@ void Runner::add_output(Builder &b, const span &s, int row, int out) {
 /* The span's rows [first, first + n). */
 void Runner::add_generated(Builder &b, const span &s, int first, int n) {
     Pass &pass = b.pass;
-    const Fold fold = first ? Fold{0, first} : store.begin(s, true);
-    pass.spans[pass.n_spans] = {s.slot, s.pos + first, pass.n_rows, n, fold, first};
+    Span &part = pass.spans[pass.n_spans];
+    part = first ? Span{s.slot, s.pos + first, 0, 0, {0, first}, first} : store.begin(s, true);
+    part.first_row = pass.n_rows, part.n_rows = n;
     for (int i = first; i < first + n; i++, pass.n_rows++) {
         pass.span_of[pass.n_rows] = pass.n_spans;
         pass.tokens[pass.n_rows] = token_of(s, i);
@@ -121,17 +122,19 @@ void Runner::run_drafter(const batch &work) {
 }
 
 void Runner::note_tokens(const span &s) {
-    int last_sampled;
-    if (!s.tokens) gpu.receive(&last_sampled, plan.slots.last_sampled + s.slot, sizeof last_sampled);
-    ngrams->note(s.slot, s.pos, s.tokens ? s.tokens : &last_sampled, s.drafted ? 1 : s.n_rows);
+    if (s.tokens) ngrams->note(s.slot, s.pos, s.tokens, s.drafted ? 1 : s.n_rows);
     if (s.drafted) ngrams->note(s.slot, s.pos + 1, s.drafted, s.n_draft);
 }
 
 /* Leaves the builder empty. */
 void Runner::run_pass(Builder &b) {
     if (!b.pass.n_rows) return;
-    if (ngrams) ngrams->send(b.pass);
-    walker.run_generated(b.pass);
+    walker.start_generated(b.pass);
+    if (ngrams) {
+        ngrams->note_sampled(b.pass, queue[(submitted - 1) % BACKEND_QUEUE].done);
+        ngrams->send(b.pass);
+    }
+    walker.finish_generated(b.pass);
     run_draws(b);
     b = trunk_builder();
 }
@@ -149,7 +152,7 @@ void Runner::run_generated(const batch &work) {
 }
 
 void Runner::run_prompt(const span &s) {
-    const Prompt prompt = {{s.slot, s.pos, 0, s.n_rows, store.begin(s, false)}, s.marks, s.n_marks};
+    const Prompt prompt = {store.begin(s, false), s.marks, s.n_marks};
     Pass pass = {1, s.n_rows};
     pass.spans[0] = prompt.span;
     gpu.send(plan.slots.tokens[s.slot] + s.pos, s.tokens, s.n_rows * sizeof *s.tokens);

@@ -27,24 +27,25 @@ void Store::send_pages(const span &s) {
     if (same < n) gpu.send(plan.slots.pages[s.slot] + same, table + same, (n - same) * sizeof *table);
 }
 
-Fold Store::fold_up_to(int slot, int pos) {
-    Place &place = places[slot];
+Fold Store::fold_up_to(int slot, int pos) const {
+    const Place &place = places[slot];
     const Fold fold = pos && plan.size.state ? Fold{place.settled - place.logged_from, pos - place.settled} : Fold{};
-    assert(fold.n >= 0 && fold.first + fold.n <= 1 + plan.bounds.draft);
-    place.settled = pos;
+    assert(fold.n >= 0 && fold.first + fold.n <= plan.log_rows());
     return fold;
 }
 
-Fold Store::begin(const span &s, bool generated) {
+Span Store::begin(const span &s, bool generated) {
     send_pages(s);
-    const Fold fold = fold_up_to(s.slot, s.pos);
-    const int settled = generated ? s.pos : s.pos + s.n_rows;
-    places[s.slot] = {settled, settled};
-    return fold;
+    Span begun = {s.slot, s.pos, 0, s.n_rows, fold_up_to(s.slot, s.pos)};
+    const int logged = begun.fold.first + begun.fold.n, settled = generated ? s.pos : s.pos + s.n_rows;
+    if (generated && begun.fold.n && logged + s.n_rows <= LAZY_ROWS) begun.n_logged = logged;
+    else places[s.slot] = {settled, settled};
+    return begun;
 }
 
 void Store::keep(int slot, int pos, int snapshot) {
     const Span span = {slot, pos, 0, 0, fold_up_to(slot, pos)};
+    places[slot].settled = pos;
     for (const Node &node : plan.nodes) {
         if (node.kind == OP_DELTANET && span.fold.n) deltanet_settle(gpu, node.state, span);
         if (node.state.width) state_keep(gpu, node.state, slot, pos, plan.snapshot(snapshot));

@@ -12,7 +12,7 @@ class Store {
     void reserve(int n_pages);
 
     void send_pages(const span &s);
-    Fold begin(const span &s, bool generated); /* sends its pages too */
+    Span begin(const span &s, bool generated); /* sends its pages too */
 
     void keep(int slot, int pos, int snapshot);
     void restore(int slot, int snapshot, const int *tokens, int n);
@@ -42,5 +42,5 @@ class Store {
     Owned<cudaStream_t, cudaStreamDestroy> aside;
     PinnedMemory relay = PinnedMemory(2 * RELAY_BYTES, "saving state");
 
-    Fold fold_up_to(int slot, int pos);
+    Fold fold_up_to(int slot, int pos) const;
 };

@@ -27,7 +27,7 @@ void Walker::walk_few(int first, int end, Purpose purpose, int most_rows) {
 }
 
 void Walker::walk_step(int most_rows) {
-    walk_few(1, plan.source.n_trunk - 1, Purpose::TRUNK, most_rows);
+    walk_few(rest, plan.source.n_trunk - 1, Purpose::TRUNK, most_rows);
     walk_few(plan.source.n_trunk, plan.catch_up_end, Purpose::CATCH_UP, most_rows);
 }
 
@@ -67,19 +67,27 @@ void Walker::replay(const Graph &graph) const {
     check(cudaGraphLaunch(graph.get(), gpu.stream), "launching a graph");
 }
 
-Walker::Walker(const Gpu &gpu, const Plan &plan) : gpu(gpu), plan(plan), blas(gpu, plan.gemm) {
+Walker::Walker(const Gpu &gpu, const Plan &plan)
+    : gpu(gpu), plan(plan), blas(gpu, plan.gemm), rest(plan.ngram ? plan.ngram - plan.nodes.data() : 1) {
     const int most_rows = std::min(plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft));
-    for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++)
+    for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++) {
+        if (rest > 1) starts[bucket] = capture([&] { walk_few(1, rest, Purpose::TRUNK, rows_of(bucket)); });
         steps[bucket] = capture([&] { walk_step(rows_of(bucket)); });
+    }
     for (int bucket = 0; plan.catch_up_end && bucket <= bucket_of(plan.bounds.slots); bucket++)
         drafts[bucket] = capture([&] { walk_draft(rows_of(bucket)); });
 }
 
-void Walker::run_generated(const Pass &pass) {
+void Walker::start_generated(const Pass &pass) {
     const int bucket = bucket_of(pass.n_rows);
     timed(0, [&] {
         embed_generated(gpu, pass, plan.pass, plan.slots, plan.embedding(), plan.few_stream, plan.nodes[0].out_norm);
     });
+    if (rest > 1) op_seconds ? walk_few(1, rest, Purpose::TRUNK, rows_of(bucket)) : replay(starts[bucket]);
+}
+
+void Walker::finish_generated(const Pass &pass) {
+    const int bucket = bucket_of(pass.n_rows);
     op_seconds ? walk_step(rows_of(bucket)) : replay(steps[bucket]);
 }
 

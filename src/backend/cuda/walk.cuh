@@ -7,7 +7,10 @@ class Walker {
   public:
     Walker(const Gpu &gpu, const Plan &plan);
 
-    void run_generated(const Pass &pass); /* up to the logits, and then the drafter as far as its KV */
+    /* Generated rows go up to the logits, and then through the drafter as far as its KV. The start is what needs no
+     * n-gram rows. */
+    void start_generated(const Pass &pass);
+    void finish_generated(const Pass &pass);
 
     /* One step of the drafter, up to the first `n_tokens` of its logits. */
     void run_draft(const Pass &pass, int n_tokens);
@@ -34,7 +37,8 @@ class Walker {
     const Gpu &gpu;
     const Plan &plan;
     Blas blas;
-    Graph steps[BUCKETS], drafts[BUCKETS];
+    const int rest; /* the first op that is not of a step's start */
+    Graph starts[BUCKETS], steps[BUCKETS], drafts[BUCKETS];
     const Event started = create_event(), ended = create_event();
 
     template <class F>

@@ -1,7 +1,8 @@
 /* Gated DeltaNet, for key and value widths of 128.
  *
  * Generated rows never write the state. Each is logged instead, and the next pass folds in those that were accepted
- * before its own inputs arrive. That makes rollback free, and takes the state's traffic off the critical path. */
+ * before its own inputs arrive. That makes rollback free, and takes the state's traffic off the critical path. Folding
+ * a few rows again costs less than storing the result, so plain decoding stores it only every LAZY_ROWS steps. */
 #pragma once
 
 #include "backend/cuda/ops/device.cuh"

@@ -7,7 +7,7 @@
  * the next span reads; and a log. In a snapshot: the matrices, and the ring's last `history` rows. */
 struct State {
     int matrix_floats, width, history;
-    int log_rows; /* the most generated rows in a span */
+    int log_rows; /* at least the most generated rows in a span */
     int log_row_bytes;
 
     char *first; /* slot 0's */
