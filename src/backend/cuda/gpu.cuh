@@ -67,6 +67,10 @@ struct Gpu {
     size_t card_shared_limit, shared_limit; /* for one block: what the card allows, and what is to be used */
     bool hopper;                            /* it has dependent launch */
 
+    /* Over half of a Hopper processor's shared memory. Chained blocks that ask for less pile up two to a processor, on
+     * those that have room first, which cost the products 25%. */
+    size_t one_block_each() const { return std::min<size_t>(116 << 10, shared_limit); }
+
     template <class... Params, class... Args>
     void launch(void (*kernel)(Params...), Shape shape, Args... args) const {
         start(false, kernel, shape, args...);

@@ -42,8 +42,8 @@ Deltanet<T> deltanet_of(const Plan &plan, const Values<T> &values, const Node &n
 
 template <class T>
 Mix mix_of(const Plan &plan, const Values<T> &values, const Node &node) {
-    return {node.weights, node.up,         plan.nodes[node.mix.in].out_norm, plan.source.epsilon,
-            plan.gains,   plan.mix_hidden, plan.feature(values, node.out)};
+    return {node.weights,        node.up,    plan.nodes[node.mix.in].out_norm,
+            plan.source.epsilon, plan.gains, plan.feature(values, node.out)};
 }
 
 template <class T>

@@ -1,5 +1,6 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ops/product.cuh"
+#include "backend/cuda/ops/thin.cuh"
 
 /* After the last product comes the next step's first. */
 static Tiles next_weights(const Plan &plan, int index, Purpose purpose) {
@@ -9,39 +10,51 @@ static Tiles next_weights(const Plan &plan, int index, Purpose purpose) {
     return plan.nodes[index].weights;
 }
 
-/* With its input, and nowhere to put the results yet. */
-static Product product_of(const Plan &plan, int index, int in, bool normed, int most_rows) {
-    /* After a prompt, the kernel just ahead writes the pass, so what follows select cannot read it early. */
-    const int *n_rows = plan.source.values[index].selected ? nullptr : &plan.pass->n_rows;
-    Product p = {plan.nodes[index].weights, normed ? plan.few_stream.weighted : plan.feature(plan.few, in), n_rows,
-                 most_rows};
-    if (normed) p.squares = plan.few_stream.squares, p.epsilon = plan.source.epsilon;
-    return p;
+static Operand input_of(const Plan &plan, int in, bool normed) {
+    return normed ? plan.few_stream.weighted : plan.feature(plan.few, in);
 }
 
-static Product linear_of(const Plan &plan, int index, Purpose purpose, int most_rows) {
+static Residual residual_of(const Plan &plan, const Node &node) {
+    return {plan.few_stream, plan.gains, node.out_norm};
+}
+
+static Product product_of(const Plan &plan, int index, Purpose purpose, int most_rows) {
     const Node &node = plan.nodes[index];
     const linear_op &op = node.linear;
-    Product p = product_of(plan, index, op.in, op.norm, most_rows);
+    /* After a prompt, the kernel just ahead writes the pass, so what follows select cannot read it early. */
+    const int *n_rows = plan.source.values[index].selected ? nullptr : &plan.pass->n_rows;
+    Product p = {node.weights, input_of(plan, op.in, op.norm), n_rows, most_rows};
+    if (op.norm) p.squares = plan.few_stream.squares, p.epsilon = plan.source.epsilon;
     if (op.swiglu) p.swiglu = plan.feature(plan.few, node.out);
-    else if (op.residual != NO_VALUE) p.stream = plan.few_stream, p.gains = plan.gains, p.norm = node.out_norm;
+    else if (op.residual != NO_VALUE) p.residual = residual_of(plan, node);
     else p.projection = plan.projection(plan.few, {node.out, 0}), p.bias = op.bias;
     p.next = next_weights(plan, index, purpose);
     return p;
 }
 
+static void launch_linear(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows) {
+    const Product p = product_of(plan, index, purpose, most_rows);
+    if (!p.residual.stream.values.first || p.squares.first || !is_thin(gpu, p.weights)) return multiply_few(gpu, p);
+    /* Experts that start sooner only delay these weights, by 2% on the 35B-A3B. A dense 0.8B gains 5%. */
+    const op_kind next = plan.nodes[index + 1].kind;
+    add_thin(gpu, {p.weights, p.in, most_rows, p.next}, p.residual, next != OP_EXPERTS && next != OP_MIX);
+}
+
 static void launch_experts(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows) {
     const Node &node = plan.nodes[index];
     const experts_op &op = node.experts;
-    Product router = product_of(plan, index, op.in, op.norm, most_rows);
-    router.projection = plan.sums;
-    router.small = router.weights.rows() <= gpu.processors;
-    router.next = node.stacks[0].gate_up; /* the shared expert is the only one known so early */
-    router.next.data += (op.n_experts - node.stacks[0].first_expert) * router.next.bytes();
-    multiply_few(gpu, router);
+    const Operand in = input_of(plan, op.in, op.norm);
+    Tiles shared = node.stacks[0].gate_up; /* the only expert that is known so early */
+    shared.data += (op.n_experts - node.stacks[0].first_expert) * shared.bytes();
+    project_thin(gpu, {{node.weights, in, most_rows, shared},
+                       1,
+                       op.norm ? plan.few_stream.squares : Rows<float>{},
+                       plan.source.epsilon,
+                       plan.sums,
+                       plan.factors});
     experts_generated(gpu,
-                      {experts_of(plan, node, router.in), plan.pass, most_rows, plan.few_stream, op.norm != nullptr,
-                       plan.source.epsilon, node.out_norm, next_weights(plan, index, purpose)},
+                      {experts_of(plan, node, in), plan.pass, most_rows, plan.factors, residual_of(plan, node),
+                       next_weights(plan, index, purpose)},
                       node.stacks);
 }
 
@@ -49,7 +62,7 @@ static void launch_join(const Gpu &gpu, const Plan &plan, const Node &node, Purp
     join_generated(gpu, join_of(plan, plan.few, node, plan.few_stream.values), most_rows, purpose == Purpose::DRAFT);
     for (int lane = 0; lane < plan.source.lanes; lane++) {
         Product p = {node.weights, plan.few.joined[lane], &plan.pass->n_rows, most_rows};
-        p.stream = plan.few_stream, p.gains = plan.only_lane[lane], p.norm = node.out_norm;
+        p.residual = {plan.few_stream, plan.only_lane[lane], node.out_norm};
         multiply_few(gpu, p);
     }
 }
@@ -57,7 +70,7 @@ static void launch_join(const Gpu &gpu, const Plan &plan, const Node &node, Purp
 void launch_few(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows) {
     const Node &node = plan.nodes[index];
     switch (node.kind) {
-    case OP_LINEAR: multiply_few(gpu, linear_of(plan, index, purpose, most_rows)); break;
+    case OP_LINEAR: launch_linear(gpu, plan, index, purpose, most_rows); break;
     case OP_EXPERTS: launch_experts(gpu, plan, index, purpose, most_rows); break;
     case OP_ATTENTION:
         attention_append(gpu, attention_of(plan, plan.few, node), most_rows);
@@ -65,7 +78,9 @@ void launch_few(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, in
             attend_generated(gpu, attention_of(plan, plan.few, node), most_rows, plan.partials);
         break;
     case OP_DELTANET: deltanet_generated(gpu, deltanet_of(plan, plan.few, node), plan.pass, most_rows); break;
-    case OP_MIX: mix_generated(gpu, mix_of(plan, plan.few, node), plan.few_stream, most_rows, plan.factors); break;
+    case OP_MIX:
+        mix_generated(gpu, mix_of(plan, plan.few, node), plan.few_stream, most_rows, plan.sums, plan.factors);
+        break;
     case OP_NGRAM:
         copy_rows(gpu, Operand::plain(plan.ngram_rows), most_rows, plan.ngram_rows.stride,
                   plan.feature(plan.few, index));
@@ -79,7 +94,7 @@ void launch_few(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, in
 }
 
 void launch_draft_head(const Gpu &gpu, const Plan &plan, int most_rows, int n_tokens) {
-    Product p = linear_of(plan, plan.source.n_ops - 2, Purpose::DRAFT, most_rows);
+    Product p = product_of(plan, plan.source.n_ops - 2, Purpose::DRAFT, most_rows);
     p.weights.outputs = n_tokens;
     multiply_few(gpu, p);
 }

@@ -92,7 +92,7 @@ void launch_many(const Gpu &gpu, const Blas &blas, const Plan &plan, int index, 
     case OP_DELTANET: launcher.deltanet(); break;
     case OP_MIX:
         mix_prompt(gpu, blas, mix_of(plan, plan.many, node), plan.stream, launcher.n_rows,
-                   {plan.normalized, plan.gemm.gate_up, plan.sums});
+                   {plan.normalized, plan.gemm.gate_up, plan.sums, plan.mix_hidden});
         break;
     case OP_NGRAM:
         copy_rows(gpu, Operand::plain(plan.ngram_rows), launcher.n_rows, plan.ngram_rows.stride,

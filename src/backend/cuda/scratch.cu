@@ -34,7 +34,7 @@ struct Needs {
             raise(channels, deltanet_channels(&node.deltanet));
             raise(value_heads, node.deltanet.value_heads);
         } else if (node.kind == OP_MIX) {
-            raise(sums, node.weights.outputs);
+            raise(sums, MAX_LANES * node.weights.rows() * TILE_OUTPUTS);
             raise(rank, node.up.inputs);
             raise(wide_outputs, node.up.outputs);
         }

@@ -1,34 +1,10 @@
 #include "backend/cuda/ops/attention.cuh"
 
 #include "backend/cuda/ops/indexer.cuh"
-#include "backend/cuda/ops/rotation.cuh"
 #include "backend/cuda/ops/softmax.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * 32;
 static_assert(PAGE_TOKENS == 16 * WARPS, "each warp scores 16 keys of a page");
-
-/* A warp takes one head of one row: it normalizes and turns q or k, and puts k and v into their page. */
-template <class T, int D>
-__global__ void prepare(const __grid_constant__ Attention<T> a) {
-    const attention_op &op = a.op;
-    const int row = blockIdx.x, head = blockIdx.y * WARPS + warp_id(), kv_head = head - op.heads;
-    const Span span = a.pass->span_at(row);
-    const int position = span.position(row);
-    const bool real = row < a.pass->n_rows && kv_head < op.kv_heads, is_key = kv_head >= 0;
-    if (!real) return await_inputs();
-    const Rotation<D> rotation(op, is_key ? op.k_norm : op.q_norm, position);
-    bf16 *to = is_key ? a.keys(span.slot, position / PAGE_TOKENS, kv_head) + position % PAGE_TOKENS * D
-                      : a.queries[row] + head * D;
-    await_inputs();
-    release_next();
-    const T *from = is_key ? a.k[row] + kv_head * D : a.q[row] + head * (D << op.gated);
-    float v[D / 32];
-#pragma unroll
-    for (int j = 0; j < D / 32; j++) v[j] = is_key ? (float)a.v[row][kv_head * D + lane_id() + 32 * j] : 0;
-    rotation.apply([&](int i) { return (float)from[i]; }, a.epsilon, to);
-#pragma unroll
-    for (int j = 0; is_key && j < D / 32; j++) to[PAGE_TOKENS * D + lane_id() + 32 * j] = v[j];
-}
 
 /* The keys that some rows see through one KV head: the first `end` of the sequence or, with `chosen`, of those blocks
  * laid end to end. Either way they come PAGE_TOKENS at a time. */
@@ -262,24 +238,6 @@ __global__ __launch_bounds__(THREADS) void attend_chosen(const __grid_constant__
         store_gated(a, softmax, q, query < group, row, kv_head * group + query, warp_id() * D / WARPS);
     }
 }
-
-template <class F>
-static void with_head_dim(const attention_op &op, F f) {
-    if (op.head_dim == 256) f(std::integral_constant<int, 256>{});
-    else if (op.head_dim == 128) f(std::integral_constant<int, 128>{});
-    else f(std::integral_constant<int, 64>{});
-}
-
-template <class T>
-void attention_append(const Gpu &gpu, const Attention<T> &a, int rows) {
-    with_head_dim(a.op, [&](auto head_dim) {
-        gpu.chain(prepare<T, head_dim>, {dim3(rows, DIV_UP(a.op.heads + a.op.kv_heads, WARPS)), THREADS}, a);
-    });
-    if (a.op.indexer.heads) index_append(gpu, a, rows);
-}
-
-template void attention_append(const Gpu &, const Attention<float> &, int);
-template void attention_append(const Gpu &, const Attention<bf16> &, int);
 
 void attend_generated(const Gpu &gpu, const Attention<float> &a, int most_rows, const Partials &partials) {
     if (a.op.indexer.heads) index_choose(gpu, a, 0, most_rows, false);

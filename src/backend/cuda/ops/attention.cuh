@@ -65,6 +65,13 @@ struct Partials {
     float *sums;     /* [head_dim] each */
 };
 
+template <class F>
+void with_head_dim(const attention_op &op, F f) {
+    if (op.head_dim == 256) f(std::integral_constant<int, 256>{});
+    else if (op.head_dim == 128) f(std::integral_constant<int, 128>{});
+    else f(std::integral_constant<int, 64>{});
+}
+
 /* The first half of the op: puts keys and values into their pages, and prepares the queries. */
 template <class T>
 void attention_append(const Gpu &gpu, const Attention<T> &a, int rows);

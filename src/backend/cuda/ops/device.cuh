@@ -40,6 +40,11 @@ DEVICE void prefetch(const void *from, int bytes) {
 #endif
 }
 
+/* Has a value worked out here, ahead of a wait, and not where it is used. */
+DEVICE void settle(unsigned &x) {
+    asm volatile("" : "+r"(x));
+}
+
 DEVICE unsigned shared_address(const void *p) {
     return (unsigned)__cvta_generic_to_shared(p);
 }

@@ -13,6 +13,8 @@ struct Stack {
     int first_expert;
     int first_rank, end_rank; /* the choices that fall in it */
 
+    __device__ bool has_rank(int rank) const { return rank >= first_rank && rank < end_rank; }
+
     template <class F>
     __device__ const char *tiles(const Tiles &m, int expert, int row) const {
         return F::tile(m, (expert - first_expert) * m.rows() + row, 0);
@@ -34,36 +36,44 @@ struct Choice {
 
 /* A whole warp routes one row, and lane r gets its choice of rank r. A logit's last nine bits give way to its expert's
  * number, so each round is one maximum: that of the differences, which wrap around for those already taken. */
+template <bool WEIGH = true>
 DEVICE Choice choose_experts(const Experts &x, int row) {
-    unsigned keys[MOST_EXPERTS / 32], last = 0, mine = 0;
+    constexpr int FOURS = MOST_EXPERTS / 128;
+    float4 logits[FOURS];
+    unsigned keys[FOURS][4], last = 0, mine = 0;
 #pragma unroll
-    for (int i = 0; i < COUNT(keys); i++) {
-        const int expert = 32 * i + lane_id();
-        keys[i] = expert < x.n_experts ? order_of(__ldcg(x.logits[row] + expert)) | (MOST_EXPERTS - 1) : 0;
-        if (expert < x.n_experts) keys[i] -= expert;
+    for (int i = 0; i < FOURS; i++)
+        logits[i] = __ldcg((const float4 *)x.logits[row] + min(32 * i + lane_id(), x.n_experts / 4));
+    const float shared = WEIGH ? __ldcg(x.logits[row] + x.n_experts) : 0;
+#pragma unroll
+    for (int n = 0; n < 4 * FOURS; n++) {
+        const int expert = n / 4 * 128 + 4 * lane_id() + n % 4;
+        const unsigned key = (order_of((&logits[n / 4].x)[n % 4]) | (MOST_EXPERTS - 1)) ^ expert;
+        keys[n / 4][n % 4] = expert < x.n_experts ? key : 0;
     }
-    const float shared = __ldcg(x.logits[row] + x.n_experts);
+#pragma unroll 1
     for (int rank = 0; rank < x.choices - 1; rank++) {
-        unsigned nearest = 0;
+        unsigned nearest[FOURS] = {};
 #pragma unroll
-        for (int i = 0; i < COUNT(keys); i++) nearest = max(nearest, keys[i] - last);
-        last += __reduce_max_sync(ALL_LANES, nearest);
+        for (int n = 0; n < 4 * FOURS; n++)
+            nearest[n % FOURS] = max(nearest[n % FOURS], keys[n % FOURS][n / FOURS] - last);
+        last += __reduce_max_sync(ALL_LANES, max(max(nearest[0], nearest[1]), max(nearest[2], nearest[3])));
         if (lane_id() == rank) mine = last;
     }
     const bool routed = lane_id() < x.choices - 1;
+    const int expert = routed ? ~mine % MOST_EXPERTS : x.n_experts;
+    if (!WEIGH) return {expert};
     const float logit = score_of(mine | (MOST_EXPERTS - 1)), best = __shfl_sync(ALL_LANES, logit, 0);
     const float mass = routed ? __expf(logit - best) : 0, total = lanes_sum(mass);
-    return routed ? Choice{(int)(~mine % MOST_EXPERTS), mass / total} : Choice{x.n_experts, sigmoid(shared)};
+    return {expert, routed ? mass / total : sigmoid(shared)};
 }
 
 struct FewExperts : Experts {
     const Pass *pass;
     int most_rows;
-    FewStream stream;
-    bool normalize; /* `in` is the stream's operand */
-    float epsilon;
-    const float *norm; /* of the stream's next reader, or null */
-    Tiles next;        /* the weights of the product that follows */
+    Rows<float> factors; /* each row's 1 / rms */
+    Residual to;
+    Tiles next; /* the weights of the product that follows */
 };
 
 void experts_generated(const Gpu &gpu, const FewExperts &x, const std::vector<Stack> &stacks);

@@ -4,215 +4,209 @@
 #include "backend/cuda/ops/experts.cuh"
 #include "backend/cuda/ops/strip.cuh"
 
-constexpr int MOST_PAIRS = FEW_ROWS * (MAX_ACTIVE_EXPERTS + 1);
-constexpr int TEAM = 3, MOST_TEAMS = 5; /* a team of warps shares a tile row of gate and up */
-constexpr int MOST_DOWN_WARPS = 16, STRIP_BYTES = 10 << 10;
-constexpr int PREFETCH_BYTES = 64 << 10;
+constexpr int MOST_WARPS = 16, MOST_TEAM = 4;                /* a team of warps shares a tile row of gate and up */
+constexpr int GATE_UP_BYTES = 5 << 10, DOWN_BYTES = 6 << 10; /* of weights, for each warp */
 
-/* Up to STRIP_ROWS rows that chose one expert. */
+/* Up to OCTET pairs with one expert. */
 struct Group {
-    int expert, n_rows;
-    unsigned rows; /* those, and any later ones */
+    short expert, n;
+    struct {
+        uint8_t row, rank;
+    } pairs[OCTET];
 };
 
-struct alignas(16) Routing {
-    unsigned rows_of[MOST_EXPERTS + 1]; /* by expert, a bit for each row */
-    float weights[MOST_PAIRS], factors[FEW_ROWS];
-    short experts[MOST_PAIRS], leaders[MOST_PAIRS]; /* by pair; and each group's first pair */
-    int n_groups;
+/* A view of shared memory. */
+struct Routing {
+    static constexpr int SEATS = ROUND_UP(MOST_EXPERTS + 1, 8);
 
-    __device__ void clear() {
-        for (int i = threadIdx.x; i < COUNT(rows_of); i += blockDim.x) rows_of[i] = 0;
-        __syncthreads();
+    struct Head {
+        short last_seat[SEATS]; /* by expert: group * OCTET + place, or -1 */
+        int n_groups;
+    } * head;
+    Choice *choices; /* by pair */
+    Group *groups;
+
+    static int bytes(const FewExperts &x) {
+        return ROUND_UP(sizeof(Head) + x.most_rows * x.choices * (sizeof(Choice) + sizeof(Group)), 16);
     }
 
-    /* By the whole block. Every block gets the same groups in the same order. */
-    __device__ void find(const FewExperts &x, const Stack &stack, int n_rows) {
+    /* By the whole block, as is find(). */
+    __device__ Routing(const FewExperts &x, void *memory)
+        : head((Head *)memory), choices((Choice *)(head + 1)), groups((Group *)(choices + x.most_rows * x.choices)) {
+        for (int i = threadIdx.x; i < SEATS / 2; i += blockDim.x) ((int *)head->last_seat)[i] = -1;
+    }
+
+    /* Every block gets the same groups in the same order. */
+    template <bool WEIGH>
+    __device__ void find(const FewExperts &x, const Stack &stack, int n_rows) const {
+#pragma unroll 1
         for (int row = warp_id(); row < n_rows; row += blockDim.x / 32) {
-            const Choice choice = choose_experts(x, row);
-            if (lane_id() >= x.choices) continue;
-            experts[row * x.choices + lane_id()] = choice.expert;
-            weights[row * x.choices + lane_id()] = choice.weight;
-            atomicOr(rows_of + choice.expert, 1u << row);
+            const Choice choice = choose_experts<WEIGH>(x, row);
+            if (lane_id() < x.choices) choices[row * x.choices + lane_id()] = choice;
+            if (n_rows == 1 && stack.has_rank(lane_id())) seat_alone(stack, choice.expert);
         }
         __syncthreads();
+        if (n_rows == 1) return;
+        if (warp_id() == 0) seat_pairs(x, stack, n_rows);
+        __syncthreads();
+    }
+
+  private:
+    /* In these two, a lane takes a rank. */
+    __device__ void seat_alone(const Stack &stack, int expert) const {
+        Group &group = groups[lane_id() - stack.first_rank];
+        group.expert = expert, group.n = 1, group.pairs[0] = {0, (uint8_t)lane_id()};
+        head->n_groups = stack.end_rank - stack.first_rank;
+    }
+
+    __device__ void seat_pairs(const FewExperts &x, const Stack &stack, int n_rows) const {
+        const bool real = stack.has_rank(lane_id());
         int n = 0;
-        for (int first = 0; warp_id() == 0 && first < n_rows * x.choices; first += 32) {
-            const int pair = first + lane_id(), row = pair / x.choices, rank = pair % x.choices;
-            const bool leads = row < n_rows && rank >= stack.first_rank && rank < stack.end_rank &&
-                               __popc(rows_of[experts[pair]] & ((1u << row) - 1)) % STRIP_ROWS == 0;
-            const unsigned all = __ballot_sync(ALL_LANES, leads);
-            if (leads) leaders[n + __popc(all & ((1u << lane_id()) - 1))] = pair;
-            n += __popc(all);
+#pragma unroll 1
+        for (int row = 0; row < n_rows; row++) {
+            const int expert = real ? choices[row * x.choices + lane_id()].expert : 0;
+            unsigned seat = head->last_seat[expert] + 1;
+            const unsigned opening = __ballot_sync(ALL_LANES, real && seat % OCTET == 0);
+            if (seat % OCTET == 0) seat = OCTET * (n + __popc(opening & ((1u << lane_id()) - 1)));
+            n += __popc(opening);
+            __syncwarp();
+            if (real) {
+                Group &group = groups[seat / OCTET];
+                group.expert = expert, group.n = seat % OCTET + 1;
+                group.pairs[seat % OCTET] = {(uint8_t)row, (uint8_t)lane_id()};
+                head->last_seat[expert] = seat;
+            }
+            __syncwarp();
         }
-        if (threadIdx.x == 0) n_groups = n;
-        __syncthreads();
-    }
-
-    __device__ Group group(int index, int choices) const {
-        const int pair = leaders[index];
-        const unsigned rows = rows_of[experts[pair]] & ~0u << pair / choices;
-        return {experts[pair], min(__popc(rows), STRIP_ROWS), rows};
-    }
-
-    /* For lane r, the pair of the group's row r or its last. */
-    __device__ int my_pair(Group group, int choices) const {
-        for (int r = min(lane_id(), group.n_rows - 1); r; r--) group.rows &= group.rows - 1;
-        int pair = (__ffs(group.rows) - 1) * choices;
-        while (experts[pair] != group.expert) pair++;
-        return pair;
+        if (lane_id() == 0) head->n_groups = n;
     }
 };
 
-/* The last warps take the first rows, which the first warps are routing. */
-DEVICE void find_factors(const FewExperts &x, int columns, int inputs, int n_rows, float *factors) {
-    for (int row = blockDim.x / 32 - 1 - warp_id(); row < n_rows; row += blockDim.x / 32) {
-        float sum = 0;
-        for (int i = lane_id(); x.normalize && i < columns; i += 32)
-            sum = dot(((const float4 *)x.stream.squares[row])[i], {1, 1, 1, 1}, sum);
-        factors[row] = x.normalize ? rsqrtf(lanes_sum(sum) / inputs + x.epsilon) : 1;
-    }
+/* The group's row r, or its last. */
+DEVICE auto pair_of(const Group &group, int r) {
+    return group.pairs[min(r, group.n - 1)];
 }
 
-/* Memory idles until the rows are routed, so the product after the experts is brought into L2 meanwhile. */
-DEVICE void prefetch_share(const Tiles &m) {
-    const int bytes = min(m.rows() * m.row_bytes() / gridDim.x / 16 * 16, PREFETCH_BYTES);
-    prefetch(m.data + (size_t)m.rows() * blockIdx.x / gridDim.x * m.row_bytes(), bytes);
-}
+struct GateUpShape {
+    StripRoom room;
+    int team, teams;      /* warps in a team, and teams in a block */
+    unsigned rows_factor; /* dividing by the tile rows is multiplying by this, over 2^31 */
+    bool all_at_once;     /* a warp's part of an item fits its room */
+};
 
-DEVICE void team_meet() {
-    asm volatile("barrier.sync %0, %1;" ::"r"(1 + warp_id() / TEAM), "n"(TEAM * 32) : "memory");
-}
-
-/* In both kernels, the registers leave room for a block of the kernel ahead and of the one behind. */
+/* An item is one tile row of one group. The downs may start once the first items' weights have all been asked for: any
+ * sooner, and theirs would get in the way. In both kernels, the registers leave room for their neighbours' blocks. */
 template <class F>
 __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExperts x,
-                                               const __grid_constant__ Stack stack, int room) {
-    Routing &routing = dynamic_shared<Routing>();
-    char *memory = (char *)(&routing + 1) + warp_id() * room;
+                                               const __grid_constant__ Stack stack, GateUpShape shape) {
     const Tiles &m = stack.gate_up;
-    const Columns columns(m.columns(), TEAM, warp_id() % TEAM);
-    const int n_rows = x.pass->n_rows, teams = gridDim.x * blockDim.x / (32 * TEAM);
-    Strip<F> strip(memory, room);
-    routing.clear();
+    const Routing routing(x, shape.room.head(blockDim.x / 32));
+    const int n_rows = x.pass->n_rows, team = warp_id() / shape.team, member = warp_id() % shape.team;
+    const int first_item = team * gridDim.x + blockIdx.x, stride = shape.teams * gridDim.x;
+    const auto group_of = [&](int item) -> int { return __umulhi(2 * item, shape.rows_factor); };
+    const auto meet = [&] { asm volatile("barrier.sync %0, %1;" ::"r"(1 + team), "r"(32 * shape.team) : "memory"); };
+    Strip strip(F{}, shape.room, Columns(m.columns(), shape.team, member), [&](int nth) -> const char * {
+        if (nth) release_next();
+        const int item = first_item + nth * stride, index = group_of(item);
+        if (index >= routing.head->n_groups) return nullptr;
+        return stack.tiles<F>(m, routing.groups[index].expert, item - index * m.rows());
+    });
     if (warp_id() == 0) prefetch_share(x.next);
     await_inputs();
-    release_next();
-    find_factors(x, m.columns(), m.inputs, n_rows, routing.factors);
-    routing.find(x, stack, n_rows);
+    if (shape.all_at_once) release_next();
+    if (team == shape.teams - 1) strip.warm(x.in, 0);
+    routing.find<false>(x, stack, n_rows);
+    strip.start();
 
-    const auto weights = [&](int item) {
-        const int expert = routing.experts[routing.leaders[item / m.rows()]];
-        return stack.tiles<F>(m, expert, item % m.rows()) + columns.first * F::BYTES;
-    };
-    const int n_items = routing.n_groups * m.rows(); /* dealt out in turns, since groups of more rows take longer */
-    for (int item = warp_id() / TEAM * gridDim.x + blockIdx.x; item < n_items; item += teams) {
-        const Group group = routing.group(item / m.rows(), x.choices);
-        const int pair = routing.my_pair(group, x.choices), row = pair / x.choices;
-        strip.aim(weights(item), columns.n, group.n_rows);
-        if (item + teams < n_items) prefetch(weights(item + teams), columns.n * F::BYTES);
-        strip.leave(strip.multiply(x.in, row, columns.first));
-        team_meet();
-        if (const int second = warp_id() % TEAM; second < 2) { /* two warps finish a row of each lane's two */
-            const int r = lane_id() % 4 * 2 + second;
-            float gate = 0, up = 0;
-#pragma unroll
-            for (int part = 0; part < TEAM; part++) {
-                const float *sums = (float *)(memory + (part - second) * room) + 4 * lane_id() + second;
-                gate += sums[0], up += sums[2];
-            }
-            const float factor = routing.factors[__shfl_sync(ALL_LANES, row, r)];
-            bf16 *out = x.hidden[__shfl_sync(ALL_LANES, pair, r)] + item % m.rows() * (TILE_OUTPUTS / 2);
-            if (r < group.n_rows) out[lane_id() / 4] = silu(gate * factor) * (up * factor);
+    for (int item = first_item; group_of(item) < routing.head->n_groups; item += stride) {
+        const Group &group = routing.groups[group_of(item)];
+        const int r = lane_id() / 8 + 4 * (member % 2), output = lane_id() % 8;
+        const auto mine = pair_of(group, r);
+        const float factor = x.factors[mine.row][0];
+        strip.leave(strip.multiply(x.in, pair_of(group, lane_id() / 4).row));
+        meet();
+        if (member < 2 && r < group.n) { /* these two warps finish four rows each */
+            const auto total = [&](int i) { return shape.room.total(team * shape.team, shape.team, r, i) * factor; };
+            x.hidden[mine.row * x.choices + mine.rank][(item - group_of(item) * m.rows()) * 8 + output] =
+                silu(total(2 * output)) * total(2 * output + 1);
         }
-        team_meet();
+        meet();
     }
 }
-
-/* One of a block's values of the stream, with all that it needs from memory. They are counted by row, lane and column.
- */
-struct Addition {
-    bool real;
-    int row, column;
-    float value = 0, gain = 0, weight = 0;
-
-    __device__ Addition(const FewExperts &x, int index, int n_rows) {
-        const int lane = index / TILE_OUTPUTS % x.gains.lanes;
-        row = index / TILE_OUTPUTS / x.gains.lanes, real = row < n_rows;
-        column = lane * x.gains.width + blockIdx.x * TILE_OUTPUTS + index % TILE_OUTPUTS;
-        if (real) value = __ldcg(x.stream.values[row] + column), gain = x.gains.of(row, lane);
-        if (real && x.norm) weight = x.norm[column];
-    }
-};
 
 /* A block takes one tile row of every group. The results wait in shared memory, to be added in order of rank. */
 template <class F>
-__global__ __maxnreg__(80) void down_groups(const __grid_constant__ FewExperts x, const __grid_constant__ Stack stack,
-                                            int room) {
-    Routing &routing = dynamic_shared<Routing>();
+__global__ __maxnreg__(64) void down_groups(const __grid_constant__ FewExperts x, const __grid_constant__ Stack stack,
+                                            StripRoom room) {
     const Tiles &m = stack.down;
     const int n_rows = x.pass->n_rows, warps = blockDim.x / 32;
-    float *results = (float *)((char *)(&routing + 1) + warps * room); /* [pairs, TILE_OUTPUTS] */
+    float *results = (float *)room.head(warps); /* [pairs, TILE_OUTPUTS] */
+    const Routing routing(x, results + x.most_rows * x.choices * TILE_OUTPUTS);
+    Strip strip(F{}, room, Columns(m.columns(), 1, 0), [&](int nth) -> const char * {
+        const int index = warp_id() + nth * warps;
+        return index < routing.head->n_groups ? stack.tiles<F>(m, routing.groups[index].expert, blockIdx.x) : nullptr;
+    });
     release_next();
-    Strip<F> strip((char *)(&routing + 1) + warp_id() * room, room);
-    routing.clear();
-    routing.find(x, stack, n_rows); /* the kernel ahead waited for the router before it let this one start */
+    routing.find<true>(x, stack, n_rows); /* the kernel ahead waited for the router before it let this one start */
+    strip.start();
+    Addition add(x.to, threadIdx.x, 0, n_rows);
+    await_inputs();
 
-    const auto weights = [&](int group) {
-        return stack.tiles<F>(m, routing.experts[routing.leaders[group]], blockIdx.x);
+    const auto index_of = [&](const Group &group, int r) {
+        return pair_of(group, r).row * x.choices + pair_of(group, r).rank;
     };
-    const bool early = stack.end_rank == x.choices; /* no other stack has yet to add to the stream */
-    Addition add(x, threadIdx.x, early ? n_rows : 0);
-    for (int index = warp_id(); index < routing.n_groups; index += warps) {
-        const Group group = routing.group(index, x.choices);
-        strip.aim(weights(index), m.columns(), group.n_rows);
-        strip.preload();
-        if (index + warps < routing.n_groups) prefetch(weights(index + warps), m.columns() * F::BYTES);
-        const int pair = routing.my_pair(group, x.choices);
-        await_inputs();
-        const float4 y = strip.multiply(Operand::plain(x.hidden), pair, 0);
+    const auto warm = [&](int index) {
+        if (index < routing.head->n_groups) strip.warm(Operand::plain(x.hidden), index_of(routing.groups[index], 0));
+    };
+    warm(warp_id());
+    add.fetch(x.to);
+    for (int index = warp_id(); index < routing.head->n_groups; index += warps) {
+        const Group &group = routing.groups[index];
+        const float4 y = strip.multiply(Operand::plain(x.hidden), index_of(group, lane_id() / 4));
+        warm(index + warps);
 #pragma unroll
         for (int second = 0; second < 2; second++) {
             const int r = lane_id() % 4 * 2 + second;
-            float2 *out = (float2 *)(results + __shfl_sync(ALL_LANES, pair, r) * TILE_OUTPUTS);
-            if (r < group.n_rows) out[lane_id() / 4] = second ? float2{y.y, y.w} : float2{y.x, y.z};
+            float2 *out = (float2 *)(results + index_of(group, r) * TILE_OUTPUTS);
+            if (r < group.n) out[lane_id() / 4] = second ? float2{y.y, y.w} : float2{y.x, y.z};
         }
     }
-    await_inputs();
-    if (!early) add = Addition(x, threadIdx.x, n_rows);
     __syncthreads();
-
-    for (int index = threadIdx.x; __any_sync(ALL_LANES, add.real); add = Addition(x, index += blockDim.x, n_rows)) {
-        const int first = add.row * x.choices;
+    add.finish_all(x.to, 0, n_rows, [&](int row, int output) {
         float sum = 0;
 #pragma unroll 4
-        for (int pair = first + stack.first_rank; add.real && pair < first + stack.end_rank; pair++)
-            sum = fmaf(results[pair * TILE_OUTPUTS + index % TILE_OUTPUTS], routing.weights[pair], sum);
-        x.stream.store(add.real, add.row, add.column, fmaf(sum, add.gain, add.value), add.weight);
-    }
+        for (int pair = row * x.choices + stack.first_rank; pair < row * x.choices + stack.end_rank; pair++)
+            sum = fmaf(results[pair * TILE_OUTPUTS + output], routing.choices[pair].weight, sum);
+        return sum;
+    });
 }
 
-/* The fewest teams that finish one row in as few rounds as the most would. */
+/* Teams are as large as lets one row's items all start at once. That depends on no batch, and so neither do the sums.
+ */
 static void launch_gate_up(const Gpu &gpu, const FewExperts &x, const Stack &stack) {
     const Tiles &m = stack.gate_up;
-    const int room = strip_room(m, DIV_UP(m.columns(), TEAM), STRIP_BYTES);
-    const int items = DIV_UP(x.most_rows * (stack.end_rank - stack.first_rank) * m.rows(), gpu.processors);
-    const int most = std::min<int>(MOST_TEAMS, (gpu.shared_limit - sizeof(Routing)) / (TEAM * room));
-    const int warps = TEAM * DIV_UP(items, DIV_UP(items, most));
+    const int items = DIV_UP((stack.end_rank - stack.first_rank) * m.rows(), gpu.processors);
+    const int team = std::clamp(MOST_WARPS / items, 2, MOST_TEAM), part = DIV_UP(m.columns(), team);
+    const StripRoom room = StripRoom::of(m, part, GATE_UP_BYTES);
+    const int teams = std::min(
+        {MOST_WARPS / team, items * x.most_rows, ((int)gpu.shared_limit - Routing::bytes(x)) / (team * room.bytes)});
+    const Shape shape = {gpu.processors, 32 * team * teams,
+                         std::max<size_t>(gpu.one_block_each(), team * teams * room.bytes + Routing::bytes(x))};
     with_format(m, [&](auto format) {
-        gpu.chain(gate_up_groups<decltype(format)>, {gpu.processors, 32 * warps, sizeof(Routing) + warps * room}, x,
-                  stack, room);
+        gpu.chain(gate_up_groups<decltype(format)>, shape, x, stack,
+                  GateUpShape{room, team, teams, (1u << 31) / m.rows() + 1, 2 * room.step >= part});
     });
 }
 
 static void launch_down(const Gpu &gpu, const FewExperts &x, const Stack &stack) {
     const Tiles &m = stack.down;
-    const int room = strip_room(m, m.columns(), STRIP_BYTES);
-    const size_t fixed = sizeof(Routing) + sizeof(float) * x.most_rows * x.choices * TILE_OUTPUTS;
+    const StripRoom room = StripRoom::of(m, m.columns(), DOWN_BYTES);
+    const int fixed = Routing::bytes(x) + sizeof(float) * x.most_rows * x.choices * TILE_OUTPUTS;
     const int warps = std::min(
-        {MOST_DOWN_WARPS, x.most_rows * (stack.end_rank - stack.first_rank), (int)((gpu.shared_limit - fixed) / room)});
+        {MOST_WARPS, x.most_rows * (stack.end_rank - stack.first_rank), ((int)gpu.shared_limit - fixed) / room.bytes});
     with_format(m, [&](auto format) {
-        gpu.chain(down_groups<decltype(format)>, {m.rows(), 32 * warps, fixed + warps * room}, x, stack, room);
+        gpu.chain(down_groups<decltype(format)>, {m.rows(), 32 * warps, (size_t)fixed + warps * room.bytes}, x, stack,
+                  room);
     });
 }
 

@@ -31,7 +31,7 @@ static void multiply_short(const Gpu &gpu, const Gemm &g, Operand few_rows) {
         p.projection = g.wide_projection.from_row(row);
         p.narrow_projection = g.projection.from_row(row);
         p.swiglu = g.swiglu.from_row(row);
-        p.stream.values = g.stream.from_row(row);
+        p.residual.stream.values = g.stream.from_row(row);
         p.bias = g.bias;
         multiply_few(gpu, p);
     }

@@ -1,39 +1,8 @@
 #include "backend/cuda/ops/indexer.cuh"
 
-#include "backend/cuda/ops/rotation.cuh"
+#include "backend/cuda/ops/device.cuh"
 
 constexpr int SCORE_WARPS = 4, PROMPT_ROWS = 32, CHOOSE_THREADS = 512;
-
-/* A block takes a row, and a warp one of its queries or, the last, its key. */
-template <class T>
-__global__ void append_rows(const __grid_constant__ Attention<T> a) {
-    const indexer &x = a.op.indexer;
-    const int row = blockIdx.x, head = warp_id();
-    if (row >= a.pass->n_rows) return;
-    const Span span = a.pass->span_at(row);
-    const int position = span.position(row), first = position - position % INDEX_BLOCK;
-    const bool is_key = head == x.heads;
-    const Rotation<INDEX_DIM> rotation(a.op, is_key ? x.k_norm : x.q_norm, is_key ? first : position);
-    await_inputs();
-    release_next();
-    const Rows<T> mine = a.index_qk;
-    if (!is_key)
-        return rotation.apply([&](int i) { return (float)mine[row][head * INDEX_DIM + i]; }, a.epsilon,
-                              a.index.queries[row] + head * INDEX_DIM);
-
-    const auto key = [&](int at, int i) {
-        return at < span.pos ? a.index_key(span.slot, at)[i] : (bf16)mine[row + at - position][head * INDEX_DIM + i];
-    };
-    const auto mean = [&](int i) {
-        float sum = 0;
-#pragma unroll
-        for (int n = 0; n < INDEX_BLOCK; n++) sum += (float)key(first + n, i);
-        return sum / INDEX_BLOCK;
-    };
-    if (position == first + INDEX_BLOCK - 1)
-        rotation.apply(mean, a.epsilon, a.block_key(span.slot, position / INDEX_BLOCK));
-    for (int i = lane_id(); i < INDEX_DIM; i += 32) a.index_key(span.slot, position)[i] = key(position, i);
-}
 
 /* A warp takes the blocks of a page at a time, for `together` rows of a span. Two rows' heads are the eight columns of
  * a product. Both operands are read straight from memory, with their inputs shuffled alike. */
@@ -146,14 +115,6 @@ __global__ __launch_bounds__(CHOOSE_THREADS) void choose_blocks(const __grid_con
         above += __popc(aboves), equal += __popc(equals);
     }
 }
-
-template <class T>
-void index_append(const Gpu &gpu, const Attention<T> &a, int rows) {
-    gpu.chain(append_rows<T>, {rows, 32 * (a.op.indexer.heads + 1)}, a);
-}
-
-template void index_append(const Gpu &, const Attention<float> &, int);
-template void index_append(const Gpu &, const Attention<bf16> &, int);
 
 void index_choose(const Gpu &gpu, const PagedAttention &a, int first_row, int most_rows, bool prompt) {
     const int groups = prompt ? DIV_UP(most_rows, PROMPT_ROWS) : most_rows;

@@ -1,106 +1,103 @@
 #include "backend/cuda/ops/mix.cuh"
 
-#include "backend/cuda/ops/strip.cuh"
+#include "backend/cuda/ops/held.cuh"
+#include "backend/cuda/ops/thin.cuh"
 
-constexpr int PARTS = 2;              /* warps to a lane of down */
-constexpr int STRIP_BYTES = 10 << 10; /* which lets a block start beside a product's */
+using HeldUp = Held<5>; /* all of Flash-Next's rank */
 
 struct FewMix : Mix {
-    FewStream stream;
+    Rows<float> values, sums, factors;
     int most_rows;
-    Rows<float> factors;
-    int room;
-
-    __device__ int first_row() const { return blockIdx.y * STRIP_ROWS; }
-    __device__ int n_rows() const { return min(STRIP_ROWS, most_rows - first_row()); }
-    __device__ char *memory(int warp) const { return &dynamic_shared<char>() + warp * room; }
-
-    /* A result that a warp has left in its memory. */
-    __device__ float left_by(int warp, int r, int output) const {
-        return ((const float *)memory(warp))[(output / 2 * 4 + r / 2) * 4 + output % 2 * 2 + r % 2];
-    }
+    int lane_stride;   /* in a row of sums */
+    int hidden_stride; /* in shared memory */
 };
 
-/* A block takes one tile row of eight rows. Each lane has PARTS warps that multiply, and one that finds its rms. */
-template <class F>
-__global__ void mix_down(const __grid_constant__ FewMix x) {
-    __shared__ float factors[STRIP_ROWS][MAX_LANES];
-    const int lanes = x.gains.lanes, lane_columns = x.gains.width / TILE_INPUTS;
-    if (warp_id() < PARTS * lanes) {
-        const Columns columns(lane_columns, PARTS, warp_id() % PARTS);
-        const int first = warp_id() / PARTS * lane_columns + columns.first;
-        Strip<F> strip(x.memory(warp_id()), x.room);
-        strip.aim(F::tile(x.down, blockIdx.x, first), columns.n, x.n_rows());
-        strip.preload();
-        release_next();
-        await_inputs();
-        strip.leave(strip.multiply(x.stream.weighted, x.first_row() + lane_id(), first));
-    } else {
-        const int lane = warp_id() - PARTS * lanes, r = lane_id() / 4, row = x.first_row() + r;
-        release_next();
-        await_inputs();
-        float sum = 0;
-#pragma unroll 10
-        for (int i = lane_id() % 4; i < lane_columns; i += 4)
-            sum = dot(((const float4 *)x.stream.squares[row])[lane * lane_columns + i], {1, 1, 1, 1}, sum);
-        factors[r][lane] = rsqrtf(lanes_sum<4>(sum) / x.gains.width + x.epsilon);
-        if (blockIdx.x == 0) x.factors[row][lane] = factors[r][lane];
-    }
-    __syncthreads();
-    for (int i = threadIdx.x; i < x.n_rows() * TILE_OUTPUTS; i += blockDim.x) {
-        const int r = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
-        float sum = 0;
-        for (int warp = 0; warp < PARTS * lanes; warp++)
-            sum = fmaf(x.left_by(warp, r, output), factors[r][warp / PARTS], sum);
-        x.activate(x.first_row() + r, blockIdx.x * TILE_OUTPUTS + output, sum);
-    }
+/* Up's inputs and the gains, from `first` to first + 3, for one row. `sums` points at the first lane's. */
+DEVICE void activate(const FewMix &x, int row, int first, const float *sums, bf16 *hidden) {
+    float4 parts[MAX_LANES] = {};
+#pragma unroll
+    for (int lane = 0; lane < MAX_LANES; lane++)
+        if (lane < x.gains.lanes && first < x.down.outputs)
+            parts[lane] = *(const float4 *)(sums + lane * x.lane_stride);
+    const float4 four = multiply_add(multiply_add(parts[0], 1, parts[1]), 1, multiply_add(parts[2], 1, parts[3]));
+    const auto input = [&](int i) { return x.hidden_of(first + i < x.rank() ? (&four.x)[i] : 0); };
+    *(uint2 *)(hidden + first) = {pack(input(0), input(1)), pack(input(2), input(3))};
+    if (blockIdx.x || first + 3 < x.rank()) return;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if (first + i >= x.rank() && first + i < x.down.outputs)
+            x.gains.by_row[row][first + i - x.rank()] = x.gain_of((&four.x)[i]);
 }
 
-/* A block takes 16 columns of eight rows, and a warp one lane of them. */
+/* A block takes 16 columns of eight rows, and a warp one lane of them. Every block works out up's inputs for itself. */
 template <class F>
-__global__ void mix_up(const __grid_constant__ FewMix x) {
+__global__ __maxnreg__(128) void mix_up(const __grid_constant__ FewMix x) {
+    __shared__ WarpSums blends[MAX_LANES];
+    __shared__ float unused;
     const int lane = warp_id(), first = lane * x.gains.width + blockIdx.x * TILE_OUTPUTS;
-    Strip<F> strip(x.memory(lane), x.room);
-    strip.aim(F::tile(x.up, first / TILE_OUTPUTS, 0), x.up.columns(), x.n_rows());
-    strip.preload();
-    const int column = first + lane_id() / 4 * 2, row = x.first_row() + lane_id() % 4 * 2;
-    const float2 norm = *(const float2 *)(x.norm + column);
+    const int first_row = blockIdx.y * OCTET, n_rows = min(OCTET, x.most_rows - first_row);
+    const int column = first + lane_id() / 4 * 2, row = first_row + min(lane_id() % 4 * 2, (n_rows - 1) & ~1);
+    const Rows<bf16> hidden = {&dynamic_shared<bf16>(), x.hidden_stride};
     release_next();
-    await_inputs();
-    const float2 upper = *(const float2 *)(x.stream.values[row] + column),
-                 lower = *(const float2 *)(x.stream.values[row + 1] + column),
-                 factors = {x.factors[row][lane], x.factors[row + 1][lane]};
-    const float4 y = strip.multiply(Operand::plain(x.hidden), x.first_row() + lane_id(), 0);
-    strip.leave({sigmoid(y.x) * (upper.x * factors.x * norm.x), sigmoid(y.y) * (lower.x * factors.y * norm.x),
-                 sigmoid(y.z) * (upper.y * factors.x * norm.y), sigmoid(y.w) * (lower.y * factors.y * norm.y)});
+    const float2 norm = *(const float2 *)(x.norm + column);
+    float4 y = {}, values;
+    float2 factors;
+#pragma unroll 1
+    for (int done = 0; done < x.rank(); done += HeldUp::INPUTS) {
+        const HeldUp weights(F{}, F::tile(x.up, first / TILE_OUTPUTS, done / TILE_INPUTS),
+                             x.up.columns() - done / TILE_INPUTS);
+        if (!done) {
+            await_inputs();
+#pragma unroll 1
+            for (int at = x.sums.stride + 8 * threadIdx.x; at < n_rows * x.sums.stride; at += 8 * blockDim.x)
+                copy_float_start(&unused, x.sums[first_row] + at); /* brings the later rows into L1 */
+            *(float2 *)&values.x = *(const float2 *)(x.values[row] + column);
+            *(float2 *)&values.z = *(const float2 *)(x.values[row + 1] + column);
+            factors = {x.factors[row][lane], x.factors[row + 1][lane]};
+#pragma unroll 1
+            for (int at = 4 * threadIdx.x; at < hidden.stride; at += 4 * blockDim.x)
+#pragma unroll 1
+                for (int r = 0; r < n_rows; r++) activate(x, first_row + r, at, x.sums[first_row + r] + at, hidden[r]);
+            __syncthreads();
+        }
+        y = multiply_add(weights.multiply(hidden[min(lane_id() / 4, n_rows - 1)] + done), F::UNIT, y);
+    }
+    blends[lane].by_lane[lane_id()] = {
+        sigmoid(y.x) * (values.x * factors.x * norm.x), sigmoid(y.y) * (values.z * factors.y * norm.x),
+        sigmoid(y.z) * (values.y * factors.x * norm.y), sigmoid(y.w) * (values.w * factors.y * norm.y)};
     __syncthreads();
-    for (int i = threadIdx.x; i < x.n_rows() * TILE_OUTPUTS; i += blockDim.x) {
-        const int r = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
-        float sum = 0;
-        for (int warp = 0; warp < x.gains.lanes; warp++) sum += x.left_by(warp, r, output);
-        *x.out.at(x.first_row() + r, blockIdx.x * TILE_OUTPUTS + output) = sum / x.gains.lanes;
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < n_rows * TILE_OUTPUTS; i += blockDim.x) {
+        const unsigned r = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
+        float total = 0;
+#pragma unroll
+        for (int n = 0; n < MAX_LANES; n++)
+            if (n < x.gains.lanes) total += blends[n].of(r, output);
+        *x.out.at(first_row + r, blockIdx.x * TILE_OUTPUTS + output) = total * x.per_lane;
     }
 }
 
-void mix_generated(const Gpu &gpu, const Mix &mix, const FewStream &stream, int most_rows, Rows<float> factors) {
-    const int lanes = mix.gains.lanes, octets = DIV_UP(most_rows, STRIP_ROWS), rows = std::min(most_rows, STRIP_ROWS);
-    FewMix x = {mix, stream, most_rows, factors};
-    x.room = strip_room(mix.down, rows * DIV_UP(mix.down.columns(), PARTS * lanes), STRIP_BYTES);
-    with_format(mix.down, [&](auto format) {
-        gpu.chain(mix_down<decltype(format)>,
-                  {dim3(mix.down.rows(), octets), 32 * (PARTS + 1) * lanes, (size_t)PARTS * lanes * x.room}, x);
-    });
-    x.room = strip_room(mix.up, rows * mix.up.columns(), STRIP_BYTES);
+void mix_generated(const Gpu &gpu, const Mix &mix, const FewStream &stream, int most_rows, Rows<float> sums,
+                   Rows<float> factors) {
+    const int lanes = mix.gains.lanes;
+    project_thin(gpu, {{mix.down, stream.weighted, most_rows}, lanes, stream.squares, mix.epsilon, sums, factors});
+    const int stride = ROUND_UP(mix.rank(), HeldUp::INPUTS) + 32; /* the extra covers inject, and staggers the banks */
+    const Shape shape = {dim3(mix.gains.width / TILE_OUTPUTS, DIV_UP(most_rows, OCTET)), 32 * lanes,
+                         std::min(most_rows, OCTET) * stride * sizeof(bf16)};
     with_format(mix.up, [&](auto format) {
-        gpu.chain(mix_up<decltype(format)>,
-                  {dim3(mix.gains.width / TILE_OUTPUTS, octets), 32 * lanes, (size_t)lanes * x.room}, x);
+        gpu.chain(mix_up<decltype(format)>, shape,
+                  FewMix{mix, stream.values, sums, factors, most_rows, mix.down.rows() * TILE_OUTPUTS, stride});
     });
 }
 
 constexpr int THREADS = 128;
 
-__global__ void activate_rows(const __grid_constant__ Mix mix, Rows<float> sums) {
-    for (int i = threadIdx.x; i < mix.down.outputs; i += THREADS) mix.activate(blockIdx.x, i, sums[blockIdx.x][i]);
+__global__ void activate_rows(const __grid_constant__ Mix mix, MixScratch scratch) {
+    const int row = blockIdx.x;
+    for (int i = threadIdx.x; i < mix.down.outputs; i += THREADS) {
+        if (i < mix.rank()) scratch.hidden[row][i] = mix.hidden_of(scratch.sums[row][i]);
+        else mix.gains.by_row[row][i - mix.rank()] = mix.gain_of(scratch.sums[row][i]);
+    }
 }
 
 /* A thread takes eight columns. */
@@ -128,11 +125,11 @@ void mix_prompt(const Gpu &gpu, const Blas &blas, const Mix &mix, Rows<float> st
                 const MixScratch &scratch) {
     normalize(gpu, stream, n_rows, mix.gains.lanes, mix.gains.width, mix.norm, mix.epsilon, scratch.normalized);
     Gemm down = {mix.down, Operand::plain(scratch.normalized), n_rows},
-         up = {mix.up, Operand::plain(mix.hidden), n_rows};
+         up = {mix.up, Operand::plain(scratch.hidden), n_rows};
     down.wide_projection = scratch.sums;
     up.projection = scratch.gates;
     blas.multiply(gpu, down);
-    gpu.launch(activate_rows, {n_rows, THREADS}, mix, scratch.sums);
+    gpu.launch(activate_rows, {n_rows, THREADS}, mix, scratch);
     blas.multiply(gpu, up);
     gpu.launch(blend_rows, {dim3(n_rows, DIV_UP(mix.gains.width / 8, THREADS)), THREADS}, mix, scratch);
 }

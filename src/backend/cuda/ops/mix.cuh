@@ -9,25 +9,23 @@ struct Mix {
     const float *norm;
     float epsilon;
     Gains gains;
-    Rows<bf16> hidden; /* scratch: between down and up */
     Operand out;
+    float per_lane = 1.0f / gains.lanes;
 
     __host__ __device__ int rank() const { return up.inputs; }
 
-    /* Takes one output of down. */
-    __device__ void activate(int row, int output, float sum) const {
-        sum /= gains.lanes;
-        if (output < rank()) hidden[row][output] = silu(sum);
-        else if (output < down.outputs) gains.by_row[row][output - rank()] = 2 * sigmoid(sum);
-    }
+    __device__ float hidden_of(float sum) const { return silu(sum * per_lane); }
+    __device__ float gain_of(float sum) const { return 2 * sigmoid(sum * per_lane); }
 };
 
-/* `factors` is scratch, for each lane's 1 / rms. */
-void mix_generated(const Gpu &gpu, const Mix &mix, const FewStream &stream, int most_rows, Rows<float> factors);
+/* `sums` and `factors` are scratch, for each lane's part of down and its 1 / rms. */
+void mix_generated(const Gpu &gpu, const Mix &mix, const FewStream &stream, int most_rows, Rows<float> sums,
+                   Rows<float> factors);
 
 struct MixScratch {
     Rows<bf16> normalized, gates; /* as wide as the stream */
     Rows<float> sums;             /* of down */
+    Rows<bf16> hidden;            /* between down and up */
 };
 
 void mix_prompt(const Gpu &gpu, const Blas &blas, const Mix &mix, Rows<float> stream, int n_rows,

@@ -15,10 +15,6 @@ constexpr int CREW_ROWS = 16;
 enum { WEIGHT_LOADER, INPUT_LOADER, NORMER, HELPERS }; /* the warps after the workers */
 constexpr int MAX_STAGES = 16;
 
-/* Over half of a Hopper processor's shared memory, or the next product's blocks would pile up two to a processor, which
- * cost 25%. More only puts the first inputs behind a longer queue of weights: the 4B lost 1% at 130 KB, 4% at 160. */
-constexpr int SHARED_BYTES = 116 << 10;
-
 /* Of the next product's weights, for each block. It gains 1 to 2%; from 120 KB on it loses. */
 constexpr int PREFETCH_BYTES = 48 << 10;
 
@@ -51,15 +47,14 @@ struct Sink {
 
 static Sink sink_of(const Product &p) {
     if (p.swiglu.first) return {{}, p.swiglu, {}, {}, nullptr, {{}, 1}, true};
-    if (!p.stream.values.first)
-        return {p.projection, Operand::plain(p.narrow_projection), {}, {p.bias, 0}, nullptr, {{}, 1}};
-    const FewStream &s = p.stream;
+    const auto &[s, gains, norm] = p.residual;
+    if (!s.values.first) return {p.projection, Operand::plain(p.narrow_projection), {}, {p.bias, 0}, nullptr, {{}, 1}};
     return {s.values,
-            p.norm ? s.weighted : Operand{},
-            p.norm ? s.squares : Rows<float>{},
+            norm ? s.weighted : Operand{},
+            norm ? s.squares : Rows<float>{},
             {s.values.first, s.values.stride},
-            p.norm,
-            p.gains.by_row.first ? p.gains : Gains{{}, 1}};
+            norm,
+            gains.by_row.first ? gains : Gains{{}, 1}};
 }
 
 struct Geometry {
@@ -145,20 +140,26 @@ DEVICE void prefetch_next(const Tiles &next, const Geometry &g) {
     for (int i = 0; i < rows; i++) prefetch(next.data + (size_t)(begin + i) * next.row_bytes(), bytes);
 }
 
+/* By four neighbouring lanes: 1 / rms of `width` values, from their squares in `columns` fours. */
+DEVICE float inverse_rms(const float *squares, int columns, int width, float epsilon) {
+    float4 sum = {};
+    for (int start = lane_id() % 4; start < columns; start += 40) {
+        float4 parts[10] = {}; /* all under way at once */
+#pragma unroll
+        for (int i = 0; i < 10; i++)
+            if (start + 4 * i < columns) parts[i] = ((const float4 *)squares)[start + 4 * i];
+#pragma unroll
+        for (int i = 0; i < 10; i++) sum = multiply_add(parts[i], 1, sum);
+    }
+    return rsqrtf(__fdividef(lanes_sum<4>((sum.x + sum.y) + (sum.z + sum.w)), width) + epsilon);
+}
+
 /* Four lanes take a row. */
-DEVICE void find_factors(const Product &p, int n_rows, float unit, float *factors) {
-    for (int row = lane_id() / 4; row - lane_id() / 4 < n_rows; row += 8) {
-        float4 sum = {};
-        for (int start = lane_id() % 4; p.squares.first && row < n_rows && start < p.weights.columns(); start += 32) {
-            float4 parts[8] = {}; /* all under way at once */
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                if (start + 4 * i < p.weights.columns()) parts[i] = ((const float4 *)p.squares[row])[start + 4 * i];
-#pragma unroll
-            for (int i = 0; i < 8; i++) sum = multiply_add(parts[i], 1, sum);
-        }
-        const float mean = __fdividef(lanes_sum<4>((sum.x + sum.y) + (sum.z + sum.w)), p.weights.inputs);
-        factors[row] = p.squares.first ? unit * rsqrtf(mean + p.epsilon) : unit;
+DEVICE void find_factors(const Product &p, float unit, float *factors) {
+    for (int row = lane_id() / 4; row - lane_id() / 4 < p.most_rows; row += 8) {
+        const float *squares = p.squares[min(row, p.most_rows - 1)];
+        factors[row] =
+            p.squares.first ? unit * inverse_rms(squares, p.weights.columns(), p.weights.inputs, p.epsilon) : unit;
     }
 }
 
@@ -307,7 +308,7 @@ __global__ __maxnreg__(OCTETS == 1  ? 80
     if (job != NORMER) return work<CREWS, OCTETS>(start, p, begin, end, n_rows);
     await_inputs();
     if (begin == end) return;
-    find_factors(p, p.most_rows, F::UNIT, start.shared.factors);
+    find_factors(p, F::UNIT, start.shared.factors);
     FactorsReady<CREWS>::arrive();
 }
 
@@ -321,15 +322,14 @@ static void launch_product(const Gpu &gpu, const Product &p) {
     const auto divide = [&](const Tiles &m) { return Division{m.rows() / gpu.processors, m.rows() % gpu.processors}; };
     const int rows = DIV_UP(p.weights.rows(), gpu.processors), stage_bytes = Stage<F, BAND>::bytes(p.most_rows);
     const int ring_at = Shared::bytes(BAND, OCTETS * CREWS);
-    size_t room = std::clamp<size_t>(ring_at + 4 * stage_bytes, std::min<size_t>(SHARED_BYTES, gpu.shared_limit),
-                                     gpu.shared_limit);
+    /* A larger ring only puts the first inputs behind a longer queue: the 4B lost 1% at 130 KB, and 4% at 160. */
+    const size_t room = std::clamp<size_t>(ring_at + 4 * stage_bytes, gpu.one_block_each(), gpu.shared_limit);
     const bool cramped = (int)room < ring_at + 2 * stage_bytes;
     if constexpr (BAND > 1 && COMMON<F>)
         if (cramped || DIV_UP(rows, BAND - 1) == DIV_UP(rows, BAND))
             return launch_product<F, BAND - 1, OCTETS, CREWS>(gpu, p);
     if constexpr (BAND > 1 && CREWS > 1)
         if (cramped) return launch_product<F, 1, OCTETS, CREWS>(gpu, p);
-    if (p.small) room = std::min<size_t>(room, ring_at + DIV_UP(p.weights.columns(), WORKERS) * stage_bytes);
     const int stages = std::min<int>(MAX_STAGES, (room - ring_at) / stage_bytes);
     gpu.chain(product_kernel<F, BAND, OCTETS, CREWS>, {gpu.processors, 32 * (CREWS * WORKERS + HELPERS), room},
               Geometry{sink_of(p), divide(p.weights), divide(p.next), ring_at, stages, stage_bytes}, p);

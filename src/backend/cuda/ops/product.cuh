@@ -17,13 +17,10 @@ struct Product {
     Rows<float> projection;
     Rows<bf16> narrow_projection;
     Operand swiglu;
-    FewStream stream; /* they are added to its values; with no `norm` the rest of it is left alone */
-    Gains gains;      /* if the stream has several lanes */
+    Residual residual; /* with no norm, only its values are written */
 
     const float *bias; /* or null */
-    const float *norm; /* of the stream's next reader, or null */
     Tiles next;        /* the weights that the next product reads, to be fetched into L2 meanwhile; or none */
-    bool small; /* it takes no more shared memory than it can fill, so that the next kernel can start beside it */
 };
 
 void multiply_few(const Gpu &gpu, const Product &product);

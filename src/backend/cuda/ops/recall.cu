@@ -16,10 +16,10 @@ __global__ void find_gates(const __grid_constant__ Recall<T> r) {
         keys = fmaf(key, key, keys), queries = fmaf(query, query, queries), values = fmaf(value, value, values);
         agreement = fmaf(key * r.op.key_norm[at], query * r.op.query_norm[at], agreement);
     }
-    const auto inverse_rms = [&](float squares) { return rsqrtf(block_sum(squares) / r.width + r.epsilon); };
-    const float a = block_sum(agreement) * inverse_rms(keys) * inverse_rms(queries) * rsqrtf(r.width);
+    const auto factor = [&](float squares) { return rsqrtf(block_sum(squares) / r.width + r.epsilon); };
+    const float a = block_sum(agreement) * factor(keys) * factor(queries) * rsqrtf(r.width);
     const float gate = sigmoid(a == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(a), 1e-6f)), a));
-    const float normed = gate * inverse_rms(values * gate * gate);
+    const float normed = gate * factor(values * gate * gate);
     if (threadIdx.x == 0) ((float2 *)r.factors[row])[lane] = {gate, normed};
 }
 

@@ -29,6 +29,46 @@ struct Gains {
     __device__ float of(int row, int lane) const { return by_row.first ? __ldcg(by_row[row] + lane) : 1; }
 };
 
+/* Where the results for a few rows are added. */
+struct Residual {
+    FewStream stream;
+    Gains gains;
+    const float *norm; /* of the stream's next reader, or null */
+};
+
+/* A thread's value of the stream, in a block that adds the results of tile row blockIdx.x to rows [first, end). The
+ * values are counted by row, lane and column. */
+class Addition {
+    int index, row, lane, column;
+    bool real;
+    float value = 0, gain = 0, weight = 0;
+
+  public:
+    __device__ Addition(const Residual &to, int index, int first, int end) : index(index) {
+        lane = index / TILE_OUTPUTS % to.gains.lanes, row = first + index / TILE_OUTPUTS / to.gains.lanes;
+        column = lane * to.gains.width + blockIdx.x * TILE_OUTPUTS + index % TILE_OUTPUTS;
+        real = row < end;
+        if (real && to.norm) weight = to.norm[column];
+    }
+
+    /* After await_inputs(). */
+    __device__ void fetch(const Residual &to) {
+        if (real) value = __ldcg(to.stream.values[row] + column), gain = to.gains.of(row, lane);
+    }
+
+    /* Finishes this value, and any more that fall to the thread. `result(row, output)` is the block's. */
+    template <class F>
+    __device__ void finish_all(const Residual &to, int first, int end, F result) {
+        while (__any_sync(ALL_LANES, real)) {
+            const float y = real ? result(row, index % TILE_OUTPUTS) : 0;
+            to.stream.store(real, row, column, fmaf(y, gain, value), weight);
+            if (blockDim.x >= (end - first) * to.gains.lanes * TILE_OUTPUTS) return;
+            *this = Addition(to, index + blockDim.x, first, end);
+            fetch(to);
+        }
+    }
+};
+
 /* The sum of squares of 16 aligned columns of a row, as tensor cores leave them: two in each lane 4 g + t of one t. */
 DEVICE float tile_squares(float2 values) {
     float sum = fmaf(values.x, values.x, values.y * values.y);

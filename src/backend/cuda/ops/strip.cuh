@@ -1,26 +1,14 @@
-/* A product for one warp: a run of tiles from one tile row, by up to eight rows. It serves matrices that are too small
- * for product.cuh's ring, or chosen too late. The order of its sums does not depend on the rows or on the room. */
+/* A product for one warp: the same run of columns from one tile row after another, by an octet of rows. It serves
+ * matrices that are too small for product.cuh's ring, or chosen too late. The order of its sums depends only on the
+ * run.
+ *
+ * Weights come through two slots of shared memory, and inputs through L1. Copying inputs for each warp instead has
+ * hundreds of them queue for the same few lines of L2, which took 1.6 microseconds for 640 bytes. */
 #pragma once
 
 #include "backend/cuda/ops/barrier.cuh"
 #include "backend/cuda/ops/tiles.cuh"
 #include "backend/cuda/pass.cuh"
-
-constexpr int STRIP_ROWS = 8, TILE_INPUT_BYTES = TILE_INPUTS * sizeof(bf16);
-
-constexpr int ROW_PAD = 64; /* bytes after a row's inputs, so that two rows fall in different banks */
-
-/* What starts a warp's shared memory. Tiles follow, and then each row's inputs. */
-struct StripHead {
-    float4 results[32];
-    uint64_t barrier, unused;
-};
-
-/* The shared memory for a warp to take `n_tiles` of one row at once, within about `most`. */
-inline int strip_room(const Tiles &m, int n_tiles, int most) {
-    return sizeof(StripHead) + std::max(std::min(n_tiles * (m.tile_bytes() + TILE_INPUT_BYTES), most) + ROW_PAD,
-                                        m.tile_bytes() + STRIP_ROWS * (TILE_INPUT_BYTES + ROW_PAD));
-}
 
 /* Part `index` of `n` equal ones of `total` tile columns. */
 struct Columns {
@@ -30,86 +18,108 @@ struct Columns {
         : first(total * index / parts), n(total * (index + 1) / parts - first) {}
 };
 
-template <class F>
-class Strip {
-    StripHead *const head;
-    const int room;
-    const char *weights;
-    int n_tiles, n_rows, step, round = 0;
-    bool preloaded;
+/* What starts a warp's shared memory. The slots follow. */
+struct StripHead {
+    WarpSums sums;
+    uint64_t barriers[2];
+    float unused[4];
+};
 
-    __device__ Barrier arrived() const { return {shared_address(&head->barrier)}; }
-    __device__ char *tile(int index) const { return (char *)(head + 1) + index * F::BYTES; }
-    __device__ char *inputs(int r) const { return tile(step) + r * (step * TILE_INPUT_BYTES + ROW_PAD); }
+/* The shared memory of a block's strips. It starts the dynamic part. */
+struct StripRoom {
+    int step;  /* tiles in a slot */
+    int bytes; /* for each warp */
 
-    __device__ void start_weights(int first) const {
-        const int bytes = min(step, n_tiles - first) * F::BYTES;
-        if (bytes) arrived().copy(shared_address(tile(0)), weights + first * F::BYTES, bytes);
-        arrived().expect(bytes);
-        if (!first) prefetch(weights + bytes, n_tiles * F::BYTES - bytes);
+    /* Room for a run of `n_tiles` at once, or for as much of it as fits in about `most` bytes. */
+    static StripRoom of(const Tiles &m, int n_tiles, int most) {
+        const int step = std::clamp(most / (2 * m.tile_bytes()), 1, DIV_UP(n_tiles, 2));
+        return {step, (int)sizeof(StripHead) + 2 * step * m.tile_bytes()};
     }
 
-    /* A copy ends with a block of the operand. */
-    __device__ void start_inputs(const Operand &in, int my_row, int begin, int end) const {
-#pragma unroll 1
-        for (int r = 0; r < n_rows; r++) {
-            const int row = __shfl_sync(ALL_LANES, my_row, r);
-#pragma unroll 1
-            for (int at = begin, next; at < end; at = next) {
-                next = min(end, (at | (Operand::BLOCK - 1)) + 1);
-                arrived().copy(shared_address(inputs(r) + (at - begin) * sizeof(bf16)), (const char *)in.at(row, at),
-                               (next - at) * sizeof(bf16));
-            }
+    __device__ StripHead *head(int warp) const { return (StripHead *)(&dynamic_shared<char>() + warp * bytes); }
+
+    /* The sum of what warps [first, first + n) have left for one result. */
+    __device__ float total(int first, int n, int row, int output) const {
+        float sum = 0;
+#pragma unroll 4
+        for (int warp = first; warp < first + n; warp++) sum += head(warp)->sums.of(row, output);
+        return sum;
+    }
+};
+
+/* `tile_row(n)` is the address of the nth tile row to be multiplied, or null if there are no more. */
+template <class F, class TileRow>
+class Strip {
+    StripHead *const head;
+    const int step;
+    const Columns columns;
+    const TileRow tile_row;
+    const char *ahead;
+    int n_begun = 0, left = 0; /* tile rows, and tiles of the last one that have yet to be asked for */
+    int turn = 0;
+
+    __device__ Barrier arrived(int slot) const { return {shared_address(head->barriers + slot)}; }
+    __device__ const char *tiles(int slot) const { return (const char *)(head + 1) + slot * step * F::BYTES; }
+
+    __device__ void refill(int slot) {
+        if (!left) {
+            ahead = tile_row(n_begun);
+            if (!ahead || !columns.n) return;
+            ahead += columns.first * F::BYTES, left = columns.n, n_begun++;
         }
-        arrived().expect(n_rows * (end - begin) * sizeof(bf16));
+        const int n = min(step, left);
+        arrived(slot).copy(shared_address(tiles(slot)), ahead, n * F::BYTES);
+        arrived(slot).expect(n * F::BYTES);
+        ahead += n * F::BYTES, left -= n;
     }
 
   public:
-    __device__ Strip(char *memory, int room) : head((StripHead *)memory), room(room - sizeof(StripHead)) {
-        if (lane_id() == 0) arrived().init(2 * Barrier::COPIERS);
+    __device__ Strip(F, StripRoom room, Columns columns, TileRow tile_row)
+        : head(room.head(warp_id())), step(room.step), columns(columns), tile_row(tile_row) {
+        if (lane_id() < 2) arrived(lane_id()).init(Barrier::COPIERS);
         __syncwarp();
     }
 
-    __device__ void aim(const char *tiles, int tiles_in_all, int rows) {
-        weights = tiles, n_tiles = tiles_in_all, n_rows = rows, preloaded = false;
-        step = (room - n_rows * ROW_PAD) / (F::BYTES + n_rows * TILE_INPUT_BYTES);
+    __device__ void start() {
+#pragma unroll 1
+        for (int slot = 0; slot < 2; slot++) refill(slot);
     }
 
-    /* Starts loading the weights before the inputs exist. Otherwise inputs go first, and wait behind nothing. */
-    __device__ void preload() {
-        start_weights(0);
-        preloaded = true;
+    /* Brings a row's inputs into L1 all at once, by copying a word of each sector to nowhere. */
+    __device__ void warm(const Operand &in, int row) const {
+#pragma unroll 1
+        for (int at = 16 * lane_id(); at < columns.n * TILE_INPUTS; at += 16 * 32)
+            copy_float_start(head->unused, (const float *)in.at(row, columns.first * TILE_INPUTS + at));
     }
 
-    /* Lane r names the row of `in` that is the strip's row r. Lane 4 g + t gets output 2 g of rows 2 t and 2 t + 1,
-     * then output 2 g + 1 of the same. */
-    __device__ float4 multiply(const Operand &in, int my_row, int first_column) {
+    /* The next tile row. Lanes 4 r to 4 r + 3 name the row of `in` that is the strip's row r. Results are placed as
+     * WarpSums says. */
+    __device__ float4 multiply(const Operand &in, int my_row) {
+        const Operand mine = {in.at(my_row, 8 * (lane_id() % 4)), 0, in.block_stride};
         float sums[2][4] = {};
-        int first = 0;
-        do {
-            const int n = min(step, n_tiles - first), begin = (first_column + first) * TILE_INPUTS;
-            start_inputs(in, my_row, begin, begin + n * TILE_INPUTS);
-            if (first || !preloaded) start_weights(first);
-            const uint4 *mine = (const uint4 *)inputs(min(lane_id() / 4, n_rows - 1)) + lane_id() % 4;
-            arrived().wait(round++);
+#pragma unroll 1
+        for (int column = columns.first, end = column + columns.n; column < end; turn++) {
+            const char *tile = tiles(turn % 2);
+            arrived(turn % 2).wait(turn / 2);
 #pragma unroll 2
-            for (int i = 0; i < n; i++) {
-                const typename F::Share share(tile(i));
+            for (const int last = min(end, column + step); column < last; column++, tile += F::BYTES) {
+                const uint4 *inputs = (const uint4 *)mine.at(0, column * TILE_INPUTS), b[2] = {inputs[0], inputs[4]};
+                const typename F::Share share(tile);
 #pragma unroll
                 for (int half = 0; half < 2; half++) {
-                    const uint4 b = mine[8 * i + 4 * half];
-                    mma(sums[0], share.operand(2 * half), b.x, b.y);
-                    mma(sums[1], share.operand(2 * half + 1), b.z, b.w);
+                    mma(sums[0], share.operand(2 * half), b[half].x, b[half].y);
+                    mma(sums[1], share.operand(2 * half + 1), b[half].z, b[half].w);
                 }
             }
             __syncwarp();
-        } while ((first += step) < n_tiles);
+            refill(turn % 2);
+        }
         const auto total = [&](int i) { return (sums[0][i] + sums[1][i]) * F::UNIT; };
         return {total(0), total(1), total(2), total(3)};
     }
 
     /* For other warps to read. */
     __device__ void leave(float4 results) const {
-        head->results[lane_id()] = results;
+        head->sums.by_lane[lane_id()] = results;
     }
 };

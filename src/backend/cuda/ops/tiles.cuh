@@ -30,6 +30,26 @@ struct Tiles {
     size_t bytes() const { return (size_t)rows() * row_bytes(); }
 };
 
+/* By one warp of each block: asks L2 for the start of the block's share of a matrix, if there is one. */
+DEVICE void prefetch_share(const Tiles &m) {
+    constexpr int MOST_BYTES = 64 << 10;
+    const int bytes = min((unsigned)m.rows() * m.row_bytes() / gridDim.x / 16 * 16, MOST_BYTES);
+    if (m.data && !blockIdx.y && !blockIdx.z)
+        prefetch(m.data + (size_t)(m.rows() * blockIdx.x / gridDim.x) * m.row_bytes(), bytes);
+}
+
+/* A warp's results for a tile row by an octet of rows. Lane 4 g + t has output 2 g of rows 2 t and 2 t + 1, then output
+ * 2 g + 1 of the same. */
+constexpr int OCTET = 8;
+
+struct WarpSums {
+    float4 by_lane[32];
+
+    __device__ float of(unsigned row, unsigned output) const {
+        return ((const float *)by_lane)[(output / 2 * 4 + row / 2) * 4 + output % 2 * 2 + row % 2];
+    }
+};
+
 enum class Codes {
     FLOATS,
     AFFINE,   /* with factors that are bf16 already */

@@ -1,0 +1,125 @@
+/* The first half of the attention op. A warp takes one head of one row: it normalizes and turns a query, or puts a key
+ * and its value into their page. An indexer's queries and its key count as further heads. */
+#include "backend/cuda/ops/attention.cuh"
+#include "backend/cuda/ops/device.cuh"
+
+constexpr int WARPS = 4;
+
+/* rope(rms(x) * norm) for a warp, of which a lane has elements lane + 32 j. Element i becomes own * x[i] + other *
+ * x[its partner], and those factors need no inputs. */
+template <int D>
+struct Rotation {
+    int pairs;
+    bool normed;
+    float own[D / 32], other[D / 32];
+
+    __device__ int partner(int i) const { return i < pairs ? i + pairs : i - pairs; }
+
+    __device__ Rotation(const attention_op &op, const float *norm, int position) : pairs(op.rope_pairs), normed(norm) {
+#pragma unroll
+        for (int j = 0; j < D / 32; j++) {
+            const int i = lane_id() + 32 * j;
+            own[j] = 1, other[j] = 0;
+            if (i < 2 * pairs) {
+                sincosf(__fmul_rn(position, op.frequencies[min(i, partner(i))]), &other[j], &own[j]);
+                other[j] *= (i < pairs ? -1 : 1) * (norm ? norm[partner(i)] : 1);
+            }
+            if (norm) own[j] *= norm[i];
+        }
+    }
+
+    /* `x(i)` is an element. */
+    template <class F>
+    __device__ void apply(F x, float epsilon, bf16 *out) const {
+        float turned[D / 32], squares = 0;
+#pragma unroll
+        for (int j = 0; j < D / 32; j++) {
+            const int i = lane_id() + 32 * j;
+            const float mine = x(i), its = i < 2 * pairs ? x(partner(i)) : 0;
+            turned[j] = fmaf(own[j], mine, other[j] * its);
+            squares = fmaf(mine, mine, squares);
+        }
+        const float factor = normed ? rsqrtf(lanes_sum(squares) / D + epsilon) : 1;
+#pragma unroll
+        for (int j = 0; j < D / 32; j++) out[lane_id() + 32 * j] = turned[j] * factor;
+    }
+};
+
+template <int D, class T>
+DEVICE void append_head(const Attention<T> &a, int row, int head) {
+    const attention_op &op = a.op;
+    const Span span = a.pass->span_at(row);
+    const int position = span.position(row), kv_head = head - op.heads;
+    const bool is_key = kv_head >= 0;
+    const Rotation<D> rotation(op, is_key ? op.k_norm : op.q_norm, position);
+    bf16 *to = is_key ? a.keys(span.slot, position / PAGE_TOKENS, kv_head) + position % PAGE_TOKENS * D
+                      : a.queries[row] + head * D;
+    await_inputs();
+    release_next();
+    const T *from = is_key ? a.k[row] + kv_head * D : a.q[row] + head * (D << op.gated);
+    float v[D / 32];
+#pragma unroll
+    for (int j = 0; j < D / 32; j++) v[j] = is_key ? (float)a.v[row][kv_head * D + lane_id() + 32 * j] : 0;
+    rotation.apply([&](int i) { return (float)from[i]; }, a.epsilon, to);
+#pragma unroll
+    for (int j = 0; is_key && j < D / 32; j++) to[PAGE_TOKENS * D + lane_id() + 32 * j] = v[j];
+}
+
+template <class T>
+DEVICE void append_index_query(const Attention<T> &a, int row, int head) {
+    const Rotation<INDEX_DIM> rotation(a.op, a.op.indexer.q_norm, a.pass->span_at(row).position(row));
+    await_inputs();
+    release_next();
+    rotation.apply([&](int i) { return (float)a.index_qk[row][head * INDEX_DIM + i]; }, a.epsilon,
+                   a.index.queries[row] + head * INDEX_DIM);
+}
+
+/* And the key of the block, if the row completes one. */
+template <class T>
+DEVICE void append_index_key(const Attention<T> &a, int row) {
+    const Span span = a.pass->span_at(row);
+    const int position = span.position(row), first = position - position % INDEX_BLOCK;
+    const Rotation<INDEX_DIM> rotation(a.op, a.op.indexer.k_norm, first);
+    bf16 *kept = a.index_key(span.slot, first), *block_key = a.block_key(span.slot, position / INDEX_BLOCK);
+    await_inputs();
+    release_next();
+    const auto key = [&](int at, int i) {
+        return at < span.pos ? kept[(at - first) * INDEX_DIM + i]
+                             : (bf16)a.index_qk[row + at - position][a.op.indexer.heads * INDEX_DIM + i];
+    };
+    const auto mean = [&](int i) {
+        float sum = 0;
+#pragma unroll
+        for (int n = 0; n < INDEX_BLOCK; n++) sum += (float)key(first + n, i);
+        return sum / INDEX_BLOCK;
+    };
+    bf16 mine[INDEX_DIM / 32];
+#pragma unroll
+    for (int j = 0; j < INDEX_DIM / 32; j++) mine[j] = key(position, lane_id() + 32 * j);
+    if (position == first + INDEX_BLOCK - 1) rotation.apply(mean, a.epsilon, block_key);
+#pragma unroll
+    for (int j = 0; j < INDEX_DIM / 32; j++) kept[(position - first) * INDEX_DIM + lane_id() + 32 * j] = mine[j];
+}
+
+static __host__ __device__ int count_heads(const attention_op &op) {
+    return op.heads + op.kv_heads + (op.indexer.heads ? op.indexer.heads + 1 : 0);
+}
+
+template <class T, int D>
+__global__ void append_heads(const __grid_constant__ Attention<T> a) {
+    const int row = blockIdx.x, head = blockIdx.y * WARPS + warp_id(), index_head = head - a.op.heads - a.op.kv_heads;
+    if (row >= a.pass->n_rows || head >= count_heads(a.op)) await_inputs();
+    else if (index_head < 0) append_head<D>(a, row, head);
+    else if (index_head < a.op.indexer.heads) append_index_query(a, row, index_head);
+    else append_index_key(a, row);
+}
+
+template <class T>
+void attention_append(const Gpu &gpu, const Attention<T> &a, int rows) {
+    with_head_dim(a.op, [&](auto head_dim) {
+        gpu.chain(append_heads<T, head_dim>, {dim3(rows, DIV_UP(count_heads(a.op), WARPS)), 32 * WARPS}, a);
+    });
+}
+
+template void attention_append(const Gpu &, const Attention<float> &, int);
+template void attention_append(const Gpu &, const Attention<bf16> &, int);

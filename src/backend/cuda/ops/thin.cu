@@ -1,0 +1,118 @@
+#include "backend/cuda/ops/thin.cuh"
+
+#include "backend/cuda/ops/held.cuh"
+#include "backend/cuda/ops/strip.cuh"
+
+constexpr int MOST_WARPS = 16, WARP_TILES = 4; /* with fewer, adding up the warps' sums costs more than they save */
+
+static int warps_for(int columns) {
+    return std::min(MOST_WARPS, DIV_UP(columns, WARP_TILES));
+}
+
+static dim3 grid_of(const Thin &p, int lanes) {
+    return dim3(p.weights.rows(), DIV_UP(p.most_rows, OCTET), lanes);
+}
+
+DEVICE int first_row() {
+    return blockIdx.y * OCTET;
+}
+
+DEVICE int count_rows(const Thin &p) {
+    return min(OCTET, p.most_rows - first_row());
+}
+
+/* A row of a warp's inputs in shared memory, with padding that staggers the banks. */
+constexpr int STAGED = Held<WARP_TILES>::INPUTS + 32;
+
+/* `columns` are a lane's, and `per_input` is 1 over its width. */
+template <class F>
+__global__ __maxnreg__(96) void project_tile_rows(const __grid_constant__ ThinProjection p, int columns,
+                                                  float per_input) {
+    __shared__ WarpSums sums[MOST_WARPS];
+    __shared__ float squares[MOST_WARPS][OCTET];
+    const int n_rows = count_rows(p), warps = blockDim.x / 32, my_row = min(lane_id() / 4, n_rows - 1);
+    bf16 *staged = &dynamic_shared<bf16>() + warp_id() * n_rows * STAGED;
+    release_next();
+    if (warp_id() == 0) prefetch_share(p.next);
+    float4 sum = {};
+    float square = 0;
+#pragma unroll 1
+    for (int done = warp_id() * WARP_TILES; done < columns; done += warps * WARP_TILES) {
+        const int first = blockIdx.z * columns + done, left = columns - done;
+        const Held<WARP_TILES> weights(F{}, F::tile(p.weights, blockIdx.x, first), left);
+        const bool real = lane_id() / 8 < left;
+        const bf16 *from = p.in.at(first_row(), first * TILE_INPUTS + (real ? 8 * lane_id() : 0));
+        const float4 *parts = (const float4 *)p.squares[first_row() + my_row] + first;
+        await_inputs();
+#pragma unroll 1
+        for (int r = 0; r < n_rows; r++)
+            copy_or_zero_start(staged + r * STAGED + 8 * lane_id(), from + r * p.in.row_stride, real);
+        const float4 four = p.squares.first && lane_id() % 4 < left ? parts[lane_id() % 4] : float4{};
+        copies_wait_all();
+        __syncwarp();
+        sum = multiply_add(weights.multiply(staged + my_row * STAGED), F::UNIT, sum);
+        square += lanes_sum<4>((four.x + four.y) + (four.z + four.w));
+        __syncwarp();
+    }
+    sums[warp_id()].by_lane[lane_id()] = sum;
+    if (lane_id() % 4 == 0) squares[warp_id()][lane_id() / 4] = square;
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < n_rows * TILE_OUTPUTS; i += blockDim.x) {
+        const unsigned r = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
+        float total = 0, all_squares = 0;
+#pragma unroll
+        for (int warp = 0; warp < MOST_WARPS; warp++)
+            if (warp < warps) total += sums[warp].of(r, output), all_squares += squares[warp][r];
+        const float factor = p.squares.first ? rsqrtf(fmaf(all_squares, per_input, p.epsilon)) : 1;
+        p.out[first_row() + r][(blockIdx.z * gridDim.x + blockIdx.x) * TILE_OUTPUTS + output] = total * factor;
+        if (blockIdx.x == 0) p.factors[first_row() + r][blockIdx.z] = factor;
+    }
+}
+
+void project_thin(const Gpu &gpu, const ThinProjection &p) {
+    const int columns = p.weights.columns() / p.lanes, warps = warps_for(columns);
+    const Shape shape = {grid_of(p, p.lanes), 32 * warps, sizeof(bf16) * warps * std::min(p.most_rows, OCTET) * STAGED};
+    with_format(p.weights, [&](auto format) {
+        gpu.chain(project_tile_rows<decltype(format)>, shape, p, columns, (float)p.lanes / p.weights.inputs);
+    });
+}
+
+/* These matrices are too large for the registers that their neighbours leave, so they wait in shared memory. */
+constexpr int BLOCK_BYTES = 64 << 10, L1_BYTES = 20 << 10;
+
+/* The inputs of `warm_rows` fit in L1. */
+template <class F>
+__global__ __maxnreg__(56) void add_tile_rows(const __grid_constant__ Thin p, const __grid_constant__ Residual to,
+                                              StripRoom room, int warm_rows, bool eager) {
+    const int warps = blockDim.x / 32, end_row = first_row() + count_rows(p);
+    Addition add(to, threadIdx.x, first_row(), end_row);
+    Strip strip(F{}, room, Columns(p.weights.columns(), warps, warp_id()),
+                [&](int nth) -> const char * { return nth ? nullptr : F::tile(p.weights, blockIdx.x, 0); });
+    strip.start();
+    if (eager) release_next();
+    if (warp_id() == 0) prefetch_share(p.next);
+    await_inputs();
+    release_next();
+#pragma unroll 1
+    for (int r = 0; r < min(warm_rows, count_rows(p)); r++) strip.warm(p.in, first_row() + r);
+    add.fetch(to);
+    strip.leave(strip.multiply(p.in, min(first_row() + lane_id() / 4, end_row - 1)));
+    __syncthreads();
+    add.finish_all(to, first_row(), end_row,
+                   [&](int row, int output) { return room.total(0, warps, row - first_row(), output); });
+}
+
+bool is_thin(const Gpu &gpu, const Tiles &m) {
+    return m.row_bytes() <= BLOCK_BYTES && m.rows() <= 2 * gpu.processors;
+}
+
+void add_thin(const Gpu &gpu, const Thin &p, const Residual &to, bool eager) {
+    const int columns = p.weights.columns(), warps = warps_for(columns);
+    const StripRoom room = StripRoom::of(p.weights, DIV_UP(columns, warps), BLOCK_BYTES / warps);
+    const int warm_rows = std::max<int>(1, L1_BYTES / (sizeof(bf16) * columns * TILE_INPUTS));
+    with_format(p.weights, [&](auto format) {
+        gpu.chain(add_tile_rows<decltype(format)>, {grid_of(p, 1), 32 * warps, (size_t)warps * room.bytes}, p, to, room,
+                  warm_rows, eager);
+    });
+}

@@ -1,0 +1,29 @@
+/* Products of up to FEW_ROWS rows by a matrix with so few outputs that the time goes in waiting, not in reading. A
+ * block takes one tile row for an octet of rows, and has its weights at hand before the inputs exist. */
+#pragma once
+
+#include "backend/cuda/ops/stream.cuh"
+
+struct Thin {
+    Tiles weights;
+    Operand in;
+    int most_rows;
+    Tiles next; /* weights to be fetched into L2 meanwhile, or none */
+};
+
+/* Each lane of the inputs is multiplied on its own. */
+struct ThinProjection : Thin {
+    int lanes;
+    Rows<float> squares; /* null, or those of the FewStream that `in` belongs to: results are divided by its rms */
+    float epsilon;
+    Rows<float> out;     /* by lane, weights.rows() * TILE_OUTPUTS apart */
+    Rows<float> factors; /* gets each lane's 1 / rms */
+};
+
+void project_thin(const Gpu &gpu, const ThinProjection &p);
+
+/* Whether add_thin() beats multiply_few(). */
+bool is_thin(const Gpu &gpu, const Tiles &m);
+
+/* The next kernel may start at once if `eager`, and otherwise when this one's inputs exist. */
+void add_thin(const Gpu &gpu, const Thin &p, const Residual &to, bool eager);
