@@ -54,7 +54,8 @@ def line_of(output: str, start: str) -> str:
 
 def find_limit(args: argparse.Namespace) -> Rates:
     output = run_ridge(args, "q4", "--pp", 1, "--tg", 1, "--profile")
-    bandwidth = float(line_of(output, "the device's limits").split()[-2]) * 1e9
+    cell = line_of(output, "the device's limits").split()[-2]
+    bandwidth = math.nan if cell == "-" else float(cell) * 1e9  # the probe needs 1 GB free
     return Rates(math.nan, bandwidth / json.loads(line_of(output, "{"))["weight_bytes_per_token"])
 
 

@@ -71,10 +71,11 @@ struct backend_calls {
     /* Loads the weights. The program, with the files that its matrices point into, must outlive the back end. */
     bool (*compile)(struct backend *b, const struct program *p, const struct limits *limits, struct error *err);
 
-    /* Makes pages [0, n) usable, at any time. This is the only call after compile() that may allocate. */
+    /* Makes pages [0, n) usable, at any time. After compile(), only this and the two probes may allocate. */
     bool (*reserve)(struct backend *b, int n, struct error *err);
 
-    /* Has read everything in the batch by the time it returns. Only `sampled` and `logits` must live until wait(). */
+    /* Has read everything in the batch by the time it returns. Only `sampled` and `logits` must live until wait().
+     * It may wait for the batch before it, if the host needs that one's tokens. */
     bool (*submit)(struct backend *b, const struct batch *batch, struct error *err);
     bool (*wait)(struct backend *b, struct error *err);
 

@@ -169,6 +169,6 @@ void cpu_remember_own(struct job *job);
 
 bool cpu_submit(struct backend *b, const struct batch *batch, struct error *err);
 
-/* Bytes a second that the team reads from memory, or 0. */
+/* As in struct backend_calls. */
 double cpu_read_bandwidth(struct backend *b);
 double cpu_multiply_rate(struct backend *b);

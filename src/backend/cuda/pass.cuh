@@ -30,7 +30,8 @@ struct Operand {
     Operand from_row(int row) const { return {first ? at(row, 0) : nullptr, row_stride, block_stride}; }
 };
 
-/* Deltanet's matrices are stored only when more rows than this would otherwise stand in a slot's log. */
+/* Deltanet's matrices are stored only when more rows than this would otherwise stand in a slot's log. Against
+ * storing them at every step, that gains 1% for one request and 7% for 32. */
 constexpr int LAZY_ROWS = 4;
 
 /* The rows of a slot's deltanet log that its matrices must take in before a span. */

@@ -42,7 +42,7 @@ struct Plan {
     Rows<bf16> queries, expert_hidden, mix_hidden;
     Rows<bf16> ngram_rows; /* as the host sends them */
     Rows<float> sums;      /* of a router, or of a mix's down */
-    Rows<float> factors;   /* of a mix or recall */
+    Rows<float> factors;   /* of a router, a mix or a recall */
     Gains gains, only_lane[MAX_LANES];
     IndexScratch index;
 

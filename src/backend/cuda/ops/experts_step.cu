@@ -4,8 +4,10 @@
 #include "backend/cuda/ops/experts.cuh"
 #include "backend/cuda/ops/strip.cuh"
 
-constexpr int MOST_WARPS = 16, MOST_TEAM = 4;                /* a team of warps shares a tile row of gate and up */
-constexpr int GATE_UP_BYTES = 5 << 10, DOWN_BYTES = 6 << 10; /* of weights, for each warp */
+constexpr int MOST_WARPS = 16, MOST_TEAM = 4; /* a team of warps shares a tile row of gate and up */
+
+/* Of weights, for each warp. More for gate and up cost 1%, and Flash-Next's 4-bit tile row of down just fits. */
+constexpr int GATE_UP_BYTES = 5 << 10, DOWN_BYTES = 6 << 10;
 
 /* Up to OCTET pairs with one expert. */
 struct Group {
@@ -132,6 +134,7 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
         }
         meet();
     }
+    copies_wait_all();
 }
 
 /* A block takes one tile row of every group. The results wait in shared memory, to be added in order of rank. */
@@ -179,6 +182,7 @@ __global__ __maxnreg__(64) void down_groups(const __grid_constant__ FewExperts x
             sum = fmaf(results[pair * TILE_OUTPUTS + output], routing.choices[pair].weight, sum);
         return sum;
     });
+    copies_wait_all();
 }
 
 /* Teams are as large as lets one row's items all start at once. That depends on no batch, and so neither do the sums.

@@ -190,6 +190,13 @@ DEVICE void multiply_column(const Stage<F, BAND> &stage, int worker, int tile_ro
     }
 }
 
+/* The sum of squares of 16 aligned columns of a row, as tensor cores leave them: two in each lane 4 g + t of one t. */
+DEVICE float tile_squares(float2 values) {
+    float sum = fmaf(values.x, values.x, values.y * values.y);
+    for (int d = 4; d < 32; d *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, d);
+    return sum;
+}
+
 /* Two neighbouring results. What they need from memory is fetched when this is made, before their sums are known. That
  * is also where the workers wait for the kernels ahead. */
 struct Result {

@@ -69,13 +69,6 @@ class Addition {
     }
 };
 
-/* The sum of squares of 16 aligned columns of a row, as tensor cores leave them: two in each lane 4 g + t of one t. */
-DEVICE float tile_squares(float2 values) {
-    float sum = fmaf(values.x, values.x, values.y * values.y);
-    for (int d = 4; d < 32; d *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, d);
-    return sum;
-}
-
 struct Embedding {
     Tiles table;
     int lanes;

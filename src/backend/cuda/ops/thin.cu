@@ -78,7 +78,8 @@ void project_thin(const Gpu &gpu, const ThinProjection &p) {
     });
 }
 
-/* These matrices are too large for the registers that their neighbours leave, so they wait in shared memory. */
+/* These matrices are too large for the registers that their neighbours leave, so they wait in shared memory: as much as
+ * fits beside a product's block. L1 is what the card leaves of it. */
 constexpr int BLOCK_BYTES = 64 << 10, L1_BYTES = 20 << 10;
 
 /* The inputs of `warm_rows` fit in L1. */
@@ -101,6 +102,7 @@ __global__ __maxnreg__(56) void add_tile_rows(const __grid_constant__ Thin p, co
     __syncthreads();
     add.finish_all(to, first_row(), end_row,
                    [&](int row, int output) { return room.total(0, warps, row - first_row(), output); });
+    copies_wait_all();
 }
 
 bool is_thin(const Gpu &gpu, const Tiles &m) {

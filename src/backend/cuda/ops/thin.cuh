@@ -7,8 +7,8 @@
 struct Thin {
     Tiles weights;
     Operand in;
-    int most_rows;
-    Tiles next; /* weights to be fetched into L2 meanwhile, or none */
+    int most_rows; /* all are computed, whether the pass has them or not */
+    Tiles next;    /* weights to be fetched into L2 meanwhile, or none */
 };
 
 /* Each lane of the inputs is multiplied on its own. */
