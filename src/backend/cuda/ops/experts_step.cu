@@ -93,11 +93,12 @@ struct GateUpShape {
     StripRoom room;
     int team, teams;      /* warps in a team, and teams in a block */
     unsigned rows_factor; /* dividing by the tile rows is multiplying by this, over 2^31 */
-    bool all_at_once;     /* a warp's part of an item fits its room */
+    bool brief;           /* an item is over by the time that the downs could start */
 };
 
-/* An item is one tile row of one group. The downs may start once the first items' weights have all been asked for: any
- * sooner, and theirs would get in the way. In both kernels, the registers leave room for their neighbours' blocks. */
+/* An item is one tile row of one group. The downs' weights would get in the way of long items, so that kernel starts
+ * when the first ones have all been asked for: Flash-Next gains 3% by that, and the 35B-A3B, whose items are brief,
+ * would lose 5%. In both kernels, the registers leave room for their neighbours' blocks. */
 template <class F>
 __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExperts x,
                                                const __grid_constant__ Stack stack, GateUpShape shape) {
@@ -115,7 +116,7 @@ __global__ __maxnreg__(64) void gate_up_groups(const __grid_constant__ FewExpert
     });
     if (warp_id() == 0) prefetch_share(x.next);
     await_inputs();
-    if (shape.all_at_once) release_next();
+    if (shape.brief) release_next();
     if (team == shape.teams - 1) strip.warm(x.in, 0);
     routing.find<false>(x, stack, n_rows);
     strip.start();
@@ -198,7 +199,7 @@ static void launch_gate_up(const Gpu &gpu, const FewExperts &x, const Stack &sta
                          std::max<size_t>(gpu.one_block_each(), team * teams * room.bytes + Routing::bytes(x))};
     with_format(m, [&](auto format) {
         gpu.chain(gate_up_groups<decltype(format)>, shape, x, stack,
-                  GateUpShape{room, team, teams, (1u << 31) / m.rows() + 1, 2 * room.step >= part});
+                  GateUpShape{room, team, teams, (1u << 31) / m.rows() + 1, part <= 3 * room.step});
     });
 }
 

@@ -33,7 +33,7 @@ DEVICE void activate(const FewMix &x, int row, int first, const float *sums, bf1
 template <class F>
 __global__ __maxnreg__(128) void mix_up(const __grid_constant__ FewMix x) {
     __shared__ WarpSums blends[MAX_LANES];
-    __shared__ float sink;
+    __shared__ float sink[32 * MAX_LANES];
     const int lane = warp_id(), first = lane * x.gains.width + blockIdx.x * TILE_OUTPUTS;
     const int first_row = blockIdx.y * OCTET, n_rows = min(OCTET, x.most_rows - first_row);
     const int column = first + lane_id() / 4 * 2, row = first_row + min(lane_id() % 4 * 2, (n_rows - 1) & ~1);
@@ -50,7 +50,7 @@ __global__ __maxnreg__(128) void mix_up(const __grid_constant__ FewMix x) {
             await_inputs();
 #pragma unroll 1
             for (int at = x.sums.stride + 8 * threadIdx.x; at < n_rows * x.sums.stride; at += 8 * blockDim.x)
-                copy_float_start(&sink, x.sums[first_row] + at); /* brings the later rows into L1 */
+                copy_float_start(sink + threadIdx.x, x.sums[first_row] + at); /* brings the later rows into L1 */
             *(float2 *)&values.x = *(const float2 *)(x.values[row] + column);
             *(float2 *)&values.z = *(const float2 *)(x.values[row + 1] + column);
             factors = {x.factors[row][lane], x.factors[row + 1][lane]};

@@ -22,7 +22,7 @@ struct Columns {
 struct StripHead {
     WarpSums sums;
     uint64_t barriers[2];
-    float sink[4];
+    float sink[32];
 };
 
 /* The shared memory of a block's strips. It starts the dynamic part. */
@@ -85,12 +85,12 @@ class Strip {
         for (int slot = 0; slot < 2; slot++) refill(slot);
     }
 
-    /* Brings a row's inputs into L1 all at once, by copying a word of each sector to nowhere. The kernel must end
-     * with copies_wait_all(). */
+    /* Brings a row's inputs into L1 all at once, by copying a word of each sector to nowhere: prefetch.global.L1 was
+     * 3 to 6% slower. The kernel must end with copies_wait_all(). */
     __device__ void warm(const Operand &in, int row) const {
 #pragma unroll 1
         for (int at = 16 * lane_id(); at < columns.n * TILE_INPUTS; at += 16 * 32)
-            copy_float_start(head->sink, (const float *)in.at(row, columns.first * TILE_INPUTS + at));
+            copy_float_start(head->sink + lane_id(), (const float *)in.at(row, columns.first * TILE_INPUTS + at));
     }
 
     /* The next tile row. Lanes 4 r to 4 r + 3 name the row of `in` that is the strip's row r. Results are placed as
