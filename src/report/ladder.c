@@ -124,6 +124,7 @@ static bool choose_base(struct ladder *l, const char *name, struct error *err) {
 
 /* A rung is set against the base's of the same size, unless their quantizations differ. */
 static void relate(struct ladder_machine *m, const struct ladder_machine *base) {
+    m->base = base;
     m->nominal_ratio = m->nominal / base->nominal;
     m->measured_ratio = m->measured / base->measured;
     for (struct rung *rung = m->rungs; rung < m->rungs + m->n_rungs; rung++) {
@@ -135,6 +136,25 @@ static void relate(struct ladder_machine *m, const struct ladder_machine *base) 
             rung->decode_ratio = rung->decode / other->decode;
         }
     }
+}
+
+static void relate_all(struct ladder *l) {
+    struct index bases = {0}; /* by workload */
+    struct label usual = group_test(l->base->first);
+    bool several = false;
+    index_claim(&bases, str_of(usual.text), (int)(l->base - l->machines));
+    for (int i = 0; i < l->n_machines; i++) {
+        struct label test = group_test(l->machines[i].first);
+        several |= strcmp(test.text, usual.text) != 0;
+        if (!strcmp(l->machines[i].name, l->base->name)) index_claim(&bases, str_of(test.text), i);
+    }
+    for (struct ladder_machine *m = l->machines; m < l->machines + l->n_machines; m++) {
+        struct label test = group_test(m->first);
+        int base = index_find(&bases, str_of(test.text));
+        relate(m, base < 0 ? l->base : &l->machines[base]);
+        m->title = several && *test.text ? format("%s: %s", m->name, test.text) : format("%s", m->name);
+    }
+    index_free(&bases);
 }
 
 bool ladder_build(const struct report *r, const char *base, struct ladder *l, struct error *err) {
@@ -154,13 +174,14 @@ bool ladder_build(const struct report *r, const char *base, struct ladder *l, st
         predict(&l->machines[i], sizes, n_sizes);
     }
     if (!choose_base(l, base, err)) return false;
-    for (int i = 0; i < l->n_machines; i++) relate(&l->machines[i], l->base);
+    if (l->base) relate_all(l);
     return true;
 }
 
 void ladder_free(struct ladder *l) {
     for (int i = 0; i < l->n_machines; i++) {
         free(l->machines[i].name);
+        free(l->machines[i].title);
         free(l->machines[i].rungs);
     }
     free(l->machines);

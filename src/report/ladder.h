@@ -23,6 +23,8 @@ struct rung {
 struct ladder_machine {
     const struct group *first;
     char *name;
+    char *title;                       /* the name, with the workload if the ladder has several */
+    const struct ladder_machine *base; /* the ladder's, under this workload if it ran that too */
     struct rung *rungs; /* those that were run come first, and all are in order of size */
     int n_rungs, room, n_fitted;
     double bandwidth, fixed_seconds; /* the fit */

@@ -171,6 +171,16 @@ def test_ladder(report):
     assert report("ladder.jsonl", options=["--ladder", "--base", "big"])["ladder"]["base"] == "big (Example Max)"
 
 
+def test_ladder_compares_like_workloads(ridge, report):
+    rates = {("slow", 512): 10, ("slow", 4096): 8, ("fast", 512): 30, ("fast", 4096): 16}
+    text = "model,machine,weight_bytes_per_token,prompt_tokens,decode_tps\n" + "".join(
+        f"9B,{machine},4470000000,{prompt},{rate}\n" for (machine, prompt), rate in rates.items()
+    )
+    machines = report(text=text, options=["--ladder"])["ladder"]["machines"]
+    assert [machine["models"][0]["generation_ratio"] for machine in machines] == approx([1, 1, 3, 2])
+    assert ridge("report", "-", "--ladder", "--brief", stdin=text).stdout.count("fast: pp4096") == 2
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_pasted_text(report, name):
     pasted = f"\ufeffPrefill, decode and more: run 2\n\n```\n{sample(name)}\n```\nThanks!\n".replace("\n", "\r\n")

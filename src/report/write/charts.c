@@ -272,8 +272,8 @@ void chart_ladder(const struct findings *f, struct sheet *s) {
         const struct ladder_machine *m = &machines[i];
         draw_fit(&p, m, i);
         for (const struct rung *r = m->rungs; r < m->rungs + MIN(m->n_rungs, MOST_POINTS) && r->group; r++)
-            draw_point(&p, r->bytes / 1e9, 1e3 / r->decode, i, r->sparse, r->size.text, m->name);
-        add_legend(&legend, i, format("%s", m->name));
+            draw_point(&p, r->bytes / 1e9, 1e3 / r->decode, i, r->sparse, r->size.text, m->title);
+        add_legend(&legend, i, format("%s", m->title));
     }
     close_plot(&p, &legend, f->ladder.n_machines - n);
 }

@@ -8,7 +8,7 @@ static void write_fits(const struct ladder *l, struct sheet *s) {
     sheet_text_column(s, "machine");
     for (int i = 0; i < COUNT(titles); i++) sheet_column(s, titles[i]);
     for (const struct ladder_machine *m = l->machines; m < l->machines + l->n_machines; m++) {
-        sheet_text(s, m->name);
+        sheet_text(s, m->title);
         sheet_number(s, 1, m->bandwidth / 1e9);
         sheet_number(s, 2, m->fixed_seconds * 1e3);
         sheet_number(s, 0, isnan(m->bandwidth) ? 0 : m->n_fitted);
@@ -22,9 +22,10 @@ static void write_fits(const struct ladder *l, struct sheet *s) {
     sheet_end_table(s);
 }
 
-static void write_rungs(const struct ladder_machine *m, bool is_base, struct sheet *s) {
+static void write_rungs(const struct ladder_machine *m, struct sheet *s) {
     static const char *const titles[] = {"GB a token",   "prefill tok/s", "decode tok/s",    "prefill ratio",
                                          "decode ratio", "nominal ratio", "predicted tok/s", "residual ms"};
+    bool is_base = m == m->base;
     sheet_add(s, "%s", m->name);
     if (group_condition(m->first, "prompt_tokens")) sheet_add(s, ": %s", group_test(m->first).text);
     sheet_heading(s, 3);
@@ -63,5 +64,5 @@ void write_ladder(const struct findings *f, struct sheet *s) {
     sheet_paragraph(s);
     if (s->form == REPORT_HTML) chart_ladder(f, s);
     write_fits(l, s);
-    for (int i = 0; i < l->n_machines; i++) write_rungs(&l->machines[i], &l->machines[i] == l->base, s);
+    for (int i = 0; i < l->n_machines; i++) write_rungs(&l->machines[i], s);
 }
