@@ -7,7 +7,7 @@
 struct form {
     int bits;
     int step;   /* columns that are summed as integers: a BLOCK, or for small groups half of one */
-    bool table; /* codes are looked up */
+    bool table; /* codes are looked up, and there are no biases */
     bool wide;  /* and are then too large for dot_nibbles() */
 };
 
@@ -29,12 +29,8 @@ INLINE int column_bytes(struct form f) {
     return PANEL * f.bits / 8;
 }
 
-INLINE bool has_biases(const struct code_product *p) {
-    return !p->form.table || (!p->form.wide && count_factors(p->layout) == 2);
-}
-
 INLINE int factor_bytes(const struct code_product *p) {
-    return FACTOR_BYTES << has_biases(p);
+    return FACTOR_BYTES << !p->form.table;
 }
 
 /* Four columns of every row, as stored. */
@@ -87,27 +83,20 @@ INLINE const int8_t *codes_of(struct step x, int row) {
 INLINE void dot_pairs(const struct code_product *p, struct shape s, const char *at, struct step x, ints *dots);
 #endif
 
-/* The integer sums over the step of columns at w.at. */
-INLINE void dot_step(const struct code_product *p, struct shape s, struct bundle w, struct step x, ints *dots) {
-    UNROLLED for (int i = 0; i < 2 * s.panels * s.rows; i++) dots[i] = (ints){0};
+/* One panel's integer sums over the step of columns at `at`. */
+INLINE void dot_step(const struct code_product *p, struct shape s, const char *at, struct step x, ints *dots) {
+    UNROLLED for (int i = 0; i < 2 * s.rows; i++) dots[i] = (ints){0};
 #ifdef ROW_PAIRS
-    if (s.rows % 2 == 0) {
-        UNROLLED for (int i = 0; i < s.panels; i++) dot_pairs(p, s, w.at + i * w.stride, x, dots + 2 * i * s.rows);
-        return;
-    }
+    if (s.rows % 2 == 0) return dot_pairs(p, s, at, x, dots);
 #endif
-    UNROLLED for (int col = 0; col < p->form.step; col += 4) {
-        UNROLLED for (int panel = 0; panel < s.panels; panel++) {
-            const char *at = w.at + panel * w.stride + col * column_bytes(p->form);
-            words codes[2];
-            prefetch_near(p->form, s, at, col);
-            load_packed(p->form, at, codes);
-            unpack(p, codes);
-            UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
-                int here = 2 * panel * s.rows + i;
-                if (p->form.wide) dots[here] = dot_bytes(dots[here], codes[i % 2], codes_of(x, i / 2), col);
-                else dots[here] = dot_nibbles(dots[here], codes[i % 2], codes_of(x, i / 2), col);
-            }
+    UNROLLED for (int col = 0; col < p->form.step; col += 4, at += 4 * column_bytes(p->form)) {
+        words codes[2];
+        prefetch_near(p->form, s, at, col);
+        load_packed(p->form, at, codes);
+        unpack(p, codes);
+        UNROLLED for (int i = 0; i < 2 * s.rows; i++) {
+            if (p->form.wide) dots[i] = dot_bytes(dots[i], codes[i % 2], codes_of(x, i / 2), col);
+            else dots[i] = dot_nibbles(dots[i], codes[i % 2], codes_of(x, i / 2), col);
         }
     }
 }
@@ -115,22 +104,29 @@ INLINE void dot_step(const struct code_product *p, struct shape s, struct bundle
 /* What a group adds to each weight beside scale * (code - from). */
 INLINE void load_biases(const struct code_product *p, const char *factors, const floats scales[2], int from,
                         floats out[2]) {
-    if (!has_biases(p)) return (void)(out[0] = scales[0] * (from - p->zero), out[1] = scales[1] * (from - p->zero));
+    if (p->form.table) return (void)(out[0] = scales[0] * (from - p->zero), out[1] = scales[1] * (from - p->zero));
     widen_panel(p->layout.floats, factors + FACTOR_BYTES, out);
     if (from) out[0] += scales[0] * (float)from, out[1] += scales[1] * (float)from;
 }
 
-/* For one panel: adds scale * x.scale * (codes . x.codes), and with a group's last step also bias * the sum of x. */
+/* For one panel: adds scale * x.scale * (codes . x.codes), and with a group's last step also bias * the sum of x. A
+ * table's zero stands in for the bias, and taking it off before the scale makes NVFP4 decode 8% faster on Zen 3. */
 INLINE void add_step(const struct code_product *p, const char *factors, bool last, struct step x, int rows,
                      const ints *dots, floats *tile) {
     floats scales[2], biases[2];
     widen_panel(p->layout.floats, factors, scales);
-    UNROLLED for (int i = 0; i < 2 * rows; i++) {
-        floats dot = __builtin_convertvector(p->form.wide ? dots[i] : nibble_total(dots[i]), floats);
-        tile[i] = fused(dot, scales[i % 2] * x.block[i / 2 * x.stride].scale, tile[i]);
-    }
     int from = p->form.wide ? BYTE_ZERO : 0, half = p->form.step == BLOCK ? 1 : x.half;
-    if (!last || (p->form.table && from)) return; /* IQ4's zero is that of signed bytes */
+    UNROLLED for (int i = 0; i < 2 * rows; i++) {
+        const struct block *block = &x.block[i / 2 * x.stride];
+        floats dot = __builtin_convertvector(p->form.wide ? dots[i] : nibble_total(dots[i]), floats);
+        if (p->form.table && !from) { /* otherwise it is IQ4, whose zero is that of signed bytes */
+            floats offset = splat(block->sums[half]) * (last ? -p->zero : 0);
+            tile[i] = fused(fused(dot, splat(block->scale), offset), scales[i % 2], tile[i]);
+        } else {
+            tile[i] = fused(dot, scales[i % 2] * block->scale, tile[i]);
+        }
+    }
+    if (!last || p->form.table) return;
     load_biases(p, factors, scales, from, biases);
     UNROLLED for (int i = 0; i < 2 * rows; i++) tile[i] =
         fused(biases[i % 2], splat(x.block[i / 2 * x.stride].sums[half]), tile[i]);
@@ -151,10 +147,11 @@ INLINE void code_tile(struct code_product *p, struct shape s, int panel, int row
             UNROLLED for (int i = 0; i < s.panels; i++) prefetch_near(p->form, s, factors + i * w.stride, 0);
         }
         if (s.panels == 1) prefetch_far(p);
-        ints dots[2 * CODE_TILE];
-        dot_step(p, s, w, x, dots);
-        UNROLLED for (int i = 0; i < s.panels; i++) add_step(p, factors + i * w.stride, !((col + step) & mask), x,
-                                                             s.rows, dots + 2 * i * s.rows, tile + 2 * i * s.rows);
+        UNROLLED for (int i = 0; i < s.panels; i++) {
+            ints dots[2 * CODE_TILE];
+            dot_step(p, s, w.at + i * w.stride, x, dots);
+            add_step(p, factors + i * w.stride, !((col + step) & mask), x, s.rows, dots, tile + 2 * i * s.rows);
+        }
         x.half ^= step < BLOCK;
         x.block += !x.half;
     }
@@ -213,6 +210,7 @@ INLINE void code_product(struct form form, struct code_product p) {
     }
 
 FORM(by_nibbles, 4, BLOCK)
+FORM(by_nibbles_in_halves, 4, BLOCK / 2)
 FORM(by_table_in_halves, 4, BLOCK / 2, .table = true)
 FORM(by_wide_table, 4, BLOCK, .table = true, .wide = true)
 FORM(by_bytes, 8, BLOCK, .wide = true)
@@ -228,13 +226,13 @@ INLINE void set_table(struct code_product *p, enum coding coding, float zero, fl
 
 static void multiply_codes(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums) {
     assert(w.n == STREAMS);
-    struct code_product p = {.layout = layout, .w = w, x, rows, sums};
+    struct code_product p = {.layout = layout, .unit = 1, .w = w, x, rows, sums};
     if (layout.coding == CODING_E2M1) set_table(&p, CODING_E2M1, 12, 0.5f);
     else if (layout.coding == CODING_IQ4) set_table(&p, CODING_IQ4, 128, 1);
-    else set_table(&p, CODING_AFFINE, 0, 1);
 
     bool whole = layout.group >= BLOCK;
-    if (layout.bits == 8) (whole ? by_bytes : by_bytes_in_halves)(&p);
+    if (layout.coding == CODING_E2M1) by_table_in_halves(&p);
     else if (layout.coding == CODING_IQ4) by_wide_table(&p);
-    else (whole && layout.coding == CODING_AFFINE ? by_nibbles : by_table_in_halves)(&p);
+    else if (layout.bits == 8) (whole ? by_bytes : by_bytes_in_halves)(&p);
+    else (whole ? by_nibbles : by_nibbles_in_halves)(&p);
 }
