@@ -25,7 +25,7 @@ struct ladder_machine {
     char *name;
     char *title;                       /* the name, with the workload if the ladder has several */
     const struct ladder_machine *base; /* the ladder's, under this workload if it ran that too */
-    struct rung *rungs; /* those that were run come first, and all are in order of size */
+    struct rung *rungs;                /* those that were run come first, and all are in order of size */
     int n_rungs, room, n_fitted;
     double bandwidth, fixed_seconds; /* the fit */
     double nominal, measured;        /* bytes a second: the maker's figure, and a read test's */
