@@ -117,6 +117,9 @@ static bool score_window(struct test *t, const int *ids, int n, struct error *er
             if (!s->logits) return false;
         }
         for (int row = 0; row < rows; row++) add_row(t, row, ids[pos + row + 1]);
+        for (const struct subject *s = t->subjects; s < t->subjects + t->n_subjects; s++)
+            if (!isfinite(s->loss))
+                return fail(err, "%s gives NaN or infinity; its weights may be damaged, so download it again", s->name);
     }
     return true;
 }

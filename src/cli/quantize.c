@@ -7,6 +7,7 @@
 #include "cli/load.h"
 #include "cli/progress.h"
 #include "quantize/write.h"
+#include "weights/package.h"
 
 #define MODES "affine|mxfp4|nvfp4|mxfp8"
 
@@ -31,6 +32,19 @@ static struct layout choose_layout(const struct call *call, int mode, int bits, 
     return layout;
 }
 
+/* Only a warning, since mlx-lm reads tokenizers that Ridge does not. */
+static void check_tokenizer(const char *model) {
+    struct error why;
+    char *path = package_need(model, "tokenizer.json", &why);
+    struct tokenizer *tokenizer = path ? tokenizer_load(path, &why) : NULL;
+    if (!tokenizer) {
+        error_prefix(&why, "Ridge will not be able to run the result");
+        warn_user(why.text);
+    }
+    tokenizer_free(tokenizer);
+    free(path);
+}
+
 static bool write_folder(const struct plan *plan, const char *folder, int threads, struct error *err) {
     const int signals[] = {SIGINT, SIGTERM, SIGHUP};
     for (int i = 0; i < COUNT(signals); i++)
@@ -47,7 +61,8 @@ bool command_quantize(struct call *call, struct error *err) {
     const struct option options[] = {
         {"--mode", MODES, "the format (affine)", option_choice, &mode},
         {"--bits", "N", "of affine codes: 2, 3, 4 (the default), 5, 6 or 8", option_int, &bits, 2, 8},
-        {"--group-size", "N", "affine weights to a scale: 32, 64 (the default) or 128", option_int, &group, 16, 128},
+        {"--group-size", "N", "affine weights to a scale: 32, 64 (the default) or 128", option_int, &group, 1,
+         INT32_MAX},
         {"--threads", "N", "CPU threads (one for each core)", option_int, &threads, 1, MAX_THREADS},
         {"--dry-run", NULL, "only print the size that the model would have", option_flag, &dry_run},
     };
@@ -56,8 +71,9 @@ bool command_quantize(struct call *call, struct error *err) {
     const char *folder = call->args[1];
     char *path = resolve_with_progress(call->args[0], (struct hub_options){.need = HUB_WEIGHTS}, err);
     struct plan plan = {0};
-    bool ok = path && plan_make(&plan, path, layout, err) && plan_check_folder(&plan, folder, err) &&
-              (dry_run || write_folder(&plan, folder, threads, err));
+    bool ok = path && plan_make(&plan, path, layout, err) && plan_check_folder(&plan, folder, err);
+    if (ok) check_tokenizer(path);
+    ok = ok && (dry_run || write_folder(&plan, folder, threads, err));
     if (ok)
         printf("%s %s: %s, %.2f bits a weight, %s\n", dry_run ? "Would write" : "Wrote", folder,
                size_text((int64_t)plan.bytes).text, 8.0 * (double)plan.bytes / (double)plan.weights,

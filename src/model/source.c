@@ -276,6 +276,7 @@ bool source_vector(struct source *s, enum vector_kind kind, const char *name, in
     for (int i = 0; i < n; i++) {
         float value = dtype_read((enum dtype)t->type, t->data, (size_t)i);
         out[i] = add_one ? 1 + value : is_logarithm ? -expf(value) : value;
+        if (!isfinite(out[i])) return fail(err, "%s holds NaN or infinity; download the model again", t->name);
     }
     inventory_add(s->inventory, (struct item){(char *)name, n, .tensor = t, .values = kind == VECTOR_DECAY ? NULL : out,
                                               .convolution = kind == VECTOR_CONVOLUTION});

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,12 +37,13 @@ static const char *const copied_files[] = {"tokenizer.json",
 struct writer {
     const struct plan *plan;
     const struct write_options *options;
-    const char *name;    /* of the folder, as it was given */
-    struct path partial; /* the folder being filled */
-    int fd;              /* of the file being written */
-    size_t data_start;   /* in it */
-    atomic_int failure;  /* its first errno */
-    atomic_size_t done;  /* bytes of tensors */
+    const char *name;            /* of the folder, as it was given */
+    struct path partial;         /* the folder being filled */
+    int fd;                      /* of the file being written */
+    size_t data_start;           /* in it */
+    atomic_int failure;          /* its first errno */
+    atomic_size_t done;          /* bytes of tensors */
+    const char *_Atomic damaged; /* the name of a module with a weight that is not finite */
 
     struct rehearsal *rehearsal;
     const struct output *output; /* the matrices being written */
@@ -71,6 +73,12 @@ static float *read_rows(struct matrix m, int first, int rows) {
     return weights;
 }
 
+static bool all_finite(const float *weights, size_t n) {
+    bool finite = true;
+    for (size_t i = 0; i < n; i++) finite &= fabsf(weights[i]) < INFINITY;
+    return finite;
+}
+
 /* Some rows of one matrix. Their codes, scales and biases each go into a tensor of their own. */
 static void run_job(void *writer, int job) {
     struct writer *w = writer;
@@ -84,6 +92,11 @@ static void run_job(void *writer, int job) {
     size_t data = layout_data_bytes(layout, n), factors = layout_scale_bytes(layout, n);
 
     float *weights = read_rows(as_halves(*m), first, rows);
+    if (!all_finite(weights, n)) {
+        w->damaged = item->name;
+        free(weights);
+        return;
+    }
     char *out = allocate(data + 2 * factors, 1);
     const float *costs = rehearsal_costs(w->rehearsal, m);
     struct plain_rows places = {out, out + data, out + data + factors};
@@ -99,7 +112,7 @@ static void run_job(void *writer, int job) {
 }
 
 static bool goes_on(const struct writer *w) {
-    return !w->failure && !*w->options->cancel;
+    return !w->failure && !w->damaged && !*w->options->cancel;
 }
 
 static void write_matrices(struct writer *w) {
@@ -132,6 +145,7 @@ static bool end_file(struct writer *w, const char *name, struct error *err) {
     if (goes_on(w) && fsync(w->fd) != 0) w->failure = errno;
     if (close(w->fd) != 0 && !w->failure) w->failure = errno;
     if (w->failure) return fail(err, "cannot write %s/%s: %s", w->name, name, strerror(w->failure));
+    if (w->damaged) return fail(err, "%s holds NaN or infinity; download the model again", w->damaged);
     return goes_on(w) || fail(err, "interrupted; %s was not written", w->name);
 }
 
@@ -207,8 +221,11 @@ static bool is_empty(const char *folder) {
 }
 
 bool plan_check_folder(const struct plan *plan, const char *folder, struct error *err) {
-    if (!*folder || (file_exists(folder) && !is_empty(folder)))
+    struct path target = plain_path(folder);
+    if (!*folder || (lstat(target.text, &(struct stat){0}) == 0 && !is_empty(folder)))
         return fail(err, "\"%s\" cannot take the model; name a new or empty folder", folder);
+    if (!strcmp(target.text, plain_path(".").text))
+        return fail(err, "the model would replace the current folder; name a new one inside it");
     struct path nearest = path_of("%s%s", *folder == '/' ? "/" : "./", folder);
     struct statvfs disk = {0};
     for (char *slash; statvfs(nearest.text, &disk) != 0 && (slash = strrchr(nearest.text, '/'));) *slash = 0;
@@ -227,6 +244,8 @@ bool plan_write(const struct plan *plan, const char *folder, const struct write_
     struct writer w = {plan, options, folder, path_of("%s.partial-%08x", target.text, (unsigned)platform_entropy())};
     if (!path_make_parents(w.partial.text, err) || mkdir(w.partial.text, 0777) != 0)
         return fail(err, "cannot write %s: %s", folder, strerror(errno));
+    struct stat empty;
+    if (stat(target.text, &empty) == 0) chmod(w.partial.text, empty.st_mode | S_IRWXU); /* a private one stays so */
     bool ok = write_files(&w, err) &&
               (rename(w.partial.text, target.text) == 0 || fail(err, "cannot write %s: %s", folder, strerror(errno)));
     if (!ok) nftw(w.partial.text, remove_one, 4, FTW_DEPTH | FTW_PHYS);

@@ -117,6 +117,7 @@ DAMAGES = {
     "cut short": lambda data: data[:-100],
     "not a GGUF file": lambda data: b"<!DOCTYPE html>",
     'general.architecture "gemma3"': lambda data: after(data, b"general.architecture", 12, b"gemma3"),
+    "it has no tokenizer": lambda data: data.replace(b"tokenizer.ggml.model", b"tokenizer.ggml.other"),
     'tokenizer.ggml.pre "tekken"': lambda data: after(data, b"ggml.pre", 12, b"tekken"),
     "but the metadata implies": lambda data: after(data, b"feed_forward_length", 4, b"\x20"),
     "qwen35.attention.head_count_kv must divide qwen35.attention.head_count": lambda data: after(

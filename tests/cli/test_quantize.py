@@ -182,7 +182,12 @@ def test_experts_keep_their_places(ridge, tmp_path, name):
 
 @pytest.mark.parametrize(
     "flags, words",
-    [("--bits 7", "--bits"), ("--group-size 48", "--group-size"), ("--mode nvfp4 --bits 8", "only --bits 4")],
+    [
+        ("--bits 7", "--bits"),
+        ("--group-size 48", "32, 64 or 128"),
+        ("--group-size 8", "32, 64 or 128"),
+        ("--mode nvfp4 --bits 8", "only --bits 4"),
+    ],
 )
 def test_wrong_calls(refusal, tmp_path, flags, words):
     assert words in refusal("quantize", SMALL, tmp_path, *flags.split(), status=2)
@@ -193,6 +198,43 @@ def test_never_replaces_anything(refusal, tmp_path):
     for target in (tmp_path, tmp_path / "notes"):
         assert "new or empty folder" in refusal("quantize", SMALL, target)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_refuses_folders_that_it_cannot_replace(refusal, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "current folder" in refusal("quantize", SMALL, ".")
+    (tmp_path / "link").symlink_to("nowhere")
+    assert "new or empty folder" in refusal("quantize", SMALL, "link/")
+
+
+def test_a_private_folder_stays_private(ridge, tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    ridge("quantize", SMALL, tmp_path / "out")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_warns_of_a_tokenizer_that_does_not_load(ridge, toy_copy, tmp_path):
+    call = ["quantize", toy_copy, tmp_path / "out", "--dry-run"]
+    assert ridge(*call).stderr == ""
+    (toy_copy / "tokenizer.json").write_text('{"model":')
+    assert "tokenizer.json" in ridge(*call).stderr
+    (toy_copy / "tokenizer.json").unlink()
+    assert "tokenizer.json" in ridge(*call).stderr
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("module", ["layers.1.mlp.down_proj", "layers.1.input_layernorm"])
+def test_weights_that_are_not_finite(ridge, toy_copy, tmp_path, module, value):
+    for file in toy_copy.glob("*.safetensors"):
+        tensors = mx.load(str(TOY / file.name))
+        for name in tensors:
+            if name.endswith(f"{module}.weight"):
+                tensors[name][3] = value
+        mx.save_safetensors(str(file), tensors)
+    complaint = ridge("quantize", toy_copy, tmp_path / "out", status=1).stderr
+    assert module in complaint and "NaN or infinity" in complaint
+    assert list(tmp_path.iterdir()) == [toy_copy]
+    assert "NaN or infinity" in ridge("perplexity", toy_copy, "-", stdin=CODE, status=1).stderr
 
 
 def test_failed_write_leaves_nothing(tmp_path):

@@ -98,6 +98,7 @@ static bool refuse(const struct gguf *g, const char *key, struct error *err) {
 }
 
 bool gguf_tokenizer(const struct gguf *g, struct buf *out, struct error *err) {
+    if (!gguf_string(g, KEY("model")).n) return fail(err, "it has no tokenizer; " REMEDY);
     if (!str_equal(gguf_string(g, KEY("model")), STR("gpt2"))) return refuse(g, KEY("model"), err);
     const struct splitting *s = splittings;
     while (s < splittings + COUNT(splittings) && !str_equal(gguf_string(g, KEY("pre")), str_of(s->name))) s++;
