@@ -2,6 +2,9 @@
  * mathematics. */
 #include "model_folder.h"
 
+#include "backend/ref/ref.h"
+#include "backend/ref/run.h"
+#include "bench/corpus.h"
 #include "model/model.h"
 #include "weights/safetensors.h"
 
@@ -224,6 +227,41 @@ static void random_weights_have_the_real_sizes(void **state) {
     model_free(moe);
 }
 
+struct routing {
+    const struct op *op;
+    int experts, used;
+};
+
+static bool note_op(void *routing, const struct op *op) {
+    ((struct routing *)routing)->op = op;
+    return true;
+}
+
+static void multiply_and_count(void *routing, const struct matrix *m, const float *x, int rows, float *y, int stride) {
+    struct routing *r = routing;
+    for (int i = 0; r->op->kind == OP_EXPERTS && i < r->op->experts.n_experts; i++)
+        if (m == r->op->experts.routed[i].down) r->experts++, r->used += rows > 0;
+    if (y) ref_multiply(&(struct ref_run){0}, m, x, rows, y, stride);
+}
+
+/* If rows all chose the same 8 of 256 experts, a benchmark would read those from a cache. */
+static void random_weights_spread_a_prompt_over_the_experts(void **state) {
+    enum { TOKENS = 128, LAYERS = 4 };
+    patch(*state, "narrow.json",
+          "{'model_type':'qwen3_5_moe_text','vocab_size':256,'hidden_size':128,'num_hidden_layers':4,"
+          "'num_attention_heads':2,'num_key_value_heads':1,'linear_num_key_heads':1,'linear_num_value_heads':2,"
+          "'moe_intermediate_size':64,'shared_expert_intermediate_size':64}");
+    struct model *model = load(IN(*state, "narrow.json"), (struct model_options){.random_weights = true});
+    int tokens[TOKENS];
+    for (int i = 0; i < TOKENS; i++) tokens[i] = (uint8_t)corpus.p[i];
+    struct routing r = {0};
+    assert_ok(
+        ref_rehearse(&model->program, tokens, TOKENS, &(struct ref_delegate){note_op, multiply_and_count, &r}, &err));
+    assert_int_equal(r.experts, LAYERS * 256);
+    assert_in_range(r.used, r.experts / 2, r.experts);
+    model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_head_is_found_but_added_only_on_request),
                                        scratch_test(another_checkpoints_head_is_read_in_either_convention),
@@ -231,6 +269,7 @@ int main(void) {
                                        cmocka_unit_test(a_head_that_does_not_fit_is_refused),
                                        scratch_test(bad_settings_are_refused),
                                        scratch_test(no_hash_can_leave_the_table),
-                                       scratch_test(random_weights_have_the_real_sizes)};
+                                       scratch_test(random_weights_have_the_real_sizes),
+                                       scratch_test(random_weights_spread_a_prompt_over_the_experts)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
