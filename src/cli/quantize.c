@@ -6,8 +6,8 @@
 #include "base/size.h"
 #include "cli/load.h"
 #include "cli/progress.h"
+#include "llm/codec.h"
 #include "quantize/write.h"
-#include "weights/package.h"
 
 #define MODES "affine|mxfp4|nvfp4|mxfp8"
 
@@ -35,14 +35,12 @@ static struct layout choose_layout(const struct call *call, int mode, int bits, 
 /* Only a warning, since mlx-lm reads tokenizers that Ridge does not. */
 static void check_tokenizer(const char *model) {
     struct error why;
-    char *path = package_need(model, "tokenizer.json", &why);
-    struct tokenizer *tokenizer = path ? tokenizer_load(path, &why) : NULL;
+    struct tokenizer *tokenizer = codec_load_tokenizer(model, &why);
     if (!tokenizer) {
         error_prefix(&why, "Ridge will not be able to run the result");
         warn_user(why.text);
     }
     tokenizer_free(tokenizer);
-    free(path);
 }
 
 static bool write_folder(const struct plan *plan, const char *folder, int threads, struct error *err) {

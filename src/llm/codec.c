@@ -17,7 +17,7 @@ static struct tokenizer *tokenizer_in_gguf(const char *path, struct error *err) 
     return t;
 }
 
-static struct tokenizer *load_tokenizer(const char *model, struct error *err) {
+struct tokenizer *codec_load_tokenizer(const char *model, struct error *err) {
     if (gguf_is(model)) return tokenizer_in_gguf(model, err);
     char *path = package_need(model, "tokenizer.json", err);
     struct tokenizer *t = path ? tokenizer_load(path, err) : NULL;
@@ -27,7 +27,7 @@ static struct tokenizer *load_tokenizer(const char *model, struct error *err) {
 
 struct codec *codec_load(const char *folder, const char *template_file, struct error *err) {
     struct codec *codec = allocate(1, sizeof *codec);
-    codec->tokenizer = folder ? load_tokenizer(folder, err) : tokenizer_of_bytes();
+    codec->tokenizer = folder ? codec_load_tokenizer(folder, err) : tokenizer_of_bytes();
     struct chat_files files = {folder, package_find, package_load};
     codec->template = codec->tokenizer ? chat_template_load(files, template_file, err) : NULL;
     if (!codec->template) {

@@ -20,6 +20,8 @@ struct codec {
 struct codec *codec_load(const char *folder, const char *template_file, struct error *err);
 void codec_free(struct codec *codec); /* accepts NULL */
 
+struct tokenizer *codec_load_tokenizer(const char *model, struct error *err); /* alone, from a folder or a GGUF file */
+
 enum call_form codec_call_form(const struct codec *codec); /* learnt by rendering a call, so keep the answer */
 
 enum think { THINK_DEFAULT = -1, THINK_OFF, THINK_ON };
