@@ -1,6 +1,6 @@
 /* Takes the place of src/backend/cuda/ops/hopper/, which the simulated GPU is too old to run. */
 #include "backend/cuda/ops/attention.cuh"
 
-void attend_prefill_hopper(const Gpu &, const Attention<bf16> &, int, const Partials &, int) {
+void attend_prefill_hopper(const Gpu &, const Attention<bf16> &, Span, const Partials &, int) {
     simulator::fault("a kernel for Hopper was launched");
 }

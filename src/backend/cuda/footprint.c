@@ -361,8 +361,8 @@ static size_t scratch_bytes(const struct needs *n, const struct program *p, cons
     size_t gemm = take(cuda_slices_gemms(limits) ? MIN(n->expanded, slice) : n->expanded, BF16) +
                   rows_of(rows, n->wide_outputs, BF16) + blocked(n->inputs) + rows_of(DECODE_ROWS, n->gates, F32) +
                   WORKSPACE_BYTES;
-    size_t deltanet = rows_of(ROUND_UP(rows, CHUNK), n->channels, BF16) +
-                      take(DIV_UP(rows, CHUNK) * n->value_heads, CHUNK_PLAN_BYTES);
+    size_t chunks = DIV_UP(rows + CHUNK - 1, CHUNK);
+    size_t deltanet = rows_of(chunks * CHUNK, n->channels, BF16) + take(chunks * n->value_heads, CHUNK_PLAN_BYTES);
     struct value output = p->values[p->stages[STAGE_FINAL_NORM].out];
     size_t widened = rows_of(DECODE_ROWS, output.kind == VALUE_FEATURE ? output.width : 0, F32);
     return value_bytes(p, rows) + slots + streams + attention_bytes(n, rows, pages) +

@@ -64,8 +64,7 @@ struct Launcher {
 
     void attention(bool kv_only) const {
         attention_append(gpu, attention_of(plan, plan.prefill, node), n_rows);
-        if (!kv_only)
-            attend_prefill(gpu, attention_of(plan, plan.prefill, node), chunk.span.pos, n_rows, plan.partials);
+        if (!kv_only) attend_prefill(gpu, attention_of(plan, plan.prefill, node), chunk.span, plan.partials);
     }
 
     void deltanet() const {

@@ -16,6 +16,9 @@ enum {
     CUDA_TOWER_WIDTH = 4096,
 };
 
+/* A prompt gets the same bits wherever it is cut into chunks, as long as the cuts are at multiples of this. */
+enum { CUDA_CHUNK_GRAIN = 1024 };
+
 /* Under `offload`, prefill has room to expand this many outputs of the widest matrix, and takes more in slices. */
 enum { CUDA_SLICE_OUTPUTS = 1024 };
 

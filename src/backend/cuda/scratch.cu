@@ -123,8 +123,8 @@ void Plan::lay_out_scratch(Arena &arena) {
             Operand::blocked(arena, needs.inputs),
             arena.take_rows<float>(DECODE_ROWS, needs.gates),
             arena.take<char>(GemmScratch::WORKSPACE_BYTES)};
-    chunks = {arena.take_rows<bf16>(ROUND_UP(rows, CHUNK), needs.channels),
-              arena.take<ChunkPlan>((size_t)DIV_UP(rows, CHUNK) * needs.value_heads)};
+    chunks = {arena.take_rows<bf16>(most_chunks(rows) * CHUNK, needs.channels),
+              arena.take<ChunkPlan>(most_chunks(rows) * needs.value_heads)};
     moe = {
         arena.take<int>(needs.experts), arena.take_rows<int>(needs.experts, rows),
         arena.take<float>(rows * needs.choices),

@@ -93,12 +93,15 @@ void attention_append(const Gpu &gpu, const Attention<T> &a, int rows);
 
 void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int most_in_span,
                    const Partials &partials);
-void attend_prefill(const Gpu &gpu, const Attention<bf16> &a, int pos, int n_rows, const Partials &partials);
 
-/* Merges each row's `splits` partials into its output. */
+/* The second half for one span of a prefill pass. Cutting a prompt at multiples of CUDA_CHUNK_GRAIN changes no bit. */
+void attend_prefill(const Gpu &gpu, const Attention<bf16> &a, Span span, const Partials &partials);
+
+/* Merges the `splits` partials of `rows` rows of the pass into their outputs. The partials start with `first_row`'s. */
 template <class T>
-void merge_partials(const Gpu &gpu, const Attention<T> &a, int rows, const Partials &partials, int splits);
+void merge_partials(const Gpu &gpu, const Attention<T> &a, int rows, const Partials &partials, int splits,
+                    int first_row = 0);
 
 /* Dense prefill over bf16 KV with Hopper's own instructions. A block takes HOPPER_QUERIES of a KV head's queries. */
 constexpr int HOPPER_QUERIES = 128;
-void attend_prefill_hopper(const Gpu &gpu, const Attention<bf16> &a, int n_rows, const Partials &partials, int splits);
+void attend_prefill_hopper(const Gpu &gpu, const Attention<bf16> &a, Span span, const Partials &partials, int splits);

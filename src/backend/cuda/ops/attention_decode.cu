@@ -54,10 +54,11 @@ constexpr int MERGE_PARTS = 8;
 /* A block takes one head of one row. MERGE_PARTS groups of threads each merge some splits, and the first merges those.
  */
 template <class T, int D>
-__global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in, int splits) {
+__global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in, int splits, int first_row) {
     __shared__ float4 sums[MERGE_PARTS][D / 4];
     __shared__ float2 weights[MERGE_PARTS];
-    const int row = blockIdx.y, head = blockIdx.x, part = threadIdx.x / (D / 4), column = threadIdx.x % (D / 4);
+    const int row = first_row + blockIdx.y, head = blockIdx.x, part = threadIdx.x / (D / 4),
+              column = threadIdx.x % (D / 4);
     const Span span = a.pass->span_at(row);
     const bool real = row < a.pass->n_rows;
     const int used = a.op.cache ? splits : min(splits, DIV_UP(keys_seen(a.op, span.position(row)), PAGE_TOKENS));
@@ -71,7 +72,7 @@ __global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in
     PartialSoftmax merged;
 #pragma unroll 4
     for (int split = part; split < used; split += MERGE_PARTS) {
-        const size_t at = ((size_t)row * a.op.heads + head) * splits + split;
+        const size_t at = ((size_t)blockIdx.y * a.op.heads + head) * splits + split;
         merged.add({((const float4 *)in.sums)[at * (D / 4) + column], in.weights[at].x, in.weights[at].y});
     }
     sums[part][column] = merged.sums;
@@ -86,16 +87,17 @@ __global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in
 }
 
 template <class T>
-void merge_partials(const Gpu &gpu, const Attention<T> &a, int rows, const Partials &partials, int splits) {
+void merge_partials(const Gpu &gpu, const Attention<T> &a, int rows, const Partials &partials, int splits,
+                    int first_row) {
     with_head_dim(a.op, [&](auto head_dim) {
         const Shape shape = {dim3(a.op.heads, rows), MERGE_PARTS * head_dim / 4};
-        if (std::is_same_v<T, float>) gpu.launch_pdl(merge_splits<T, head_dim>, shape, a, partials, splits);
-        else gpu.launch(merge_splits<T, head_dim>, shape, a, partials, splits);
+        if (std::is_same_v<T, float>) gpu.launch_pdl(merge_splits<T, head_dim>, shape, a, partials, splits, first_row);
+        else gpu.launch(merge_splits<T, head_dim>, shape, a, partials, splits, first_row);
     });
 }
 
-template void merge_partials(const Gpu &, const Attention<bf16> &, int, const Partials &, int);
-template void merge_partials(const Gpu &, const Attention<float> &, int, const Partials &, int);
+template void merge_partials(const Gpu &, const Attention<bf16> &, int, const Partials &, int, int);
+template void merge_partials(const Gpu &, const Attention<float> &, int, const Partials &, int, int);
 
 void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int most_in_span,
                    const Partials &partials) {

@@ -44,10 +44,22 @@ struct Deltanet {
     __device__ float gate(float x) const { return (op.sigmoid_gate ? 1 : x) * sigmoid(x); }
 };
 
-/* The op on one prefill span. */
+/* The op on one span of a prefill pass. Chunks start at multiples of CHUNK in the sequence, wherever the span does, so
+ * cutting a prompt at such a position changes no bit. */
 struct DeltanetPrefill : Deltanet<bf16> {
     Span span;
+
+    __host__ __device__ int padding() const { return span.pos % CHUNK; } /* ahead of the span, in its first chunk */
+    __host__ __device__ int chunks() const { return DIV_UP(padding() + span.n_rows, CHUNK); }
+
+    /* Returns the row of the pass at which a chunk starts. For the first, that can lie before the span. */
+    __device__ int first_row(int chunk) const { return span.first_row - padding() + chunk * CHUNK; }
+    __device__ bool holds(int row) const { return row >= span.first_row && row < span.first_row + span.n_rows; }
 };
+
+constexpr size_t most_chunks(int n_rows) {
+    return DIV_UP(n_rows + CHUNK - 1, CHUNK);
+}
 
 /* A head's decay gate, which says how fast it forgets. */
 struct Decay {
@@ -101,5 +113,5 @@ struct DeltanetSnapshots {
 void deltanet_prefill(const Gpu &gpu, const DeltanetPrefill &d, const ChunkScratch &scratch,
                       const DeltanetSnapshots &snapshots);
 
-/* Puts the convolution's inputs of the rows just before `end` into the slot's ring. */
+/* Puts the convolution's inputs of the span's rows just before its row `end` into the slot's ring. */
 void deltanet_store_history(const Gpu &gpu, const DeltanetPrefill &d, int end);

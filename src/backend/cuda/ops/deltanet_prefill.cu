@@ -14,18 +14,20 @@ constexpr int WARP_ROWS = 16;     /* rows that a warp convolves */
 constexpr int SLICE = 16 * WARPS; /* values of a head that a block of the scan takes */
 static_assert(CHUNK == WARP_ROWS * WARPS, "a block covers a chunk");
 
-/* A warp takes WARP_ROWS rows of one head of q, k or v. Rows past the prompt's end become zero. */
+/* A warp takes WARP_ROWS rows of one head of q, k or v. Rows outside the span become zero. */
 __global__ void convolve(const __grid_constant__ DeltanetPrefill d, Rows<bf16> mixed) {
     const Span span = d.span;
-    const int head = blockIdx.x, first = blockIdx.y * CHUNK + warp_id() * WARP_ROWS;
+    const int head = blockIdx.x, first = d.first_row(blockIdx.y) + warp_id() * WARP_ROWS;
     float y[WARP_ROWS][4];
 #pragma unroll
     for (int j = 0; j < 4; j++) {
         const int channel = head * DELTANET_DIM + 4 * lane_id() + j;
-        const auto input = [&](int row) { return row < span.n_rows ? (float)__ldg(d.qkv[row] + channel) : 0; };
-        Convolution conv(d.op.conv, channel, span.pos + first, [&](int n) {
-            return first ? input(first - n) : d.state.row(span.slot, span.pos - n)[channel];
-        });
+        const auto input = [&](int row) {
+            if (d.holds(row)) return (float)__ldg(d.qkv[row] + channel);
+            const bool in_history = row < span.first_row && row > span.first_row - CONV_TAPS;
+            return in_history ? d.state.row(span.slot, span.position(row))[channel] : 0;
+        };
+        Convolution conv(d.op.conv, channel, span.position(first), [&](int n) { return input(first - n); });
 #pragma unroll
         for (int r = 0; r < WARP_ROWS; r++) y[r][j] = conv.next(input(first + r));
     }
@@ -34,8 +36,9 @@ __global__ void convolve(const __grid_constant__ DeltanetPrefill d, Rows<bf16> m
         float4 x = {y[r][0], y[r][1], y[r][2], y[r][3]};
         if (head < 2 * d.op.key_heads)
             x = x * rsqrtf((lanes_sum(dot(x, x)) + 1e-6f) * (head < d.op.key_heads ? DELTANET_DIM : 1));
-        if (first + r >= span.n_rows) x = {};
-        ((uint2 *)(mixed[first + r] + head * DELTANET_DIM))[lane_id()] = {pack(x.x, x.y), pack(x.z, x.w)};
+        if (!d.holds(first + r)) x = {};
+        ((uint2 *)(mixed[first + r - d.first_row(0)] + head * DELTANET_DIM))[lane_id()] = {pack(x.x, x.y),
+                                                                                           pack(x.z, x.w)};
     }
 }
 
@@ -81,9 +84,9 @@ __global__ __launch_bounds__(THREADS) void plan_chunks(const __grid_constant__ D
     if (warp_id() == 0) { /* a lane takes two rows */
         float steps[2];
         for (int i = 0; i < 2; i++) {
-            const int row = chunk * CHUNK + 2 * lane + i;
-            steps[i] = row < d.span.n_rows ? Decay(d.op, head).logarithm(d.a[row][head]) : 0;
-            shared.beta[2 * lane + i] = row < d.span.n_rows ? sigmoid(d.b[row][head]) : 0;
+            const int row = d.first_row(chunk) + 2 * lane + i;
+            steps[i] = d.holds(row) ? Decay(d.op, head).logarithm(d.a[row][head]) : 0;
+            shared.beta[2 * lane + i] = d.holds(row) ? sigmoid(d.b[row][head]) : 0;
         }
         float sum = steps[0] + steps[1];
         for (int n = 1; n < 32; n *= 2) sum += __shfl_up_sync(ALL_LANES, sum, n) * (lane >= n);
@@ -239,7 +242,7 @@ __global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ D
                                                        int buffers) {
     ScanShared *shared = &dynamic_shared<ScanShared>();
     const Span span = d.span;
-    const int head = blockIdx.y, slice = blockIdx.x, chunks = DIV_UP(span.n_rows, CHUNK);
+    const int head = blockIdx.y, slice = blockIdx.x, chunks = d.chunks();
     const int first_value = slice * SLICE + 16 * warp_id(), g = lane_id() / 4, t = lane_id() % 4;
     const auto stored = [&](int n) -> float2 & { return state_pair(d.state.matrices(span.slot), n); };
     float state[DELTANET_DIM / 8][4];
@@ -257,15 +260,16 @@ __global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ D
         float out[CHUNK / 8][4] = {};
         const ScanShared &in = shared[chunk & (buffers - 1)];
         scan_chunk(in, state, out, [&](const auto &delta) {
+            const int before = chunk * CHUNK - d.padding();
 #pragma unroll 1
-            for (; taken < snapshots.n && snapshots.rows[taken] <= (chunk + 1) * CHUNK; taken++)
-                write_snapshot(in, state, delta, snapshots.rows[taken] - chunk * CHUNK, snapshots.matrices[taken]);
+            for (; taken < snapshots.n && snapshots.rows[taken] <= before + CHUNK; taken++)
+                write_snapshot(in, state, delta, snapshots.rows[taken] - before, snapshots.matrices[taken]);
         });
 #pragma unroll
         for (int n = 0; n < CHUNK / 4; n++) {
-            const int row = chunk * CHUNK + n / 2 * 8 + g;
+            const int row = d.first_row(chunk) + n / 2 * 8 + g;
             const unsigned pair = transpose_pairs(pack(out[n / 2][n % 2 * 2], out[n / 2][n % 2 * 2 + 1]));
-            if (row < span.n_rows) ((unsigned *)d.out.at(row, head * DELTANET_DIM + first_value + n % 2 * 8))[t] = pair;
+            if (d.holds(row)) ((unsigned *)d.out.at(row, head * DELTANET_DIM + first_value + n % 2 * 8))[t] = pair;
         }
     }
 #pragma unroll
@@ -274,21 +278,21 @@ __global__ __launch_bounds__(THREADS) void scan_chunks(const __grid_constant__ D
 
 /* Applies the gated RMSNorm in place. A warp takes one head of a few rows. */
 __global__ void gate_outputs(const __grid_constant__ DeltanetPrefill d) {
-    const int n_rows = d.span.n_rows;
-    const int column = blockIdx.x * DELTANET_DIM + 4 * lane_id(), first = blockIdx.y * WARP_ROWS + warp_id();
+    const int first = d.span.first_row + blockIdx.y * WARP_ROWS + warp_id(), end = d.span.first_row + d.span.n_rows;
+    const int column = blockIdx.x * DELTANET_DIM + 4 * lane_id();
     const float4 weight = ((const float4 *)d.op.norm)[lane_id()];
     uint2 pairs[WARP_ROWS / WARPS];
     float z[WARP_ROWS / WARPS][4];
 #pragma unroll
     for (int r = 0; r < WARP_ROWS / WARPS; r++) {
-        const int row = min(first + r * WARPS, n_rows - 1);
+        const int row = min(first + r * WARPS, end - 1);
         if (row == first + r * WARPS) pairs[r] = *(uint2 *)d.out.at(row, column);
 #pragma unroll
         for (int i = 0; i < 4; i++) z[r][i] = d.z[row][column + i];
     }
 #pragma unroll
     for (int r = 0; r < WARP_ROWS / WARPS; r++) {
-        if (first + r * WARPS >= n_rows) break;
+        if (first + r * WARPS >= end) break;
         const float4 o = {unpack(pairs[r].x).x, unpack(pairs[r].x).y, unpack(pairs[r].y).x, unpack(pairs[r].y).y};
         const float4 y = o * rsqrtf(lanes_sum(dot(o, o)) / DELTANET_DIM + d.epsilon);
         *(uint2 *)d.out.at(first + r * WARPS,
@@ -300,13 +304,12 @@ __global__ void gate_outputs(const __grid_constant__ DeltanetPrefill d) {
 __global__ void store_history(const __grid_constant__ DeltanetPrefill d, int end) {
     const Span span = d.span;
     const int channel = blockIdx.x * DELTANET_DIM + threadIdx.x, row = end - 1 - blockIdx.y;
-    if (row >= 0) d.state.row(span.slot, span.pos + row)[channel] = d.qkv[row][channel];
+    if (row >= 0) d.state.row(span.slot, span.pos + row)[channel] = d.qkv[span.first_row + row][channel];
 }
 
 void deltanet_prefill(const Gpu &gpu, const DeltanetPrefill &d, const ChunkScratch &scratch,
                       const DeltanetSnapshots &snapshots) {
-    const int n_rows = d.span.n_rows, chunks = DIV_UP(n_rows, CHUNK),
-              all_heads = deltanet_channels(&d.op) / DELTANET_DIM;
+    const int n_rows = d.span.n_rows, chunks = d.chunks(), all_heads = deltanet_channels(&d.op) / DELTANET_DIM;
     const int buffers = gpu.shared_limit >= 2 * sizeof(ScanShared) ? 2 : 1;
     gpu.launch(convolve, {dim3(all_heads, chunks), THREADS}, d, scratch.mixed);
     gpu.launch(plan_chunks, {dim3(d.op.value_heads, chunks), THREADS}, d, scratch);

@@ -104,15 +104,16 @@ struct QueryGroup {
     __device__ const bf16 *vector(int query) const { return a.queries[row(query)] + head(query) * a.op.head_dim; }
     __device__ void hide_early_keys(PageScores &, int page, int first_query) const {} /* there is no sliding window */
 
-    /* Writes a warp's 16 queries from `first` on, as split `split` of `splits`. */
+    /* Writes a warp's 16 queries from `first` on, as split `split` of `splits`. The partials start with those of row
+     * `base_row`. */
     template <int D, int COLUMNS>
     __device__ void store_partials(const Partials &out, const Softmax<D, COLUMNS> &softmax, int first, int split,
-                                   int splits, int first_column = 0) const {
+                                   int splits, int first_column = 0, int base_row = 0) const {
 #pragma unroll
         for (int q = 0; q < 2; q++) {
             const int query = first + lane_id() / 4 + 8 * q;
-            store_partial(out, softmax, q, query < count(), (row(query) * a.op.heads + head(query)) * splits + split,
-                          first_column);
+            const int at = ((row(query) - base_row) * a.op.heads + head(query)) * splits + split;
+            store_partial(out, softmax, q, query < count(), at, first_column);
         }
     }
 

@@ -150,12 +150,11 @@ DEVICE void consume(Cursor<D> cursor, const QueryGroup &group, int first, int co
 
 /* A block takes HOPPER_QUERIES of KV head blockIdx.x. The last rows see the most keys, so their blocks start first. */
 template <int D>
-__global__ __launch_bounds__(THREADS, 1) void attend_warpgroups(const __grid_constant__ Attention<bf16> a, int n_rows,
+__global__ __launch_bounds__(THREADS, 1) void attend_warpgroups(const __grid_constant__ Attention<bf16> a, Span span,
                                                                 Partials out) {
     extern __shared__ __align__(1024) char memory[];
     const Cursor<D> cursor = {*(Shared<D> *)memory};
-    const Span span = a.pass->spans[0];
-    const QueryGroup group = {a, (int)blockIdx.x, 0, n_rows, span.pos};
+    const QueryGroup group = {a, (int)blockIdx.x, span.first_row, span.n_rows, span.pos};
     const int first = (gridDim.y - 1 - blockIdx.y) * HOPPER_QUERIES;
     const Pages pages = {group.keys_seen(first + HOPPER_QUERIES - 1)};
     if (threadIdx.x < STAGES) {
@@ -173,13 +172,13 @@ __global__ __launch_bounds__(THREADS, 1) void attend_warpgroups(const __grid_con
         consume(cursor, group, first + 64 * consumer, consumer, pages, softmax);
         const int mine = first + 16 * (warp_id() - 4);
         if (gridDim.z == 1) group.store_outputs(a, softmax, mine);
-        else group.store_partials(out, softmax, mine, blockIdx.z, gridDim.z);
+        else group.store_partials(out, softmax, mine, blockIdx.z, gridDim.z, 0, span.first_row);
     }
 }
 
-void attend_prefill_hopper(const Gpu &gpu, const Attention<bf16> &a, int n_rows, const Partials &partials, int splits) {
-    const dim3 grid(a.op.kv_heads, DIV_UP(n_rows * a.op.heads / a.op.kv_heads, HOPPER_QUERIES), splits);
+void attend_prefill_hopper(const Gpu &gpu, const Attention<bf16> &a, Span span, const Partials &partials, int splits) {
+    const dim3 grid(a.op.kv_heads, DIV_UP(span.n_rows * a.op.heads / a.op.kv_heads, HOPPER_QUERIES), splits);
     with_head_dim(a.op, [&](auto head_dim) {
-        gpu.launch(attend_warpgroups<head_dim>, {grid, THREADS, sizeof(Shared<head_dim>)}, a, n_rows, partials);
+        gpu.launch(attend_warpgroups<head_dim>, {grid, THREADS, sizeof(Shared<head_dim>)}, a, span, partials);
     });
 }
