@@ -105,9 +105,9 @@ struct backend {
     bool saves_concurrently;
     bool own_memory;            /* the device's memory is not the host's */
     bool snapshot_points_round; /* a snapshot point inside a span may change how the span rounds */
-    bool chunks_keep_bits;      /* a prompt gives the same bits wherever it is cut into chunks */
-    bool converts_weights;      /* to layouts of its own, whose size only footprint() tells */
-    bool offloads;              /* it honours `offload`, `expert_slots` and `streamed_ops` in struct limits */
+    int chunk_grain;       /* 0, or a prompt gives the same bits wherever it is cut into chunks at multiples of this */
+    bool converts_weights; /* to layouts of its own, whose size only footprint() tells */
+    bool offloads;         /* it honours `offload`, `expert_slots` and `streamed_ops` in struct limits */
     size_t pinnable_bytes; /* the most of `host` that the last two could ever get on this machine, or 0 if unknown */
 
     /* A back end that `shares_weights` keeps them in `weights_file`, if that is set before any call: a file for

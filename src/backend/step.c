@@ -94,8 +94,12 @@ static struct step_pass *add_to_trunk(struct step *step, struct step_pass *pass,
     return pass;
 }
 
-static bool runs_alone(const struct step *step, const struct span *s) {
-    return step->rules.separate_prefill && !span_is_decode(s);
+/* Adds a trunk pass for the spans that are, or are not, prefill chunks to be kept apart. */
+static void add_trunk_pass(struct step *step, const struct batch *batch, bool separate) {
+    struct step_pass *pass = NULL;
+    for (int i = 0; i < batch->n_spans; i++)
+        if ((step->rules.separate_prefill && !span_is_decode(&batch->spans[i])) == separate)
+            pass = add_to_trunk(step, pass, &batch->spans[i], i);
 }
 
 static void add_block_pass(struct step *step, const struct batch *batch) {
@@ -111,11 +115,8 @@ void step_plan(struct step *step, const struct batch *batch) {
         add_draft_passes(step, batch, step->drafting + first, MIN(group, n - first));
     step->n_draft_passes = step->n_passes;
 
-    struct step_pass *shared = NULL;
-    for (int i = 0; i < batch->n_spans; i++)
-        if (!runs_alone(step, &batch->spans[i])) shared = add_to_trunk(step, shared, &batch->spans[i], i);
-    for (int i = 0; i < batch->n_spans; i++)
-        if (runs_alone(step, &batch->spans[i])) add_to_trunk(step, NULL, &batch->spans[i], i);
+    add_trunk_pass(step, batch, false);
+    add_trunk_pass(step, batch, true);
     step->passes[step->n_draft_passes].part = batch->part;
     if (!part_contains(batch->part, step->program->n_ops - 1))
         step->passes[step->n_draft_passes].stages &= ~(1u << STAGE_FINAL_NORM);

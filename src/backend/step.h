@@ -16,7 +16,7 @@ struct step_rules {
      * group starts, with its deepest spans first, so that a span keeps its row from one pass to the next. */
     int max_draft_spans;
 
-    /* Decode and verify spans share the first trunk pass, and each prefill chunk gets a pass of its own. */
+    /* Decode and verify spans share the first trunk pass, and prefill chunks a second. */
     bool separate_prefill;
 };
 

@@ -130,6 +130,7 @@ struct extras {
     int snapshots; /* for the cache */
     int draft;
     int chunk_rows;
+    int merges; /* 1 if a card has scratch for merged chunks, which the host's memory always has */
 };
 
 struct planner {
@@ -205,15 +206,16 @@ static int wanted_context(const struct engine_options *options) {
 }
 
 /* The scheduler may merge chunks where that changes no bits, unless the user has set their size. */
-static bool chunks_follow_load(const struct planner *p) {
-    return p->backend->chunks_keep_bits && !p->options->chunk_rows;
+static bool may_merge_chunks(const struct planner *p, int chunk_rows) {
+    return p->backend->chunk_grain && chunk_rows % p->backend->chunk_grain == 0 && !p->options->chunk_rows;
 }
 
 /* Returns the plan with these extras and the pages of one context. */
 static struct memory_plan lay_out(const struct planner *p, struct extras extras, int context) {
     int64_t all_rows = (int64_t)p->options->context * extras.slots;
     int chunk_rows = (int)MIN(extras.chunk_rows, all_rows);
-    int prefill_rows = chunks_follow_load(p) ? MAX(chunk_rows, (int)MIN(p->backend->chunk_rows, all_rows)) : chunk_rows;
+    bool merges = may_merge_chunks(p, extras.chunk_rows) && (extras.merges || !p->backend->own_memory);
+    int prefill_rows = merges ? MAX(chunk_rows, (int)MIN(p->backend->chunk_rows, all_rows)) : chunk_rows;
     struct limits limits = {.slots = extras.slots,
                             .context = context,
                             .pages = pages_for(1, context),
@@ -283,7 +285,8 @@ static int most_slots(const struct planner *p) {
 static struct extras usual_extras(const struct planner *p, bool serving) {
     const struct engine_options *options = p->options;
     size_t room = less(p->budget, p->size.weights);
-    struct extras extras = {MAX(options->slots, 1), .chunk_rows = usual_chunk_rows(p, serving)};
+    struct extras extras = {MAX(options->slots, 1), .chunk_rows = usual_chunk_rows(p, serving),
+                            .merges = !moves_weights(p)};
     if (!options->slots && serving)
         extras.slots = (int)MAX(1, MIN(room / 8 / MAX(p->size.state, 1), (size_t)most_slots(p)));
     extras.draft = draft_depth(options->drafts, p->backend, p->program, room, lay_out(p, extras, one_page(p)).limits);
@@ -355,6 +358,7 @@ static struct extras take_back(const struct planner *p, struct extras e, struct 
         raised |= try_raising(p, &e, &e.snapshots, MIN(e.snapshots + 1, usual.snapshots), context);
         raised |= try_raising(p, &e, &e.slots, MIN(e.slots + 1, usual.slots), context);
     }
+    try_raising(p, &e, &e.merges, usual.merges, context);
     return e;
 }
 
@@ -365,7 +369,9 @@ static struct memory_plan fit_extras(const struct planner *p, int context) {
     for (;;) {
         if (bytes_with(p, extras, context) <= p->budget)
             return lay_out(p, take_back(p, extras, usual, context), context);
-        if (extras.slots > least.slots || extras.snapshots > least.snapshots || extras.draft > least.draft) {
+        if (extras.merges) {
+            extras.merges = 0;
+        } else if (extras.slots > least.slots || extras.snapshots > least.snapshots || extras.draft > least.draft) {
             extras.slots = MAX(DIV_UP(extras.slots, 2), least.slots);
             extras.snapshots = MAX(extras.snapshots / 2, least.snapshots);
             extras.draft = MAX(extras.draft / 2, least.draft);

@@ -161,10 +161,12 @@ static int prompt_budget(const struct scheduler *s, int n_decoding) {
     return MAX(rows / s->chunk_rows, 1) * s->chunk_rows;
 }
 
-/* Returns where the sequence's next prefill chunk ends. If prefill_rows is chunk_rows, that depends on the request
- * alone, so a back end whose rounding depends on chunks gives the same text under any load. */
+/* Returns where the sequence's next prefill chunk ends. Load only decides how many whole chunks are merged. A chunk of
+ * one row is not merged, since a back end may take it for decode, which rounds differently. */
 static int chunk_end(const struct scheduler *s, const struct sequence *q) {
     int end = q->pos < fork_point(q) ? fork_point(q) : q->request.n_prompt;
+    if ((q->pos + 1) % s->chunk_rows == 0 && s->chunk_rows > 1) return q->pos + 1;
+    if ((end - 1) % s->chunk_rows == 0 && end - 1 > q->pos) end--;
     return MIN(q->pos + s->step_rows - q->pos % s->chunk_rows, end);
 }
 

@@ -1,12 +1,11 @@
-/* The calls of the CUDA runtime and of cuBLAS that the back end makes, on the simulated GPUs. */
+/* The calls of the CUDA runtime that the back end makes, on the simulated GPUs. */
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
-#include "cublas_v2.h"
-#include "cuda_bf16.h"
+#include "cuda_runtime.h"
 
 using namespace simulator;
 using Task = std::function<void()>;
@@ -30,11 +29,6 @@ struct CudaEvent {
     Stream *stream = nullptr;
     uint64_t n_tasks = 0;
     Graph *capture = nullptr;
-    int device = current_device;
-};
-
-struct Cublas {
-    Stream *stream = nullptr;
     int device = current_device;
 };
 
@@ -258,54 +252,4 @@ cudaError_t simulator::launch(const cudaLaunchConfig_t &c, const void *kernel, v
         kernel_device = c.stream->device;
         run_grid(grid, block, c.dynamicSmemBytes, thread, copy.data(), copy.size());
     });
-}
-
-static void need_current(const Cublas *handle) {
-    need_owner(handle, current_device, "a cuBLAS handle's device is not the current one");
-}
-
-cublasStatus_t cublasCreate(cublasHandle_t *handle) {
-    *handle = new Cublas{};
-    return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasDestroy(cublasHandle_t handle) {
-    need_current(handle);
-    delete handle;
-    return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
-    need_current(handle), need_current(stream);
-    handle->stream = stream;
-    return CUBLAS_STATUS_SUCCESS;
-}
-
-/* C = alpha A' B + beta C in column-major terms, for bf16 A and B. */
-cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m, int n, int k,
-                            const float *alpha, const void *a, cudaDataType, int lda, const void *b, cudaDataType,
-                            int ldb, const float *beta, void *c, cudaDataType c_type, int ldc, int, int) {
-    if (op_a != CUBLAS_OP_T || op_b != CUBLAS_OP_N || lda < k || ldb < k || ldc < m) return CUBLAS_STATUS_INVALID_VALUE;
-    using bf16 = __nv_bfloat16;
-    need_current(handle);
-    need_device(handle->stream, a, sizeof(bf16) * ((size_t)(m - 1) * lda + k));
-    need_device(handle->stream, b, sizeof(bf16) * ((size_t)(n - 1) * ldb + k));
-    need_device(handle->stream, c, (c_type == CUDA_R_32F ? sizeof(float) : sizeof(bf16)) * ((size_t)(n - 1) * ldc + m));
-    add(handle->stream, [=, alpha = *alpha, beta = *beta] {
-        std::vector<float> weights((size_t)k * m), sums(m);
-        for (int i = 0; i < m; i++)
-            for (int at = 0; at < k; at++) weights[(size_t)at * m + i] = ((const bf16 *)a)[(size_t)i * lda + at];
-        for (size_t j = 0; j < (size_t)n; j++) {
-            std::fill(sums.begin(), sums.end(), 0);
-            for (int at = 0; at < k; at++) {
-                const float x = ((const bf16 *)b)[j * ldb + at];
-                for (int i = 0; i < m; i++) sums[i] += x * weights[(size_t)at * m + i];
-            }
-            const auto store = [&](auto *out) {
-                for (int i = 0; i < m; i++) out[i] = alpha * sums[i] + (beta ? beta * out[i] : 0);
-            };
-            c_type == CUDA_R_32F ? store((float *)c + j * ldc) : store((bf16 *)c + j * ldc);
-        }
-    });
-    return CUBLAS_STATUS_SUCCESS;
 }

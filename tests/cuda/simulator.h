@@ -6,7 +6,7 @@
  * all abort. It says nothing of speed, registers, PDL, TMA or races between blocks.
  *
  * There is one card of 8 GiB, or one for each size in RIDGE_SIMULATED_GPU_MIB, such as 8192,4096. They have no peer
- * access. Allocations, streams, events, graphs, cuBLAS handles and kernel attributes each belong to the device that was
+ * access. Allocations, streams, events, graphs and kernel attributes each belong to the device that was
  * current when they were made, and using one on another aborts. As in the multi-device rules of CUDA's programming
  * guide, copies and waits may be issued whatever device is current, and pinned memory serves all of them. */
 #pragma once

@@ -100,7 +100,7 @@ static void chunks_merge_only_while_no_reply_runs_and_bits_are_kept(void **state
     for (int keeps_bits = 0; keeps_bits < 2; keeps_bits++) {
         struct rig *r = rig_create(RECURRENT);
         int widest = 0, best = r->fake->base.chunk_rows;
-        r->fake->base.chunks_keep_bits = keeps_bits;
+        r->fake->base.chunk_grain = keeps_bits;
         r->fake->observe = note_widest_span;
         r->fake->context = &widest;
         struct engine_options options = {.slots = 2, .context = 1000, .serving = true};

@@ -67,7 +67,7 @@ static void a_chat_and_a_server_get_one_context_as_near_to_the_aim_as_can_be(voi
 
 static void what_the_user_has_set_is_not_given_up(void **state) {
     struct model *model = load("27B");
-    struct backend *card = cuda_open_absent(22 * (MIB << 10));
+    struct backend *card = cuda_open_absent(21 * (MIB << 10));
     struct limits usual = plan(card, model, (struct engine_options){.serving = true});
     struct limits set = plan(card, model, (struct engine_options){.slots = 12, .chunk_rows = 2048, .serving = true});
     assert_true(usual.slots < 12 && usual.context >= AIM);

@@ -46,7 +46,7 @@ static void drafts_go_a_depth_at_a_time_and_then_all_spans_share_the_trunk(void 
 static void groups_of_drafts_keep_their_rows_and_chunks_run_only_the_stages_they_need(void **state) {
     assert_passes((struct step_rules){.max_draft_spans = 2, .separate_prefill = true},
                   "dnhs 3@10 5@10; dnhs 3@11 5@11; dnhs 3@12; dnhs 1@10; "
-                  "ELNHSK 1@10 2@10 3@10 5@10; ELK 0@0; ELNK 4@0; ");
+                  "ELNHSK 1@10 2@10 3@10 5@10; ELNK 0@0 4@0; ");
 }
 
 int main(void) {

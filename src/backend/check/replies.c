@@ -64,6 +64,35 @@ static void run_long_drafted(struct driver *d) {
     run_together(d, &long_prompts, true);
 }
 
+/* Each prompt has two turns, so the second starts at an odd position, and is cut at multiples of GRAIN or not at all.
+ */
+enum { GRAIN = 1024, FIRST_TURN = 37, CUT_ROWS = 4400 };
+static const struct prompts cut_prompts = {4, {3 * GRAIN + 70, 60, GRAIN + 100, 41}};
+
+static void run_cut(struct driver *d, bool merged) {
+    for (int i = 0; i < cut_prompts.n; i++) prompt_step(d, i, FIRST_TURN);
+    for (int i = 0; i < cut_prompts.n; i++) {
+        for (int pos = FIRST_TURN, length = cut_prompts.lengths[i], end; pos < length; pos = end) {
+            end = merged ? length : MIN(pos - pos % GRAIN + GRAIN, length);
+            drive_prompt(d, i, end - pos, end == length ? 4 : 0);
+            if (!merged) drive_step(d);
+        }
+    }
+    drive_step(d);
+    for (int i = 0; i < cut_prompts.n; i++) verify_step(d, i, 3, 3);
+}
+
+static void run_chunks_alone(struct driver *d) {
+    run_cut(d, false);
+}
+
+static void run_chunks_merged(struct driver *d) {
+    run_cut(d, true);
+}
+
+const struct workload chunks_alone = {run_chunks_alone, 4, {4, 4 * GRAIN, 0, GRAIN, FIRST_TURN, 3}, 0},
+                      chunks_merged = {run_chunks_merged, 4, {4, 4 * GRAIN, 0, CUT_ROWS, FIRST_TURN, 3}, 0};
+
 static void run_plain_decode(struct driver *d) {
     run_apart(d, &few_prompts);
 }

@@ -87,7 +87,6 @@ const struct workload snapshot_points_in_long_span = {
     {.slots = 2, .context = 570, .rows = 513, .out_rows = 513, .draft = 3, .snapshots = 8},
     0};
 
-/* The chunk is long enough for a GPU to run it as GEMMs. */
 static void run_offloaded(struct driver *d) {
     drive_prompt(d, 0, 100, 100);
     struct saved_state saved = drive_snapshot_point(d, 70);

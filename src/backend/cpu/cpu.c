@@ -225,7 +225,7 @@ struct backend *cpu_open(const struct backend_options *options, struct error *er
     if (!team) return NULL;
     struct cpu *c = allocate(1, sizeof *c);
     *c = (struct cpu){{&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS, .serving_slots = 16,
-                       .saves_concurrently = true, .chunks_keep_bits = true, .shares_weights = true},
+                       .saves_concurrently = true, .chunk_grain = 1, .shares_weights = true},
                       kernels,
                       team,
                       .threads = options->threads};

@@ -5,9 +5,7 @@
 #include "backend/cuda/planning.h"
 
 enum {
-    /* Dequantizing the weights for a prefill GEMM costs as much as multiplying 280 rows by them, which is 7% of this
-     * many. */
-    CHUNK_ROWS = 4096,
+    CHUNK_ROWS = 4096, /* which gives each of the 35B-A3B's experts enough rows to fill the tensor cores */
     SERVING_SLOTS = 32,
     TAKEN_BYTES = 1 << 30, /* of an absent card: an allowance for the driver, CUDA's context and a desktop */
 };
@@ -15,6 +13,7 @@ enum {
 void cuda_set_traits(struct backend *b, int n_cards) {
     b->kv_type = "bf16";
     b->chunk_rows = CHUNK_ROWS;
+    b->chunk_grain = CUDA_CHUNK_GRAIN;
     b->serving_slots = SERVING_SLOTS;
     b->own_memory = true;
     b->offloads = n_cards == 1;

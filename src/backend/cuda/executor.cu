@@ -56,8 +56,8 @@ void Executor::launch_draft(int most_rows) {
     launch_decode_stage(STAGE_MTP_FINAL_NORM, Purpose::MTP, most_rows);
 }
 
-void Executor::launch_prefill_ops(int first, int end, const PrefillChunk &chunk) {
-    for (int i = first; i < end; i++) timed(i, [&] { launch_prefill(gpu, blas, plan, i, chunk); });
+void Executor::launch_prefill_ops(int first, int end, const Prefill &prefill) {
+    for (int i = first; i < end; i++) timed(i, [&] { launch_prefill(gpu, plan, i, prefill); });
 }
 
 template <class F>
@@ -89,7 +89,7 @@ void Executor::replay(const Graph &graph) const {
 }
 
 Executor::Executor(const Gpu &gpu, const Plan &plan)
-    : gpu(gpu), plan(plan), blas(gpu, plan.gemm), embed(plan.stage(STAGE_EMBED).first),
+    : gpu(gpu), plan(plan), embed(plan.stage(STAGE_EMBED).first),
       ple_start(plan.holds_ple_lookup() ? plan.ple_lookup->out : plan.layers.first) {
     if (plan.source.encoder) return; /* it never decodes, so it needs no graphs */
     const int most_rows = std::min(plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft));
@@ -165,21 +165,27 @@ void Executor::run_blocks(const Pass &pass, int n_tokens, Rows<float> projected,
     timed(top_k, [&] { list_candidates(gpu, sampler_of(top_k, n_tokens), pass.n_draws, out); });
 }
 
-void Executor::run_prefill_embed(const Pass &pass, const input_rows *inputs, int n_inputs) {
+void Executor::run_prefill_embed(const Prefill &prefill) {
     timed(embed, [&] {
-        embed_prefill(gpu, pass, plan.pass, plan.slots, plan.embedding(), plan.stream);
-        send_inputs(plan.stream, inputs, n_inputs);
+        embed_prefill(gpu, prefill.pass, plan.pass, plan.slots, plan.embedding(), plan.stream);
+        for (int i = 0; i < prefill.pass.n_spans; i++) {
+            const span &s = prefill.chunks[i];
+            const Rows<float> rows = plan.stream.from_row(prefill.pass.spans[i].first_row);
+            send_inputs(rows, s.inputs, s.n_inputs);
+            if (plan.source.encoder)
+                add_embeddings(gpu, plan.nodes[embed].added, s.second_text, s.n_rows, plan.source.hidden_size, rows);
+        }
     });
 }
 
-void Executor::run_prefill(const PrefillChunk &chunk) {
-    launch_prefill_ops(plan.layers.first, plan.layers.end, chunk);
+void Executor::run_prefill(const Prefill &prefill) {
+    launch_prefill_ops(plan.layers.first, plan.layers.end, prefill);
 }
 
-void Executor::run_draft_kv(const Pass &pass, const PrefillChunk &chunk) {
-    publish_pass(gpu, pass, plan.pass, plan.slots, 0);
+void Executor::run_draft_kv(const Prefill &prefill) {
+    publish_pass(gpu, prefill.pass, plan.pass, plan.slots, 0);
     for (const stage_kind kind : {STAGE_MTP_KV, STAGE_DFLASH_KV})
-        launch_prefill_ops(plan.stage(kind).first, plan.stage(kind).end, chunk);
+        launch_prefill_ops(plan.stage(kind).first, plan.stage(kind).end, prefill);
 }
 
 void Executor::run_final_norm(const Pass &pass, int first_row) {
@@ -195,24 +201,19 @@ void Executor::run_lm_head(const Pass &pass) {
     launch_decode_stage(STAGE_LM_HEAD, Purpose::TRUNK, rows_of(bucket_of(pass.n_rows)));
 }
 
-Rows<float> Executor::run_encoder(const Pass &pass, const span &s) {
-    timed(embed, [&] {
-        embed_prefill(gpu, pass, plan.pass, plan.slots, plan.embedding(), plan.stream);
-        send_inputs(plan.stream, s.inputs, s.n_inputs);
-        add_embeddings(gpu, plan.nodes[embed].added, s.second_text, s.n_rows, plan.source.hidden_size, plan.stream);
-    });
+Rows<float> Executor::run_encoder(const Prefill &texts) {
+    run_prefill_embed(texts);
     const stage last = plan.stage(STAGE_FINAL_NORM);
-    for (int i = embed + 1; i < last.end; i++)
-        timed(i, [&] { launch_encoder(gpu, blas, plan, i, pass.spans[0], s.n_out); });
+    for (int i = embed + 1; i < last.end; i++) timed(i, [&] { launch_encoder(gpu, plan, i, texts); });
     const value &result = plan.source.values[last.out];
     if (result.kind == VALUE_STREAM) return plan.encoder_stream(last.out);
-    widen_rows(gpu, plan.prefill_operand(last.out), s.n_out, result.width, plan.sums);
+    widen_rows(gpu, plan.prefill_operand(last.out), texts.n_out(), result.width, plan.sums);
     return plan.sums;
 }
 
 void Executor::run_vision(const span &s, op_range part) {
     for (int i = 0; i < plan.source.n_ops; i++)
-        if (part_contains(part, i)) timed(i, [&] { launch_vision(gpu, blas, plan, i, s); });
+        if (part_contains(part, i)) timed(i, [&] { launch_vision(gpu, plan, i, s); });
     receive_vision(gpu, plan, s, part);
 }
 

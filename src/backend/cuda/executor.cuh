@@ -7,10 +7,10 @@ class Executor {
   public:
     Executor(const Gpu &gpu, const Plan &plan);
 
-    /* These two run EMBED, for decode rows or for a prefill chunk whose tokens are in its slot. `inputs` count rows of
-     * the pass. */
+    /* These two run EMBED, for decode rows, whose `inputs` count rows of the pass, or for prefill chunks whose tokens
+     * are in their slots. */
     void run_decode_embed(const Pass &pass, const input_rows *inputs, int n_inputs);
-    void run_prefill_embed(const Pass &pass, const input_rows *inputs, int n_inputs);
+    void run_prefill_embed(const Prefill &prefill);
 
     /* These two take decode rows through the shard's layers and, in the last shard, on to LM_HEAD and the drafters' KV.
      * The first stops before the PLE lookup, so that the host can fetch its rows meanwhile; the second is one CUDA
@@ -29,16 +29,16 @@ class Executor {
     /* Runs a pass of DFlash blocks, whose draws are greedy. `projected` is by row and `out` by draw. */
     void run_blocks(const Pass &pass, int n_tokens, Rows<float> projected, candidates *out);
 
-    /* These take a prefill chunk through the shard's layers, and later the drafters' KV. */
-    void run_prefill(const PrefillChunk &chunk);
-    void run_draft_kv(const Pass &pass, const PrefillChunk &chunk);
+    /* These take prefill chunks through the shard's layers, and later the drafters' KV. */
+    void run_prefill(const Prefill &prefill);
+    void run_draft_kv(const Prefill &prefill);
 
-    /* Between those two, these run a stage on the decode kernels, for the chunk's rows from `first_row` on. */
+    /* Between those two, these run a stage on the decode kernels, for the chunks' rows from `first_row` on. */
     void run_final_norm(const Pass &pass, int first_row);
     void run_lm_head(const Pass &pass);
 
-    /* Takes a whole text, whose tokens are in its slot, through an encoder. Returns where its output rows lie. */
-    Rows<float> run_encoder(const Pass &pass, const span &s);
+    /* Takes whole texts, whose tokens are in their slots, through an encoder. Returns where their output rows lie. */
+    Rows<float> run_encoder(const Prefill &texts);
 
     /* Takes an image through a part of a vision tower. The last part gives the span its `hidden`. */
     void run_vision(const span &s, op_range part);
@@ -59,7 +59,6 @@ class Executor {
 
     const Gpu &gpu;
     const Plan &plan;
-    Blas blas;
     const int embed;     /* the index of the embed op */
     const int ple_start; /* the first op of finish_decode() */
     Graph starts[BUCKETS], steps[BUCKETS], drafts[BUCKETS], blocks[BUCKETS];
@@ -79,5 +78,5 @@ class Executor {
     void launch_step(int most_rows);
     void launch_draft(int most_rows);
     Sampler sampler_of(int index, int n_tokens) const;
-    void launch_prefill_ops(int first, int end, const PrefillChunk &chunk);
+    void launch_prefill_ops(int first, int end, const Prefill &prefill);
 };

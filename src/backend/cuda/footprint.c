@@ -15,11 +15,10 @@ enum {
     INDEX_ROWS = 512,
     PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK,
     CHUNK = 64,
-    BATCH_ROWS = 64,
+    LEAST_GROUP_ROWS = 64,
     SLICE_TOKENS = 1024,
     OPERAND_BLOCK = 512,
     OPERAND_PADDED = OPERAND_BLOCK + 32,
-    WORKSPACE_BYTES = 32 << 20,
     SPAN_BYTES = 40,
     DRAW_BYTES = sizeof(struct sampling) + 40,
     PASS_BYTES = 16 + DECODE_ROWS * (SPAN_BYTES + 1 + sizeof(int) + DRAW_BYTES),
@@ -135,7 +134,7 @@ static void add_cached_experts(struct weights *w, struct expert e, int n) {
     w->bytes += MIN(w->expert_slots, n) * each + take(CUDA_EXPERTS, SLOT_ENTRY_BYTES);
 }
 
-/* The matrices of an op that prefill may expand: the first that it reads, and a second. */
+/* The matrices of an op that size its scratch: the first that it reads, and a second. */
 struct node {
     struct tiles weights, up;
 };
@@ -246,7 +245,7 @@ static void add_state(struct footprint *size, const struct program *p, const str
 
 /* The most that any one op needs. */
 struct needs {
-    size_t expanded, inputs, wide_outputs, gates, sums, queries, partials, partial_sums, budget, channels, value_heads;
+    size_t inputs, gates, sums, queries, partials, partial_sums, budget, channels, value_heads;
     size_t experts, choices, expert_width, rank, ple_width;
 };
 
@@ -254,21 +253,11 @@ static void raise_to(size_t *most, size_t n) {
     *most = MAX(*most, n);
 }
 
-static void add_gemm(struct needs *needs, size_t outputs, int inputs) {
-    raise_to(&needs->expanded, outputs * ROUND_UP(inputs, CUDA_TILE_INPUTS));
-    raise_to(&needs->inputs, inputs);
-}
-
 static void add_needs(struct needs *needs, const struct program *p, int index, struct node node) {
     const struct op *op = &p->ops[index];
-    bool swiglu = op->kind == OP_LINEAR && op->linear.swiglu;
-    if (cuda_prefills(p, index)) {
-        add_gemm(needs, node.weights.outputs + (swiglu ? node.up.outputs : 0), node.weights.inputs);
-        add_gemm(needs, node.up.outputs, node.up.inputs);
-    }
+    if (cuda_packs_inputs(p, index)) raise_to(&needs->inputs, MAX(node.weights.inputs, node.up.inputs));
     if (p->encoder) raise_to(&needs->sums, p->values[index].width);
-    if (swiglu) {
-        raise_to(&needs->wide_outputs, node.weights.outputs + node.up.outputs);
+    if (op->kind == OP_LINEAR && op->linear.swiglu) {
         raise_to(&needs->gates, node.up.outputs);
     } else if (op->kind == OP_MOE) {
         raise_to(&needs->sums, op->moe.n_experts + 1);
@@ -288,7 +277,6 @@ static void add_needs(struct needs *needs, const struct program *p, int index, s
     } else if (op->kind == OP_HYPER_CONNECTION) {
         raise_to(&needs->sums, (size_t)MAX_HC_STREAMS * node.weights.outputs);
         raise_to(&needs->rank, node.up.inputs);
-        raise_to(&needs->wide_outputs, node.up.outputs);
     } else if (op->kind == OP_PLE_LOOKUP) {
         needs->ple_width = p->values[index].width;
     }
@@ -319,7 +307,8 @@ static size_t value_bytes(const struct program *p, size_t all_rows) {
         bytes += p->hc_streams * (blocked(inputs) + rows_of(all_rows, inputs, BF16));
     }
     bytes += rows_of(DECODE_ROWS, width, F32) + blocked(width) + rows_of(DECODE_ROWS, ROUND_UP(width, 64) / 16, F32);
-    return p->encoder ? bytes : bytes + rows_of(all_rows, width, F32) + rows_of(all_rows, width, BF16);
+    if (p->hc_streams > 1) bytes += 2 * rows_of(all_rows, width, BF16);
+    return p->encoder ? bytes : bytes + rows_of(all_rows, width, F32);
 }
 
 static size_t attention_bytes(const struct needs *n, size_t rows, size_t pages) {
@@ -333,12 +322,12 @@ static size_t attention_bytes(const struct needs *n, size_t rows, size_t pages) 
 }
 
 static size_t moe_bytes(const struct needs *n, const struct program *p, size_t rows) {
-    size_t pairs = n->experts ? rows * (n->choices - 1) : 0;
-    size_t batches = n->experts ? DIV_UP(rows, BATCH_ROWS) + pairs / BATCH_ROWS + MIN(n->experts, pairs) : 0;
-    return rows_of(MAX(rows, DECODE_ROWS) * n->choices, n->expert_width, BF16) + take(n->experts, sizeof(int)) +
-           rows_of(n->experts, rows, sizeof(int)) + take(rows * n->choices, F32) +
-           rows_of(rows * MAX(n->choices, (size_t)(p->hc_streams > 1)), p->hidden_size, BF16) +
-           take(3 * batches, sizeof(int));
+    size_t routed = n->experts ? rows * (n->choices - 1) : 0, used = MIN(n->experts, routed);
+    size_t pairs = n->experts ? ROUND_UP(rows, 8) + routed + 7 * used : 0;
+    size_t groups = n->experts ? DIV_UP(rows, LEAST_GROUP_ROWS) + routed / LEAST_GROUP_ROWS + used : 0;
+    return rows_of(MAX(pairs, DECODE_ROWS * n->choices), n->expert_width, BF16) + 2 * take(n->experts, sizeof(int)) +
+           rows_of(n->experts, rows, sizeof(int)) + take(3 * rows * n->choices, sizeof(int)) +
+           take(4 * groups, sizeof(int)) + rows_of(MAX(pairs, p->hc_streams > 1 ? rows : 0), p->hidden_size, BF16);
 }
 
 static size_t sampler_bytes(size_t draws, size_t n_tokens) {
@@ -355,12 +344,9 @@ static size_t scratch_bytes(const struct needs *n, const struct program *p, cons
     size_t sum_rows = program_merges(p) ? (size_t)cuda_selected_rows(p, limits->rows) : any_rows;
     size_t streams = rows_of(any_rows, n->rank, BF16) + rows_of(any_rows, n->ple_width, BF16) +
                      rows_of(sum_rows, n->sums, F32) + rows_of(any_rows, (size_t)2 * MAX_HC_STREAMS, F32);
-    if (program_merges(p)) streams += take(cuda_pixel_bytes(p, limits->rows), 1) + rows_of(1, p->hidden_size, F32);
+    if (program_merges(p)) streams += take(cuda_pixel_bytes(p, limits->rows), 1);
     if (p->hc_streams > 1) streams += rows_of(any_rows, p->hc_streams, F32) + MAX_HC_STREAMS * take(p->hc_streams, F32);
-    size_t slice = CUDA_SLICE_OUTPUTS * ROUND_UP(n->inputs, CUDA_TILE_INPUTS);
-    size_t gemm = take(cuda_slices_gemms(limits) ? MIN(n->expanded, slice) : n->expanded, BF16) +
-                  rows_of(rows, n->wide_outputs, BF16) + blocked(n->inputs) + rows_of(DECODE_ROWS, n->gates, F32) +
-                  WORKSPACE_BYTES;
+    size_t gemm = rows_of(rows, n->inputs, BF16) + rows_of(DECODE_ROWS, n->gates, F32);
     size_t chunks = DIV_UP(rows + CHUNK - 1, CHUNK);
     size_t deltanet = rows_of(chunks * CHUNK, n->channels, BF16) + take(chunks * n->value_heads, CHUNK_PLAN_BYTES);
     struct value output = p->values[p->stages[STAGE_FINAL_NORM].out];

@@ -16,19 +16,32 @@ void launch_draft_lm_head(const Gpu &gpu, const Plan &plan, stage_kind stage, in
 /* Launches DFlash's selector, with its results going to `projected`. */
 void launch_selector(const Gpu &gpu, const Plan &plan, int most_rows, Rows<float> projected);
 
-struct PrefillChunk {
-    Span span;
-    const snapshot_point *snapshot_points;
-    int n_snapshot_points;
+/* A prefill pass, with the batch's span for each of its own. */
+struct Prefill {
+    Pass pass;
+    const span *chunks;
+
+    int n_out() const {
+        int n = 0;
+        for (int i = 0; i < pass.n_spans; i++) n += chunks[i].n_out;
+        return n;
+    }
 };
 
-void launch_prefill(const Gpu &gpu, const Blas &blas, const Plan &plan, int index, const PrefillChunk &chunk);
+void launch_prefill(const Gpu &gpu, const Plan &plan, int index, const Prefill &prefill);
 
-/* Launches any op of an encoder but embed. Select keeps the text's last `n_out` rows. */
-void launch_encoder(const Gpu &gpu, const Blas &blas, const Plan &plan, int index, Span text, int n_out);
+/* Launches any op of an encoder but embed. Select puts the texts' output rows one after another. */
+void launch_encoder(const Gpu &gpu, const Plan &plan, int index, const Prefill &texts);
+
+/* Returns a prefill feature as a GEMM's inputs. Only SwiGLU's are not plain rows. */
+inline PackedRows packed_feature(const Gpu &gpu, const Plan &plan, int value, int n_rows) {
+    const Operand rows = plan.feature(plan.prefill, value);
+    if (cuda_is_packed(&plan.source, value)) return {(uint4 *)rows.first, n_rows};
+    return pack_rows(gpu, rows, plan.source.values[value].width, {plan.packed, n_rows});
+}
 
 /* Launches any op of a vision tower, for the image of the span. */
-void launch_vision(const Gpu &gpu, const Blas &blas, const Plan &plan, int index, const span &s);
+void launch_vision(const Gpu &gpu, const Plan &plan, int index, const span &s);
 
 /* Follows the launches of each part of the tower. After the last, it waits and copies back the span's `hidden`. */
 void receive_vision(const Gpu &gpu, const Plan &plan, const span &s, op_range part);

@@ -40,7 +40,7 @@ static int part_index(const Plan &plan, int index) {
 
 static void add_parts(const Plan &plan, const Node &node, Gemv &p) {
     if (node.linear.swiglu)
-        return p.add_swiglu(node.weights, node.up, plan.gemm.gemv_gates, plan.feature(plan.decode, node.out));
+        return p.add_swiglu(node.weights, node.up, plan.gemv_gates, plan.feature(plan.decode, node.out));
     GemvPart &part = p.parts[p.n_parts++] = {node.weights};
     if (is_projection(node))
         part.projection = plan.projection(plan.decode, {node.out, 0}), part.bias = node.linear.bias;

@@ -3,7 +3,7 @@
  *
  * Decode: up to DECODE_ROWS decode, verify or draft rows from any sequences, on the GEMV kernels.
  *
- * Prefill: one chunk of one prompt, or one text of an encoder, on the GEMM kernels.
+ * Prefill: chunks of up to DECODE_ROWS prompts, or as many texts of an encoder, on the GEMM kernels.
  *
  * Kernels read all that changes between steps from the device's copy of a Pass, so one CUDA graph serves every step. */
 #pragma once
@@ -75,11 +75,23 @@ struct Pass {
     int n_spans, n_rows, n_draws;
     bool deeper; /* it is a draft pass, and the one before it left its rows in the stream */
     Span spans[DECODE_ROWS];
-    uint8_t span_of[DECODE_ROWS]; /* by row. Prefill rows beyond these belong to span 0 too */
+    uint8_t span_of[DECODE_ROWS]; /* by row, as far as these go */
     int tokens[DECODE_ROWS];      /* by decode row */
     Draw draws[DECODE_ROWS];
 
-    __host__ __device__ const Span &span_at(int row) const { return spans[row < DECODE_ROWS ? span_of[row] : 0]; }
+    __host__ __device__ const Span &span_at(int row) const {
+        if (row < DECODE_ROWS) return spans[span_of[row]];
+        const Span *s = spans + n_spans - 1;
+        while (s->first_row > row) s--;
+        return *s;
+    }
+
+    /* Adds a span after the others' rows. */
+    void add(Span s) {
+        s.first_row = n_rows, n_rows += s.n_rows;
+        for (int row = s.first_row; row < std::min(n_rows, DECODE_ROWS); row++) span_of[row] = n_spans;
+        spans[n_spans++] = s;
+    }
 };
 
 /* What the device keeps for each slot. */

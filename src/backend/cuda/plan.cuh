@@ -62,6 +62,7 @@ struct Plan {
     DecodeStream decode_stream;
     Values<float> decode;
     Partials partials;
+    Rows<float> gemv_gates;  /* for Gemv::add_swiglu() */
     Rows<float> widened;     /* the final norm's result as f32, where that is a feature */
     Sampler sampler;         /* without its logits */
     Rows<uint32_t> masks;    /* by draw */
@@ -69,18 +70,16 @@ struct Plan {
 
     /* These serve prefill. */
     Rows<float> stream;
-    Rows<bf16> normalized;
+    uint4 *packed;                   /* a GEMM's inputs */
+    Rows<bf16> normalized, hc_gates; /* of a hyper-connection */
     Values<bf16> prefill;
-    GemmScratch gemm;
     ChunkScratch chunks;
     MoeScratch moe;
 
     /* By buffer. An encoder has a LayerNorm's input and result alive together. The result is also a bf16 feature. */
     std::vector<Rows<float>> encoder_streams;
 
-    /* These serve a vision tower. */
-    uint8_t *pixels;
-    Rows<float> stream_bias; /* one row, which each row of the stream lacks */
+    uint8_t *pixels; /* of a vision tower's image */
 
     /* With a GPU it allocates, and uploads the weights. Without one it only measures. */
     Plan(const program &source, const limits &bounds, op_range layers, const Gpu *gpu = nullptr);

@@ -19,13 +19,6 @@ enum {
 /* A prompt gets the same bits wherever it is cut into chunks, as long as the cuts are at multiples of this. */
 enum { CUDA_CHUNK_GRAIN = 1024 };
 
-/* Under `offload`, prefill has room to expand this many outputs of the widest matrix, and takes more in slices. */
-enum { CUDA_SLICE_OUTPUTS = 1024 };
-
-static inline bool cuda_slices_gemms(const struct limits *limits) {
-    return limits->offload && !limits_move_weights(limits);
-}
-
 /* Returns how much of the host's memory may be pinned. Such pages cannot be swapped out, so `offload` alone, which only
  * lengthens the context, gets half. Weights that must lie there leave a sixteenth, and 1 GiB for the process. */
 size_t cuda_pinnable(size_t host_bytes, bool for_weights);
@@ -60,8 +53,15 @@ void cuda_set_traits(struct backend *b, int n_cards);
 struct backend *cuda_open_absent(size_t card_bytes);
 struct backend *cuda_open_absent_split(const size_t *card_bytes, int n_cards);
 
-/* Returns whether an op ever runs on the prefill kernels. */
-static inline bool cuda_prefills(const struct program *p, int op) {
+/* Returns whether prefill writes a value packed for the GEMM that reads it. */
+static inline bool cuda_is_packed(const struct program *p, int value) {
+    return p->ops[value].kind == OP_LINEAR && p->ops[value].linear.swiglu;
+}
+
+/* Returns whether an op ever runs on the prefill kernels, and must then pack the inputs of any GEMM itself. */
+static inline bool cuda_packs_inputs(const struct program *p, int op) {
+    if (p->ops[op].kind == OP_EMBED || (p->ops[op].kind == OP_LINEAR && cuda_is_packed(p, p->ops[op].linear.in)))
+        return false;
     return p->encoder || op < p->stages[STAGE_LAYERS].end || stage_contains(p->stages[STAGE_MTP_KV], op) ||
            stage_contains(p->stages[STAGE_DFLASH_KV], op);
 }

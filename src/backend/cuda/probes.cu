@@ -1,6 +1,7 @@
-/* Measures the GPU's roofline: memory bandwidth with a plain read, and GEMM throughput with cuBLAS. */
+/* Measures the GPU's roofline: memory bandwidth with a plain read, and the throughput of a GEMM with bf16 weights. */
 #include "backend/cuda/probes.cuh"
 
+#include "backend/cuda/ops/dequantize.cuh"
 #include "backend/cuda/ops/gemm.cuh"
 
 extern "C" {
@@ -45,14 +46,17 @@ double measure_bandwidth(const Gpu &gpu) {
 }
 
 double measure_gemm(const Gpu &gpu) {
-    constexpr size_t SIZE = 4096, BYTES = SIZE * SIZE * sizeof(bf16);
+    constexpr int SIZE = 4096;
+    constexpr size_t BYTES = sizeof(bf16) * SIZE * SIZE;
     constexpr float VALUE = 3; /* what two bytes of 0x40 are */
-    const DeviceMemory memory(3 * BYTES + GemmScratch::WORKSPACE_BYTES, "measuring GEMMs");
-    const Rows<bf16> in = {(bf16 *)memory.get(), SIZE};
+    const DeviceMemory memory(3 * BYTES, "measuring GEMMs");
+    Tiles weights = WideFormat::describe({16}, SIZE, SIZE);
+    weights.data = memory.get();
     const Rows<float> out = {(float *)(memory.get() + BYTES), SIZE};
-    const Blas blas(gpu, {.workspace = memory.get() + 3 * BYTES});
-    check(cudaMemsetAsync(in.first, 0x40, BYTES, gpu.stream), "filling GPU memory");
-    const double seconds = mean_seconds(gpu, [&] { blas.multiply_plain(in, SIZE, Operand::plain(in), SIZE, out, 0); });
+    check(cudaMemsetAsync(memory.get(), 0x40, BYTES, gpu.stream), "filling GPU memory");
+    const double seconds = mean_seconds(gpu, [&] {
+        gemm(gpu, weights, {(uint4 *)memory.get(), SIZE}, GemmOutput::of(out));
+    });
     float last;
     gpu.receive(&last, out[SIZE - 1] + SIZE - 1, sizeof last);
     return last == SIZE * VALUE * VALUE ? 2.0 * SIZE * SIZE * SIZE / seconds : 0;

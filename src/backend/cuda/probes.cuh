@@ -4,6 +4,6 @@
 #include "backend/cuda/gpu.cuh"
 
 double measure_bandwidth(const Gpu &gpu); /* bytes read a second */
-double measure_gemm(const Gpu &gpu);      /* multiplies and adds a second, of cuBLAS in bf16 */
+double measure_gemm(const Gpu &gpu);      /* multiplies and adds a second, in bf16 */
 
 int kernels_version(); /* the compute capability that the kernels in use were written for: 80 or 90 */

@@ -257,10 +257,11 @@ void Runner::run_decode(const step_pass &planned) {
 }
 
 /* Takes a prefill chunk's output rows through the stages after LAYERS, DECODE_ROWS at a time. */
-void Runner::run_outputs(span s) {
-    const int first_out = s.n_rows - s.n_out;
+void Runner::run_outputs(span s, int first_row) {
+    const int first_out = first_row + s.n_rows - s.n_out;
     const stage final_norm = plan.stage(STAGE_FINAL_NORM);
-    if (s.hidden && final_norm.out == final_norm.first) { /* it only selects, so all the rows can leave at once */
+    if (s.n_out && s.hidden &&
+        final_norm.out == final_norm.first) { /* it only selects, so all the rows can leave at once */
         receive_hidden(s.hidden, plan.stream.from_row(first_out), s.n_out);
         s.hidden = nullptr;
     }
@@ -275,34 +276,41 @@ void Runner::run_outputs(span s) {
     }
 }
 
-void Runner::run_prefill(const step_pass &planned) {
-    const span &s = planned.spans[0];
-    Pass pass = {1, s.n_rows};
-    pass.spans[0] = store.begin(s, false);
-    set_rope(pass, 0, s);
-    const PrefillChunk chunk = {pass.spans[0], s.snapshot_points, s.n_snapshot_points};
-    gpu.send(plan.slots.tokens[s.slot] + s.pos, s.tokens, s.n_rows * sizeof *s.tokens);
-    if (lookup) lookup->send(pass);
-    executor.run_prefill_embed(pass, s.inputs, s.n_inputs);
-    for (Shard &shard : shards) {
-        relay.bring(pass, /* decode */ false, shard);
-        shard.executor.run_prefill(chunk);
+/* Packs as many spans as a pass holds, from the `first` on, and sends their tokens. */
+Prefill Runner::begin_prefill(const step_pass &planned, int first) {
+    Prefill prefill = {.chunks = planned.spans + first};
+    for (int i = 0; i < std::min(DECODE_ROWS, planned.n_spans - first); i++) {
+        const span &s = prefill.chunks[i];
+        prefill.pass.add(plan.source.encoder ? Span{s.slot, 0, 0, s.n_rows} : store.begin(s, false));
+        set_rope(prefill.pass, i, s);
+        gpu.send(plan.slots.tokens[s.slot] + s.pos, s.tokens, s.n_rows * sizeof *s.tokens);
     }
-    if (pass_runs(&planned, STAGE_FINAL_NORM)) run_outputs(s);
-    if (pass_runs(&planned, STAGE_MTP_KV) || pass_runs(&planned, STAGE_DFLASH_KV)) executor.run_draft_kv(pass, chunk);
+    return prefill;
 }
 
-/* Runs each text on its own, even one of a single token. cuBLAS picks its algorithm by shape, so in a shared GEMM a
- * text's bits would depend on its batch. An encoder keeps nothing, so a text without outputs needs no work. */
+void Runner::run_prefill(const step_pass &planned) {
+    for (int first = 0; first < planned.n_spans; first += DECODE_ROWS) {
+        const Prefill prefill = begin_prefill(planned, first);
+        const Pass &pass = prefill.pass;
+        if (lookup) lookup->send(pass);
+        executor.run_prefill_embed(prefill);
+        for (Shard &shard : shards) {
+            relay.bring(pass, /* decode */ false, shard);
+            shard.executor.run_prefill(prefill);
+        }
+        for (int i = 0; i < pass.n_spans; i++) run_outputs(prefill.chunks[i], pass.spans[i].first_row);
+        if (pass_runs(&planned, STAGE_MTP_KV) || pass_runs(&planned, STAGE_DFLASH_KV)) executor.run_draft_kv(prefill);
+    }
+}
+
+/* Even a text of one token takes the prefill kernels. An encoder keeps nothing, so without outputs there is no work. */
 void Runner::run_encoder(const step_pass &planned) {
-    for (const span *s = planned.spans; s < planned.spans + planned.n_spans; s++) {
-        if (program_merges(&plan.source)) executor.run_vision(*s, planned.part);
-        if (program_merges(&plan.source) || !s->n_out) continue;
-        Pass pass = {1, s->n_rows};
-        pass.spans[0] = {s->slot, 0, 0, s->n_rows};
-        set_rope(pass, 0, *s);
-        gpu.send(plan.slots.tokens[s->slot], s->tokens, s->n_rows * sizeof *s->tokens);
-        receive_hidden(s->hidden, executor.run_encoder(pass, *s), s->n_out);
+    for (int first = 0; first < planned.n_spans; first += DECODE_ROWS) {
+        const Prefill texts = begin_prefill(planned, first);
+        if (!texts.n_out()) continue;
+        Rows<float> rows = executor.run_encoder(texts);
+        for (const span *s = texts.chunks; s < texts.chunks + texts.pass.n_spans; rows = rows.from_row(s++->n_out))
+            if (s->n_out) receive_hidden(s->hidden, rows, s->n_out);
     }
 }
 
@@ -315,7 +323,9 @@ void Runner::submit(const batch &work, double *op_seconds) {
     run_drafter(work);
     for (int i = 0; lookup && i < work.n_spans; i++) note_tokens(work.spans[i]);
     for (const step_pass *p = step.passes + step.n_draft_passes; p < step.passes + step.n_passes; p++) {
-        if (plan.source.encoder) run_encoder(*p);
+        if (program_merges(&plan.source))
+            for (int i = 0; i < p->n_spans; i++) executor.run_vision(p->spans[i], p->part);
+        else if (plan.source.encoder) run_encoder(*p);
         else if (span_is_block(p->spans)) run_blocks(*p);
         else if (span_is_decode(p->spans)) run_decode(*p);
         else run_prefill(*p);

@@ -74,7 +74,8 @@ class Runner {
     void note_tokens(const span &s);
     void run_pass(Builder &b);
     void run_decode(const step_pass &planned);
-    void run_outputs(span s);
+    void run_outputs(span s, int first_row);
+    Prefill begin_prefill(const step_pass &planned, int first);
     void run_prefill(const step_pass &planned);
     void run_encoder(const step_pass &planned);
 };

@@ -5,24 +5,16 @@
 namespace {
 /* The most that any one op needs. */
 struct Needs {
-    size_t expanded = 0, inputs = 0, wide_outputs = 0, gates = 0, sums = 0;
+    size_t inputs = 0, gates = 0, sums = 0;
     size_t queries = 0, partials = 0, partial_sums = 0, budget = 0, channels = 0, value_heads = 0;
     size_t experts = 0, choices = 0, expert_width = 0, rank = 0;
 
     static void raise(size_t &most, size_t n) { most = std::max(most, n); }
 
-    void add_gemm(const Tiles &m) {
-        raise(expanded, (size_t)m.rows() * m.columns() * TILE_OUTPUTS * TILE_INPUTS);
-        raise(inputs, m.inputs);
-    }
-
-    void add(const Node &node, bool in_prefill) {
-        if (in_prefill && node.kind != OP_EMBED) add_gemm(node.weights), add_gemm(node.up);
+    void add(const Node &node, bool packs_inputs) {
+        if (packs_inputs) raise(inputs, std::max(node.weights.inputs, node.up.inputs));
         if (node.kind == OP_LINEAR && node.linear.swiglu) {
-            const int outputs = (node.weights.rows() + node.up.rows()) * TILE_OUTPUTS;
-            raise(wide_outputs, outputs);
             raise(gates, node.up.outputs);
-            if (in_prefill) raise(expanded, (size_t)outputs * node.weights.columns() * TILE_INPUTS);
         } else if (node.kind == OP_MOE) {
             raise(sums, node.moe.n_experts + 1); /* routing reads the shared gate's logit even if there is none */
             raise(experts, node.moe.n_experts + 1);
@@ -40,7 +32,6 @@ struct Needs {
         } else if (node.kind == OP_HYPER_CONNECTION) {
             raise(sums, MAX_HC_STREAMS * node.weights.rows() * TILE_OUTPUTS);
             raise(rank, node.up.inputs);
-            raise(wide_outputs, node.up.outputs);
         }
     }
 };
@@ -73,13 +64,14 @@ void Plan::lay_out_values(Arena &arena) {
     decode_stream = {arena.take_rows<float>(DECODE_ROWS, width), Operand::blocked(arena, width),
                      arena.take_rows<float>(DECODE_ROWS, ROUND_UP(width, 64) / 16)};
     stream = source.encoder ? encoder_stream(stage(STAGE_EMBED).first) : arena.take_rows<float>(bounds.rows, width);
-    normalized = arena.take_rows<bf16>(source.encoder ? 0 : bounds.rows, width);
+    for (Rows<bf16> *rows : {&normalized, &hc_gates})
+        *rows = arena.take_rows<bf16>(source.hc_streams > 1 ? bounds.rows : 0, width);
 }
 
 void Plan::lay_out_scratch(Arena &arena) {
     Needs needs;
     for (int i = 0; i < source.n_ops; i++) {
-        needs.add(nodes[i], cuda_prefills(&source, i));
+        needs.add(nodes[i], cuda_packs_inputs(&source, i));
         if (source.encoder) Needs::raise(needs.sums, source.values[i].width);
     }
     const int hc_streams = source.hc_streams, width = source.hidden_size;
@@ -92,7 +84,8 @@ void Plan::lay_out_scratch(Arena &arena) {
     slots = {arena.take_rows<int>(bounds.slots, bounds.context), arena.take_rows<char *>(bounds.slots, pages),
              arena.take<int>(bounds.slots)};
     queries = arena.take_rows<bf16>(any_rows, needs.queries);
-    expert_hidden = arena.take_rows<bf16>(any_rows * needs.choices, needs.expert_width);
+    const int pairs = needs.experts ? MoeScratch::most_pairs(rows, needs.experts, needs.choices - 1) : 0;
+    expert_hidden = arena.take_rows<bf16>(std::max<int>(pairs, DECODE_ROWS * needs.choices), needs.expert_width);
     hc_hidden = arena.take_rows<bf16>(any_rows, needs.rank);
     ple_rows = arena.take_rows<bf16>(any_rows, ple_lookup ? source.values[ple_lookup->out].width : 0);
     sums = arena.take_rows<float>(program_merges(&source) ? cuda_selected_rows(&source, rows) : any_rows, needs.sums);
@@ -115,25 +108,19 @@ void Plan::lay_out_scratch(Arena &arena) {
     masks = arena.take_rows<uint32_t>(draws, DIV_UP(n_tokens, 32));
     biases = arena.take_rows<logit_bias>(draws, SAMPLING_MAX_BIASES);
 
-    const size_t slice = CUDA_SLICE_OUTPUTS * ROUND_UP(needs.inputs, TILE_INPUTS);
-    const size_t expanded = cuda_slices_gemms(&bounds) ? std::min(needs.expanded, slice) : needs.expanded;
-    gemm = {arena.take<bf16>(expanded),
-            expanded,
-            arena.take_rows<bf16>(rows, needs.wide_outputs),
-            Operand::blocked(arena, needs.inputs),
-            arena.take_rows<float>(DECODE_ROWS, needs.gates),
-            arena.take<char>(GemmScratch::WORKSPACE_BYTES)};
+    gemv_gates = arena.take_rows<float>(DECODE_ROWS, needs.gates);
+    packed = (uint4 *)arena.take_rows<bf16>(rows, needs.inputs).first;
     chunks = {arena.take_rows<bf16>(most_chunks(rows) * CHUNK, needs.channels),
               arena.take<ChunkPlan>(most_chunks(rows) * needs.value_heads)};
-    moe = {
-        arena.take<int>(needs.experts), arena.take_rows<int>(needs.experts, rows),
-        arena.take<float>(rows * needs.choices),
-        arena.take_rows<bf16>(rows * std::max<int>(needs.choices, hc_streams > 1), width),
-        arena.take<ExpertBatch>(needs.experts ? MoeScratch::most_batches(rows, needs.experts, needs.choices - 1) : 0)};
+    moe = {arena.take<int>(needs.experts),
+           arena.take<int>(needs.experts),
+           arena.take_rows<int>(needs.experts, rows),
+           arena.take<MoeScratch::Pair>(rows * needs.choices),
+           arena.take<RowGroup>(needs.experts ? MoeScratch::most_groups(rows, needs.experts, needs.choices - 1) : 0),
+           arena.take_rows<bf16>(std::max(pairs, hc_streams > 1 ? rows : 0), width)};
 
     const value &output = source.values[stage(STAGE_FINAL_NORM).out];
     widened = arena.take_rows<float>(DECODE_ROWS, output.kind == VALUE_FEATURE ? output.width : 0);
     rope = arena.take<int3>(any_rows + DECODE_ROWS * (INDEX_BLOCK - 1));
     pixels = arena.take<uint8_t>(cuda_pixel_bytes(&source, rows));
-    stream_bias = arena.take_rows<float>(program_merges(&source) ? 1 : 0, width);
 }

@@ -16,7 +16,6 @@ struct Shard {
         : gpu(card.use()), plan(source, bounds, layers, &gpu), executor(gpu, plan) {
         gpu.finish();
     }
-    ~Shard() { cudaSetDevice(gpu.index); } /* for cuBLAS, whose handle must end on its own device */
 };
 
 using Shards = std::deque<Shard>;

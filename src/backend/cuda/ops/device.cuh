@@ -52,7 +52,7 @@ DEVICE float score_of(unsigned order) {
 }
 
 DEVICE float sigmoid(float x) {
-    return __fdividef(1, 1 + __expf(-x));
+    return reciprocal(1 + power_of_2(-1.44269504f * x));
 }
 
 DEVICE float silu(float x) {

@@ -1,10 +1,7 @@
-/* An encoder's row-wise kernels: position and type embeddings, LayerNorm, and the bias, GELU and residual of a linear.
- * A GEMM reads its operand in whole tiles, so these zero the columns up to the next one: a NaN that another text left
- * there would reach the results. */
+/* An encoder's row-wise kernels: position and type embeddings, LayerNorm and GELU. */
 #include "backend/cuda/ops/encoder.cuh"
 
 #include "backend/cuda/ops/encoder_parts.cuh"
-#include "backend/cuda/ops/tiles.cuh"
 
 constexpr int THREADS = 256;
 
@@ -28,20 +25,17 @@ __global__ void layer_norm_rows(LayerNorm n, int n_rows) {
     const float mean = lanes_sum(sum) / n.width;
     for (int i = lane_id(); i < n.width; i += 32) squares = fmaf(x[i] - mean, x[i] - mean, squares);
     const float factor = rsqrtf(lanes_sum(squares) / n.width + n.epsilon);
-    for (int i = lane_id(); i < ROUND_UP(n.width, TILE_INPUTS); i += 32) {
-        const float y = i < n.width ? fmaf((x[i] - mean) * factor, n.weight[i], n.bias[i]) : 0;
+    for (int i = lane_id(); i < n.width; i += 32) {
+        const float y = fmaf((x[i] - mean) * factor, n.weight[i], n.bias[i]);
         n.out[row][i] = y;
         *n.operand.at(row, i) = y;
     }
 }
 
 /* A block takes THREADS columns of one row. */
-__global__ void epilogue_rows(EncoderEpilogue e) {
+__global__ void gelu_rows(enum gelu gelu, Rows<float> in, int width, Operand out) {
     const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
-    if (column >= ROUND_UP(e.width, TILE_INPUTS)) return;
-    const float y = column < e.width ? e.sums[row][column] + (e.bias ? e.bias[column] : 0) : 0;
-    if (e.residual.first) e.residual[row][column] += y;
-    else *e.out.at(row, column) = activate(e.gelu, y);
+    if (column < width) *out.at(row, column) = activate(gelu, in[row][column]);
 }
 
 void add_embeddings(const Gpu &gpu, const AddedEmbeddings &tables, int second_text, int n_rows, int width,
@@ -53,6 +47,6 @@ void layer_norm(const Gpu &gpu, const LayerNorm &norm, int n_rows) {
     gpu.launch(layer_norm_rows, {DIV_UP(n_rows, THREADS / 32), THREADS}, norm, n_rows);
 }
 
-void encoder_epilogue(const Gpu &gpu, const EncoderEpilogue &e, int n_rows) {
-    gpu.launch(epilogue_rows, {dim3(n_rows, DIV_UP(e.width, THREADS)), THREADS}, e);
+void apply_gelu(const Gpu &gpu, enum gelu gelu, Rows<float> in, int n_rows, int width, Operand out) {
+    gpu.launch(gelu_rows, {dim3(n_rows, DIV_UP(width, THREADS)), THREADS}, gelu, in, width, out);
 }

@@ -1,5 +1,4 @@
-/* The ops that only encoders have: position and type embeddings, LayerNorm, GELU and non-causal attention. Each call
- * takes the rows of one text. */
+/* The ops that only encoders have: position and type embeddings, LayerNorm, GELU and non-causal attention. */
 #pragma once
 
 #include "backend/cuda/pass.cuh"
@@ -9,7 +8,7 @@ struct AddedEmbeddings {
     Rows<float> positions, types;
 };
 
-/* `second_text` is as in struct span. */
+/* For the rows of one text. `second_text` is as in struct span. */
 void add_embeddings(const Gpu &gpu, const AddedEmbeddings &tables, int second_text, int n_rows, int width,
                     Rows<float> stream);
 
@@ -24,21 +23,9 @@ struct LayerNorm {
 
 void layer_norm(const Gpu &gpu, const LayerNorm &norm, int n_rows);
 
-/* What follows a linear's GEMM: the bias, and then GELU or the sum with the residual. */
-struct EncoderEpilogue {
-    Rows<float> sums;
-    int width;
-    const float *bias; /* or null */
-    enum gelu gelu;
+void apply_gelu(const Gpu &gpu, enum gelu gelu, Rows<float> in, int n_rows, int width, Operand out);
 
-    /* One of these two takes the results. */
-    Rows<float> residual;
-    Operand out;
-};
-
-void encoder_epilogue(const Gpu &gpu, const EncoderEpilogue &e, int n_rows);
-
-/* The views start at multiples of 8 columns. RoPE overwrites q and k. */
+/* For one text. The views start at multiples of 8 columns. RoPE overwrites q and k. */
 struct EncoderAttention {
     attention_op op;
     Span span;

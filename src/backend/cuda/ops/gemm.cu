@@ -1,123 +1,100 @@
-#include "backend/cuda/ops/gemm.cuh"
+/* Plans a GEMM, and runs it with mma.sync where hopper/gemm.cu does not apply. */
+#include "backend/cuda/ops/gemm_parts.cuh"
 
-#include "backend/cuda/ops/gemv.cuh"
+constexpr int BAND = PANEL / (LOADERS / 32); /* tile rows of a warp */
+constexpr int OCTETS = MMA_GROUP_ROWS / OCTET;
+constexpr int MMA_MAX_STAGES = 8, MMA_BLOCKS_AN_SM = 2;
 
-/* Up to here, reading the weights once for each DECODE_ROWS costs less than expanding them. */
-constexpr int MAX_GEMV_PREFILL = 3 * DECODE_ROWS;
-constexpr int EXPAND_WARPS = 8;
-constexpr int SLICE_STEP = 128; /* outputs, so that a slice fills cuBLAS's tiles */
-
-static void check(cublasStatus_t status, const char *doing) {
-    if (status != CUBLAS_STATUS_SUCCESS) throw Failure(std::string(doing) + ": " + cublasGetStatusString(status));
-}
-
-/* A warp dequantizes one tile into a plain matrix, whose edges are padded with zeros. */
-template <class Formats>
-__global__ void expand_tiles(Tiles m, Rows<bf16> out) {
-    const int tile = blockIdx.x * EXPAND_WARPS + warp_id(), row = tile / m.columns(), column = tile % m.columns();
-    if (row >= m.rows()) return;
-    uint4 eights[2][2];
-    dequantize_tile<Formats>(m, row, column, eights);
+DEVICE void multiply_stage(const char *stage, const Fragment (&weights)[BAND][4], int n_rows,
+                           float (&sums)[BAND][OCTETS][4]) {
 #pragma unroll
-    for (int odd = 0; odd < 2; odd++) {
-        uint4 *to = (uint4 *)(out[row * TILE_OUTPUTS + lane_id() / 4 * 2 + odd] + column * TILE_INPUTS);
-        to[lane_id() % 4] = eights[odd][0];
-        to[lane_id() % 4 + 4] = eights[odd][1];
+    for (int o = 0; o < OCTETS; o += 2) {
+        if (o * OCTET >= n_rows) break;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int place = PackedRows::place(lane_id() / 16 * OCTET + lane_id() % 8, 2 * i + lane_id() / 8 % 2);
+            const Fragment inputs =
+                load_matrices<false>((const bf16 *)((const uint4 *)stage + o * OCTET * PackedRows::PIECES + place));
+#pragma unroll
+            for (int m = 0; m < BAND; m++) mma(sums[m] + o, weights[m][i], inputs);
+        }
     }
 }
 
-static void expand(const Gpu &gpu, const Tiles &m, Rows<bf16> out) {
-    with_formats(is_default(m), [&](auto formats) {
-        gpu.launch(expand_tiles<decltype(formats)>, {DIV_UP(m.rows() * m.columns(), EXPAND_WARPS), 32 * EXPAND_WARPS},
-                   m, out);
+/* A block takes one item. The number of stages is 2, 4 or 8. */
+template <class Formats>
+__global__ __launch_bounds__(LOADERS, MMA_BLOCKS_AN_SM) void multiply_panels(const __grid_constant__ GemmLaunch g) {
+    char *const memory = &dynamic_shared<char>();
+    pdl_wait();
+    pdl_trigger();
+    const GemmItem item = g.item(blockIdx.x);
+    if (!item.n_rows) return;
+    TileLoader<Formats> tiles(g, item);
+    const InputLoader<MMA_GROUP_ROWS> inputs(g, item);
+    load_codebooks<Formats>(g, memory);
+    const auto stage = [&](int column) { return memory + (column & (g.stages - 1)) * g.stage_bytes; };
+    const Tiles m = g.matrix(item.expert);
+    const char *codebook = memory + g.codebook_at(item.expert);
+    const int columns = m.columns(), my_tiles = g.tiles_at + warp_id() * BAND * g.tile_stride;
+    float sums[BAND][OCTETS][4] = {};
+#pragma unroll 1
+    for (int column = 1 - g.stages; column < columns; column++) {
+        g.stages == 8 ? copies_wait<6>() : g.stages == 4 ? copies_wait<2>() : copies_wait<0>();
+        __syncthreads();
+        if (const int ahead = column + g.stages - 1; ahead < columns)
+            tiles.start(stage(ahead)), inputs.start(stage(ahead), g.in.column(ahead));
+        copies_commit();
+        if (column < 0) continue;
+        Fragment weights[BAND][4];
+        dequantize_tiles<Formats, BAND>(m, stage(column) + my_tiles, g.tile_stride, column, codebook, weights);
+        multiply_stage(stage(column), weights, item.n_rows, sums);
+    }
+#pragma unroll
+    for (int i = 0; i < BAND; i++) store_sums<Formats>(g, item, item.panel * PANEL + warp_id() * BAND + i, sums[i]);
+}
+
+static void launch(const Gpu &gpu, GemmLaunch g) {
+    constexpr int SWIZZLE_BYTES = 1024; /* wgmma's inputs start at a multiple of this */
+    g.tiles_at = ROUND_UP(g.most_rows, ROW_STEP) * TILE_INPUTS * sizeof(bf16);
+    g.tile_stride = std::max(g.routed.sizes.bytes(1), g.shared.sizes.bytes(1));
+    g.stage_bytes = ROUND_UP(g.tiles_at + PANEL * g.tile_stride, SWIZZLE_BYTES);
+    if (gpu.has_wgmma) {
+        g.stages =
+            std::min<int>(WGMMA_MAX_STAGES, (gpu.shared_limit - WGMMA_SHARED_BYTES - g.shared_bytes()) / g.stage_bytes);
+        return gemm_hopper(gpu, g);
+    }
+    for (g.stages = MMA_MAX_STAGES; g.stages > 2 && g.shared_bytes() * MMA_BLOCKS_AN_SM > (int)gpu.shared_limit;)
+        g.stages /= 2;
+    with_formats(is_default(g.routed) && is_default(g.shared), [&](auto formats) {
+        gpu.launch_pdl(multiply_panels<decltype(formats)>, {g.n_items, LOADERS, (size_t)g.shared_bytes()}, g);
     });
 }
 
-/* A thread takes four results. */
-__global__ void swiglu_rows(Rows<bf16> gate_up, int width, Operand out) {
-    const int row = blockIdx.y, i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (4 * i >= width) return;
-    const auto gated = [](unsigned pair) { return silu(unpack(pair).x) * unpack(pair).y; };
-    const uint4 pairs = ((const uint4 *)gate_up[row])[i];
-    *(uint2 *)out.at(row, 4 * i) = {pack(gated(pairs.x), gated(pairs.y)), pack(gated(pairs.z), gated(pairs.w))};
+void grouped_gemm(const Gpu &gpu, const GroupedGemm &grouped) {
+    const int n_panels = DIV_UP(grouped.shared.rows(), PANEL);
+    launch(gpu, {grouped, n_panels, n_panels * grouped.n_groups});
 }
 
-__global__ void add_bias(Rows<bf16> values, int width, const float *bias) {
-    const int row = blockIdx.y, i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < width) values[row][i] = (float)values[row][i] + bias[i];
+/* Divides a dense GEMM into items of at most so many rows, and returns their time, counted in rows. */
+static int divide(GemmLaunch &g, int most_rows, int at_once) {
+    constexpr int LEAST_ROWS = 48, EXTRA_ROWS = 16; /* fewer rows wait for dequantization, and each item has its ends */
+    const auto time = [&](int rows) { return std::max(ROUND_UP(rows, ROW_STEP), LEAST_ROWS) + EXTRA_ROWS; };
+    g.most_rows = most_rows;
+    g.n_groups = DIV_UP(g.in.n_rows, most_rows);
+    const int items = g.n_groups * g.n_panels, left = items % at_once;
+    g.n_whole = items - left;
+    g.parts = left ? std::min(at_once / left, DIV_UP(most_rows, LEAST_ROWS)) : 1;
+    g.n_items = g.n_whole + left * g.parts;
+    return items / at_once * time(most_rows) + (left ? time(DIV_UP(most_rows, g.parts)) : 0);
 }
 
-static void multiply_short(const Gpu &gpu, const Gemm &g, const GemmScratch &scratch) {
-    const int inputs = g.weights.columns() * TILE_INPUTS;
-    for (int row = 0; row < g.n_rows; row += DECODE_ROWS) {
-        Gemv p = {.in = scratch.gemv_rows, .most_rows = std::min(DECODE_ROWS, g.n_rows - row)};
-        copy_rows(gpu, g.in.from_row(row), p.most_rows, inputs, p.in);
-        if (g.swiglu.first) p.add_swiglu(g.weights, g.up, scratch.gemv_gates, g.swiglu.from_row(row));
-        else
-            p.parts[p.n_parts++] = {.weights = g.weights,
-                                    .projection = g.wide_projection.from_row(row),
-                                    .narrow_projection = g.projection.from_row(row),
-                                    .residual = {{g.stream.from_row(row)}},
-                                    .bias = g.bias};
-        gemv(gpu, p);
-    }
-}
-
-Blas::Blas(const Gpu &gpu, const GemmScratch &scratch) : scratch(scratch) {
-    cublasHandle_t made;
-    check(cublasCreate(&made), "starting cuBLAS");
-    handle.reset(made);
-    check(cublasSetStream(made, gpu.stream), "starting cuBLAS");
-    check(cublasSetWorkspace(made, scratch.workspace, scratch.WORKSPACE_BYTES), "starting cuBLAS");
-    check(cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION), "starting cuBLAS");
-}
-
-template <class T>
-void Blas::multiply_plain(Rows<bf16> weights, int outputs, Operand in, int n_rows, Rows<T> out, float keep) const {
-    const float one = 1;
-    check(cublasGemmEx(handle.get(), CUBLAS_OP_T, CUBLAS_OP_N, outputs, n_rows, weights.stride, &one, weights.first,
-                       CUDA_R_16BF, weights.stride, in.first, CUDA_R_16BF, in.row_stride, &keep, out.first,
-                       std::is_same_v<T, float> ? CUDA_R_32F : CUDA_R_16BF, out.stride, CUBLAS_COMPUTE_32F,
-                       CUBLAS_GEMM_DEFAULT),
-          "multiplying matrices");
-}
-
-template void Blas::multiply_plain(Rows<bf16>, int, Operand, int, Rows<float>, float) const;
-
-/* Returns how many outputs to expand at a time: all of them if they fit, and otherwise about even slices. */
-static int slice_outputs(int outputs, size_t room) {
-    if ((size_t)outputs <= room) return outputs;
-    const int slices = DIV_UP(outputs, room / SLICE_STEP * SLICE_STEP);
-    return ROUND_UP(DIV_UP(outputs, slices), SLICE_STEP);
-}
-
-/* The outputs of a gate and a separate up alternate in `out`. */
-template <class T>
-void Blas::multiply_expanded(const Gpu &gpu, const Gemm &g, Rows<T> out, float keep) const {
-    const int matrices = g.up.data ? 2 : 1, inputs = g.weights.columns() * TILE_INPUTS;
-    const int n = slice_outputs(g.weights.rows() * TILE_OUTPUTS, scratch.n_expanded / (matrices * inputs));
-    for (int first = 0; first < g.weights.outputs; first += n) {
-        const Tiles slice = g.weights.slice(first, n);
-        expand(gpu, slice, {scratch.expanded, matrices * inputs});
-        if (g.up.data) expand(gpu, g.up.slice(first, n), {scratch.expanded + inputs, 2 * inputs});
-        multiply_plain({scratch.expanded, inputs}, matrices * slice.rows() * TILE_OUTPUTS, g.in, g.n_rows,
-                       out.from_column(matrices * first), keep);
-    }
-}
-
-void Blas::multiply(const Gpu &gpu, const Gemm &g) const {
-    if (g.n_rows <= MAX_GEMV_PREFILL) return multiply_short(gpu, g, scratch);
-    const int outputs = (g.weights.rows() + g.up.rows()) * TILE_OUTPUTS;
-    if (g.stream.first) {
-        multiply_expanded(gpu, g, g.stream, 1);
-    } else if (g.wide_projection.first) {
-        multiply_expanded(gpu, g, g.wide_projection, 0);
-    } else if (g.swiglu.first) {
-        multiply_expanded(gpu, g, scratch.gate_up, 0);
-        gpu.launch(swiglu_rows, {dim3(DIV_UP(outputs / 8, 128), g.n_rows), 128}, scratch.gate_up, outputs / 2,
-                   g.swiglu);
-    } else {
-        multiply_expanded(gpu, g, g.projection, 0);
-        if (g.bias) gpu.launch(add_bias, {dim3(DIV_UP(outputs, 256), g.n_rows), 256}, g.projection, outputs, g.bias);
-    }
+void gemm(const Gpu &gpu, const Tiles &weights, PackedRows in, const GemmOutput &out) {
+    GemmLaunch g = {{.routed = weights, .shared = weights, .in = in, .out = out}, DIV_UP(weights.rows(), PANEL)};
+    g.routed.codebook_bytes = 0;
+    const int at_once = gpu.n_sms * (gpu.has_wgmma ? 1 : MMA_BLOCKS_AN_SM);
+    int best = std::min(gemm_group_rows(gpu), ROUND_UP(in.n_rows, ROW_STEP));
+    for (int rows = best - ROW_STEP; rows > 0; rows -= ROW_STEP)
+        if (divide(g, rows, at_once) < divide(g, best, at_once)) best = rows;
+    divide(g, best, at_once);
+    launch(gpu, g);
 }

@@ -1,50 +1,89 @@
-/* A linear op on a prompt's rows. Unless they are few, the weights are expanded to bf16 and multiplied by cuBLAS. */
+/* GEMM for prefill, which dequantizes the weights in registers on their way to the tensor cores. A result is summed
+ * over its inputs in order, by one warp, so a row's bits do not depend on how many others there are. It also serves MoE
+ * as a grouped GEMM. */
 #pragma once
-
-#include <cublas_v2.h>
 
 #include "backend/cuda/ops/tiles.cuh"
 #include "backend/cuda/pass.cuh"
 
-struct Gemm {
-    Tiles weights;
-    Operand in; /* plain rows, as is swiglu */
+/* A GEMM's bf16 inputs, as its shared memory wants them: [tile column][row][8 pieces of 16 bytes]. Pieces 2 i and
+ * 2 i + 1 have the inputs of MMA i in the order of tiles.cuh, and are then swizzled by the row's number. Inputs past
+ * the last, to the end of its tile column, are zero. */
+struct PackedRows {
+    static constexpr int PIECES = 8;
+
+    uint4 *first;
     int n_rows;
+
+    __device__ uint4 *column(int index) const { return first + (size_t)index * n_rows * PIECES; }
+    DEVICE unsigned place(unsigned row, unsigned piece) { return row * PIECES + (piece ^ row % 8); }
+
+    /* Two neighbouring inputs, from an even one on. */
+    __device__ unsigned &pair(int row, unsigned input) const {
+        return (
+            (unsigned *)(column(input / TILE_INPUTS) + place(row, input / 32 % 2 * 4 + input / 2 % 4)))[input / 8 % 4];
+    }
+};
+
+/* These two fill `to`, and return it. The first may apply GELU, and the second applies RMSNorm with that weight. */
+PackedRows pack_rows(const Gpu &gpu, Operand from, int width, PackedRows to, enum gelu gelu = GELU_NONE);
+PackedRows pack_normalized(const Gpu &gpu, Rows<float> from, int width, const float *weight, float epsilon,
+                           PackedRows to);
+
+/* What becomes of a GEMM's results. */
+struct GemmOutput {
+    enum Kind {
+        NARROW, /* they are stored as bf16 */
+        WIDE,   /* or as f32 */
+        ADDED,  /* they are added to f32 rows */
+        SWIGLU, /* gates and ups alternate, and their SwiGLU is packed for the next GEMM */
+        GATE,   /* they wait in the packed rows */
+        UP,     /* for a second GEMM, whose results turn them into their SwiGLU */
+    } kind;
+    void *first;
+    int stride;        /* of plain rows, or the number of packed ones */
     const float *bias; /* or null */
 
-    /* One of these four takes the results. */
-    Rows<bf16> projection;
-    Rows<float> wide_projection;
-    Operand swiglu;
-    Rows<float> stream; /* they are added to it */
-
-    Tiles up; /* none, or SwiGLU's if `weights` has only its gate */
+    static GemmOutput of(Rows<bf16> rows, const float *bias = nullptr) {
+        return {NARROW, rows.first, rows.stride, bias};
+    }
+    static GemmOutput of(Rows<float> rows, const float *bias = nullptr) {
+        return {WIDE, rows.first, rows.stride, bias};
+    }
+    static GemmOutput added_to(Rows<float> rows, const float *bias = nullptr) {
+        return {ADDED, rows.first, rows.stride, bias};
+    }
+    static GemmOutput packed(Kind kind, PackedRows rows) { return {kind, rows.first, rows.n_rows}; }
 };
 
-struct GemmScratch {
-    static constexpr size_t WORKSPACE_BYTES = 32 << 20; /* what cuBLAS recommends for Hopper */
+void gemm(const Gpu &gpu, const Tiles &weights, PackedRows in, const GemmOutput &out);
 
-    bf16 *expanded;         /* a matrix, or a slice of its outputs */
-    size_t n_expanded;      /* the weights that it has room for */
-    Rows<bf16> gate_up;     /* SwiGLU's two inputs */
-    Operand gemv_rows;      /* some rows of a short prompt, in blocks */
-    Rows<float> gemv_gates; /* for Gemv::add_swiglu() */
-    char *workspace;
+/* Rows of a grouped GEMM that one expert multiplies. They are at most gemm_group_rows(), and start at a multiple of 8.
+ */
+struct alignas(16) RowGroup {
+    int expert, first_row, n_rows;
+    int first_source; /* its place among a GroupedGemm's `sources` */
 };
 
-class Blas {
-    Owned<cublasHandle_t, cublasDestroy> handle;
-    GemmScratch scratch;
+/* A block multiplies at most so many rows at a time, with mma.sync and with wgmma. */
+constexpr int MMA_GROUP_ROWS = 128, WGMMA_GROUP_ROWS = 256;
 
-    template <class T>
-    void multiply_expanded(const Gpu &gpu, const Gemm &gemm, Rows<T> out, float keep) const;
+inline int gemm_group_rows(const Gpu &gpu) {
+    return gpu.has_wgmma ? WGMMA_GROUP_ROWS : MMA_GROUP_ROWS;
+}
 
-  public:
-    Blas(const Gpu &gpu, const GemmScratch &scratch);
+struct GroupedGemm {
+    Tiles routed, shared;   /* the first expert's matrix, and that of expert `n_routed` */
+    int n_routed;           /* their matrices lie one after another */
+    const int64_t *offsets; /* or, unless this is null, each so many bytes from the first */
 
-    void multiply(const Gpu &gpu, const Gemm &gemm) const;
+    const RowGroup *groups; /* any empty ones come last */
+    int n_groups;
+    int most_rows; /* in a group */
 
-    /* out = keep * out + in times the weights, whose stride is their number of inputs. T is float or bf16. */
-    template <class T>
-    void multiply_plain(Rows<bf16> weights, int outputs, Operand in, int n_rows, Rows<T> out, float keep) const;
+    PackedRows in;
+    const int *sources; /* null, or the row of `in` that each row of a group is */
+    GemmOutput out;
 };
+
+void grouped_gemm(const Gpu &gpu, const GroupedGemm &g);

@@ -127,15 +127,15 @@ __global__ void blend_rows(const __grid_constant__ HyperConnection hc, HyperConn
     *(uint4 *)hc.out.at(row, column) = {mean(0), mean(1), mean(2), mean(3)};
 }
 
-void hyper_connection_prefill(const Gpu &gpu, const Blas &blas, const HyperConnection &hc, Rows<float> stream,
-                              int n_rows, const HyperConnectionScratch &scratch) {
+void hyper_connection_prefill(const Gpu &gpu, const HyperConnection &hc, Rows<float> stream, int n_rows,
+                              const HyperConnectionScratch &scratch) {
     normalize(gpu, stream, n_rows, hc.gains.hc_streams, hc.gains.width, hc.norm, hc.epsilon, scratch.normalized);
-    Gemm down = {hc.down, Operand::plain(scratch.normalized), n_rows},
-         up = {hc.up, Operand::plain(scratch.hidden), n_rows};
-    down.wide_projection = scratch.sums;
-    up.projection = scratch.gates;
-    blas.multiply(gpu, down);
+    const auto multiply = [&](const Tiles &weights, Rows<bf16> in, auto out) {
+        gemm(gpu, weights, pack_rows(gpu, Operand::plain(in), weights.inputs, {scratch.packed, n_rows}),
+             GemmOutput::of(out));
+    };
+    multiply(hc.down, scratch.normalized, scratch.sums);
     gpu.launch(activate_rows, {n_rows, THREADS}, hc, scratch);
-    blas.multiply(gpu, up);
+    multiply(hc.up, scratch.hidden, scratch.gates);
     gpu.launch(blend_rows, {dim3(n_rows, DIV_UP(hc.gains.width / 8, THREADS)), THREADS}, hc, scratch);
 }

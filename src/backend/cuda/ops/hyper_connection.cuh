@@ -26,7 +26,8 @@ struct HyperConnectionScratch {
     Rows<bf16> normalized, gates; /* as wide as the stream */
     Rows<float> sums;             /* of down */
     Rows<bf16> hidden;            /* between down and up */
+    uint4 *packed;
 };
 
-void hyper_connection_prefill(const Gpu &gpu, const Blas &blas, const HyperConnection &hc, Rows<float> stream,
-                              int n_rows, const HyperConnectionScratch &scratch);
+void hyper_connection_prefill(const Gpu &gpu, const HyperConnection &hc, Rows<float> stream, int n_rows,
+                              const HyperConnectionScratch &scratch);

@@ -1,10 +1,11 @@
 /* Mixture of experts (MoE), from the router's logits on: top-k routing, and the experts' SwiGLU MLPs. A row makes
- * `choices` pairs with experts: the routed ones by rank, then any shared one, which counts as expert n_experts. Pair
- * row * choices + rank has a row of `hidden`. */
+ * `choices` pairs with experts: the routed ones by rank, then any shared one, which counts as expert n_experts. In
+ * decode, pair row * choices + rank has a row of `hidden`. */
 #pragma once
 
 #include <vector>
 
+#include "backend/cuda/ops/gemm.cuh"
 #include "backend/cuda/ops/stream.cuh"
 
 constexpr int MOST_EXPERTS = 512;
@@ -149,24 +150,29 @@ struct DecodeMoe : Moe {
 
 void moe_decode(const Gpu &gpu, const DecodeMoe &x, const std::vector<ExpertStack> &stacks);
 
-/* In prefill, an ExpertBatch is up to BATCH_ROWS pairs of one expert. */
-constexpr int BATCH_ROWS = 64;
-
-struct ExpertBatch {
-    int expert, first, n;
-};
-
+/* In prefill the pairs are sorted by expert, and each expert's start at a multiple of 8. */
 struct MoeScratch {
-    int *counts;          /* [n_experts + 1] of pairs; zero between uses */
-    Rows<int> pairs;      /* by expert */
-    float *weights;       /* by pair */
-    Rows<bf16> results;   /* by pair */
-    ExpertBatch *batches; /* the shared expert's, then the others', then empty ones */
+    static constexpr int LEAST_GROUP_ROWS = 64; /* the lowest limit on the rows of a group */
 
-    static int most_batches(int rows, int n_experts, int n_active) {
-        return DIV_UP(rows, BATCH_ROWS) + rows * n_active / BATCH_ROWS + std::min(n_experts, rows * n_active);
+    struct Pair : Choice {
+        int place; /* among its expert's */
+    };
+
+    int *counts;      /* [n_experts] of pairs; zero between uses */
+    int *starts;      /* [n_experts + 1] */
+    Rows<int> rows;   /* by expert */
+    Pair *pairs;      /* by row and rank */
+    RowGroup *groups; /* the shared expert's, then the others', then empty ones */
+    Rows<bf16> results;
+
+    static int most_pairs(int rows, int n_experts, int n_active) {
+        return ROUND_UP(rows, 8) + rows * n_active + 7 * std::min(n_experts, rows * n_active);
+    }
+    static int most_groups(int rows, int n_experts, int n_active, int group_rows = LEAST_GROUP_ROWS) {
+        return DIV_UP(rows, group_rows) + rows * n_active / group_rows + std::min(n_experts, rows * n_active);
     }
 };
 
-void moe_prefill(const Gpu &gpu, const Moe &x, const std::vector<ExpertStack> &stacks, int n_rows, Rows<float> stream,
-                 const MoeScratch &scratch);
+/* `x.in` is unused, and `x.hidden` has room for most_pairs(). */
+void moe_prefill(const Gpu &gpu, const Moe &x, const std::vector<ExpertStack> &stacks, PackedRows in,
+                 Rows<float> stream, const MoeScratch &scratch);

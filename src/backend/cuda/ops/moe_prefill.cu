@@ -1,221 +1,99 @@
-/* MoE for prefill, as a grouped GEMM. Pairs are sorted by expert into batches, and a block multiplies one batch by
- * PANEL tile rows. It dequantizes the weights on their way to the tensor cores, since an expert sees too few rows to
- * repay expanding it to bf16. */
+/* MoE for prefill: routes the rows, sorts their pairs by expert for the grouped GEMMs, and adds up the results. */
 #include "backend/cuda/ops/moe.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS;
-constexpr int BAND = 4, PANEL = WARPS * BAND; /* tile rows of a warp, and of a block */
-constexpr int OCTETS = BATCH_ROWS / 8;
+constexpr int THREADS = 128;
+constexpr int SIZE_STEP = 16, SIZES = WGMMA_GROUP_ROWS / SIZE_STEP + 1; /* groups are ordered by size */
 
 /* Routes the rows, a warp to each. The order within an expert's list varies, and changes no row's result. */
 __global__ void route_rows(const __grid_constant__ Moe x, int n_rows, MoeScratch scratch) {
-    const int row = blockIdx.x * WARPS + warp_id();
+    const int row = blockIdx.x * (THREADS / 32) + warp_id();
+    pdl_wait();
+    pdl_trigger();
     if (row >= n_rows) return;
     const Choice choice = choose_experts(x, row);
     if (lane_id() >= x.choices) return;
-    const int pair = row * x.choices + lane_id();
-    scratch.pairs[choice.expert][atomicAdd(scratch.counts + choice.expert, 1)] = pair;
-    scratch.weights[pair] = choice.weight;
+    const int place = lane_id() < x.n_active ? atomicAdd(scratch.counts + choice.expert, 1) : row;
+    scratch.rows[choice.expert][place] = row;
+    scratch.pairs[row * x.choices + lane_id()] = {choice, place};
 }
 
-/* Cuts each expert's pairs into batches, in one block. Thread 0 takes the shared expert, and each further thread a
- * routed one. */
-__global__ void list_batches(int n_experts, int most, MoeScratch scratch) {
-    __shared__ int totals[32];
+/* Cuts each expert's pairs into even groups, in one block. Thread 0 takes the shared expert, and each further thread a
+ * routed one. The largest groups come first, so that the GEMM's blocks finish together. */
+__global__ void list_groups(int n_experts, int n_shared, int group_rows, int most, MoeScratch scratch) {
+    __shared__ int totals[32], by_size[32];
+    static_assert(SIZES <= 32, "a lane takes a size");
+    if (threadIdx.x < 32) by_size[threadIdx.x] = 0;
+    __syncthreads();
+    pdl_wait();
+    pdl_trigger();
+    const bool is_routed = threadIdx.x && threadIdx.x <= n_experts;
     const int expert = threadIdx.x ? threadIdx.x - 1 : n_experts;
-    const int count = threadIdx.x <= n_experts ? scratch.counts[expert] : 0, mine = DIV_UP(count, BATCH_ROWS);
-    if (count) scratch.counts[expert] = 0;
-    int end = lanes_before(mine) + mine;
-    if (lane_id() == 31) totals[warp_id()] = end;
+    const int count = is_routed ? scratch.counts[expert] : threadIdx.x ? 0 : n_shared;
+    if (is_routed) scratch.counts[expert] = 0;
+    const int mine = DIV_UP(count, group_rows), rows = ROUND_UP(DIV_UP(count, max(mine, 1)), SIZE_STEP);
+    const int order = is_routed ? SIZES - rows / SIZE_STEP : 0;
+    int first_group = atomicAdd(by_size + order, mine), start = lanes_before(ROUND_UP(count, 8));
+    if (lane_id() == 31) totals[warp_id()] = start + ROUND_UP(count, 8);
     __syncthreads();
-    const int total = lane_id() < blockDim.x / 32 ? totals[lane_id()] : 0;
-    end += lanes_sum(lane_id() < warp_id() ? total : 0);
-    for (int at = lanes_sum(total) + threadIdx.x; at < most; at += blockDim.x) scratch.batches[at] = {};
+    start += lanes_sum(lane_id() < warp_id() ? totals[lane_id()] : 0);
+    first_group += __shfl_sync(ALL_LANES, lanes_before(by_size[lane_id()]), order);
+    for (int at = lanes_sum(by_size[lane_id()]) + threadIdx.x; at < most; at += blockDim.x) scratch.groups[at] = {};
+    if (threadIdx.x <= n_experts) scratch.starts[expert] = start;
     for (int i = 0; i < mine; i++)
-        scratch.batches[end - mine + i] = {expert, i * BATCH_ROWS, min(BATCH_ROWS, count - i * BATCH_ROWS)};
+        scratch.groups[first_group + i] = {expert, start + i * rows, min(rows, count - i * rows),
+                                           expert * scratch.rows.stride + i * rows};
 }
 
-/* A stage of the pipeline holds one tile column: the batch's inputs, then PANEL tiles, each behind its header. Odd rows
- * of the inputs swap their halves, so that two rows fall in different banks. */
-struct Stage {
-    uint4 inputs[BATCH_ROWS][8];
-
-    static __host__ __device__ int bytes(TileSizes sizes) { return sizeof(Stage) + PANEL * sizes.bytes(1); }
-
-    /* Four stages of up to 6 bits a weight fit RTX_SHARED_LIMIT, with a codebook too. */
-    static __host__ __device__ int count(TileSizes sizes) { return sizes.bytes(1) <= 896 ? 4 : 2; }
-
-    __device__ char *header(TileSizes sizes, int row) { return (char *)(this + 1) + row * sizes.bytes(1); }
-};
-
-/* Dynamic shared memory has any codebooks, and then the stages. In the end these take its place. */
-using PanelResults = bf16[BATCH_ROWS][PANEL * TILE_OUTPUTS + 8];
-
-template <class Matrices>
-struct PanelWork {
-    Matrices matrices;
-    ExpertPart part;
-    Operand in;     /* by row for gate and up, by pair for down */
-    Rows<bf16> out; /* by pair */
-    int choices;
-    Rows<int> pairs;
-    const ExpertBatch *batches;
-};
-
-/* What one thread copies into each stage. */
-struct PanelLoader {
-    static constexpr int TURNS = BATCH_ROWS * 8 / THREADS;
-
-    const char *tile_row; /* eight threads share a tile */
-    const bf16 *rows[TURNS];
-
-    __device__ void start(Stage &stage, TileSizes sizes, int column) const {
-        const int piece = threadIdx.x % 8, first = threadIdx.x / 8;
-        static_assert(PANEL == THREADS / 8, "a tile to eight threads");
-        const TileAddress from = TileAddress::of(tile_row, sizes, column, 0, nullptr);
-        char *to = stage.header(sizes, first);
-        if (16 * piece < sizes.header) copy_start(to + 16 * piece, from.header + 16 * piece);
+/* Adds a row's results in order of rank. A thread takes eight columns of every hyper-connection stream. */
+__global__ void add_experts(const __grid_constant__ Moe x, Rows<float> stream, MoeScratch scratch) {
+    const int row = blockIdx.x, column = 8 * (blockIdx.y * THREADS + threadIdx.x);
+    pdl_wait();
+    pdl_trigger();
+    const MoeScratch::Pair pair = scratch.pairs[row * x.choices + min(lane_id(), x.choices - 1)];
+    const int sorted = scratch.starts[pair.expert] + pair.place;
+    const bool real = column < x.gains.width;
+    float2 sums[4] = {};
+#pragma unroll 9
+    for (int rank = 0; rank < x.choices; rank++) {
+        const bf16 *results = scratch.results[__shfl_sync(ALL_LANES, sorted, rank)];
+        const uint4 eight = __ldcg((const uint4 *)(results + (real ? column : 0)));
+        const float weight = __shfl_sync(ALL_LANES, pair.weight, rank);
 #pragma unroll
-        for (int at = 0; at < sizes.tile; at += 128)
-            if (at + 16 * piece < sizes.tile)
-                copy_start(to + sizes.header + at + 16 * piece, from.tile + at + 16 * piece);
-#pragma unroll
-        for (int i = 0; i < TURNS; i++)
-            if (rows[i])
-                copy_start(&stage.inputs[first + i * THREADS / 8][piece ^ first % 2 * 4],
-                           rows[i] + column * TILE_INPUTS + 8 * piece);
+        for (int i = 0; i < 4; i++) sums[i] = multiply_add(unpack((&eight.x)[i]), weight, sums[i]);
     }
-};
-
-/* Dequantizes a warp's tiles of one stage. */
-template <class F>
-DEVICE void dequantize_stage(Stage &stage, const Tiles &m, int column, const char *codebook,
-                             Fragment (&weights)[BAND][4]) {
-#pragma unroll
-    for (int row = 0; row < BAND; row++) {
-        const char *header = stage.header(F::sizes(m), warp_id() * BAND + row);
-        const typename F::Share share(
-            {header, header + F::sizes(m).header, column % SUPERBLOCK_TILES, m.group, codebook});
-#pragma unroll
-        for (int i = 0; i < 4; i++) weights[row][i] = share.operand(i);
+    for (int hc_stream = 0; real && hc_stream < x.gains.hc_streams; hc_stream++) {
+        float4 *to = (float4 *)(stream[row] + hc_stream * x.gains.width + column);
+        const float gain = x.gains.of(row, hc_stream);
+        const float4 low = to[0], high = to[1];
+        to[0] = multiply_add({sums[0].x, sums[0].y, sums[1].x, sums[1].y}, gain, low);
+        to[1] = multiply_add({sums[2].x, sums[2].y, sums[3].x, sums[3].y}, gain, high);
     }
 }
 
-/* Rows past the batch's hold anything, but they touch only sums that are never stored. */
-DEVICE void multiply_stage(const Stage &stage, const Fragment (&weights)[BAND][4], int n_rows,
-                           float (&sums)[BAND][OCTETS][4]) {
-    const int g = lane_id() / 4;
-#pragma unroll
-    for (int first = 0; first < OCTETS; first += 2) {
-        if (8 * first >= n_rows) break;
-#pragma unroll
-        for (int n = 0; n < 4; n++) {
-            const int half = n / 2, o = first + n % 2;
-            const uint4 b = stage.inputs[8 * o + g][(4 * half + lane_id() % 4) ^ g % 2 * 4];
-#pragma unroll
-            for (int m = 0; m < BAND; m++) mma(sums[m][o], weights[m][2 * half], b.x, b.y);
-#pragma unroll
-            for (int m = 0; m < BAND; m++) mma(sums[m][o], weights[m][2 * half + 1], b.z, b.w);
-        }
-    }
-}
+void moe_prefill(const Gpu &gpu, const Moe &x, const std::vector<ExpertStack> &stacks, PackedRows in,
+                 Rows<float> stream, const MoeScratch &scratch) {
+    const int n_rows = in.n_rows, n_shared = x.choices > x.n_active ? n_rows : 0;
 
-/* Goes through shared memory, so that each pair's results leave 16 bytes at a time. */
-template <class Matrices>
-DEVICE void store_panel(const PanelWork<Matrices> &w, const int *pairs, const float (&sums)[BAND][OCTETS][4],
-                        float unit, int n_rows, int tile_rows) {
-    auto &results = dynamic_shared<PanelResults>();
-    const bool halved = w.part == ExpertPart::GATE_AND_UP;
-#pragma unroll
-    for (int n = 0; n < BAND * OCTETS * 2; n++) {
-        const int m = n / (2 * OCTETS), o = n / 2 % OCTETS, at = (warp_id() * BAND + m) * 8 + lane_id() / 4;
-        const float even = sums[m][o][n % 2] * unit, odd = sums[m][o][n % 2 + 2] * unit;
-        bf16 *row = results[8 * o + lane_id() % 4 * 2 + n % 2];
-        if (halved) row[at] = silu(even) * odd;
-        else ((unsigned *)row)[at] = pack(even, odd);
-    }
-    __syncthreads();
-    const int pieces = tile_rows << !halved, first = blockIdx.x * PANEL << !halved;
-    for (int r = warp_id(); r < n_rows && lane_id() < pieces; r += WARPS) {
-        uint4 &out = ((uint4 *)w.out[pairs[r]])[first + lane_id()], y = ((const uint4 *)results[r])[lane_id()];
-        if (w.part == ExpertPart::UP) {
-            const uint4 gates = out;
-            y = {swiglu_pair(gates.x, unpack(y.x)), swiglu_pair(gates.y, unpack(y.y)),
-                 swiglu_pair(gates.z, unpack(y.z)), swiglu_pair(gates.w, unpack(y.w))};
-        }
-        out = y;
-    }
-}
-
-template <class Formats, class Matrices>
-__global__ __launch_bounds__(THREADS, 2) void multiply_panels(const __grid_constant__ PanelWork<Matrices> w) {
-    __shared__ int pairs[BATCH_ROWS];
-    const ExpertBatch batch = w.batches[blockIdx.y];
-    if (!batch.n) return;
-    const Tiles &m = w.matrices.of(batch.expert);
-    const TileSizes sizes = Formats::sizes(m);
-    const int first = blockIdx.x * PANEL, tile_rows = min(PANEL, m.rows() - first);
-    PanelLoader loader = {
-        w.matrices.template row<Formats>(batch.expert, first + min(threadIdx.x / 8, tile_rows - 1)).data};
-#pragma unroll
-    for (int i = 0; i < loader.TURNS; i++) {
-        const int r = (threadIdx.x + i * THREADS) / 8;
-        if (r >= batch.n) continue;
-        const int pair = w.pairs[batch.expert][batch.first + r];
-        if (threadIdx.x % 8 == 0) pairs[r] = pair;
-        loader.rows[i] = w.in.at(w.part == ExpertPart::DOWN ? pair : pair / w.choices, 0);
-    }
-    char *const codebook = &dynamic_shared<char>(), *const stages = codebook + (Formats::ANY ? m.codebook_bytes : 0);
-    if (Formats::ANY) load_codebook(m, codebook, THREADS);
-    const int n_stages = Stage::count(sizes);
-    const auto stage = [&](unsigned column) -> Stage & {
-        return *(Stage *)(stages + (column & (n_stages - 1)) * Stage::bytes(sizes));
-    };
-    float sums[BAND][OCTETS][4] = {};
-#pragma unroll 1
-    for (int column = 1 - n_stages; column < m.columns(); column++) {
-        n_stages == 4 ? copies_wait<2>() : copies_wait<0>();
-        __syncthreads();
-        const int ahead = column + n_stages - 1;
-        if (ahead < m.columns()) loader.start(stage(ahead), sizes, ahead);
-        copies_commit();
-        if (column < 0) continue;
-        Fragment weights[BAND][4];
-        Formats::visit(m, [&](auto format) INLINED {
-            dequantize_stage<decltype(format)>(stage(column), m, column, codebook, weights);
-        });
-        multiply_stage(stage(column), weights, batch.n, sums);
-    }
-    __syncthreads();
-    store_panel(w, pairs, sums, Formats::unit(m), batch.n, tile_rows);
-}
-
-template <class Matrices>
-static void multiply_batches(const Gpu &gpu, const PanelWork<Matrices> &w, int n_batches) {
-    const auto bytes = [](const Tiles &m) {
-        return m.codebook_bytes + (size_t)Stage::count(m.sizes) * Stage::bytes(m.sizes);
-    };
-    const size_t shared = std::max({bytes(w.matrices.routed), bytes(w.matrices.shared), sizeof(PanelResults)});
-    with_formats(w.matrices.all_default(), [&](auto formats) {
-        gpu.launch(multiply_panels<decltype(formats), Matrices>,
-                   {dim3(DIV_UP(w.matrices.routed.rows(), PANEL), n_batches), THREADS, shared}, w);
-    });
-}
-
-void moe_prefill(const Gpu &gpu, const Moe &x, const std::vector<ExpertStack> &stacks, int n_rows, Rows<float> stream,
-                 const MoeScratch &scratch) {
-    const int most = scratch.most_batches(n_rows, x.n_experts, x.n_active), shared = DIV_UP(n_rows, BATCH_ROWS);
-    gpu.launch(route_rows, {DIV_UP(n_rows, WARPS), THREADS}, x, n_rows, scratch);
-    gpu.launch(list_batches, {1, ROUND_UP(x.n_experts + 1, 32)}, x.n_experts, most, scratch);
+    /* Smaller groups leave room for more stages, which experts with few rows need to keep the memory busy. */
+    const int usual_rows = ROUND_UP(2 * DIV_UP(n_rows * x.n_active, x.n_experts), SIZE_STEP);
+    const int group_rows = std::clamp(usual_rows, scratch.LEAST_GROUP_ROWS, gemm_group_rows(gpu));
+    const int most = scratch.most_groups(n_rows, x.n_experts, x.n_active, group_rows),
+              shared = DIV_UP(n_shared, group_rows);
+    const PackedRows hidden = {(uint4 *)x.hidden.first, scratch.most_pairs(n_rows, x.n_experts, x.n_active)};
+    gpu.launch_pdl(route_rows, {DIV_UP(n_rows, THREADS / 32), THREADS}, x, n_rows, scratch);
+    gpu.launch_pdl(list_groups, {1, ROUND_UP(x.n_experts + 1, 32)}, x.n_experts, n_shared, group_rows, most, scratch);
     for (const ExpertStack &stack : stacks) {
         const int first = stack.ranks.end == x.choices ? 0 : shared, end = stack.ranks.first == 0 ? most : shared;
-        const ExpertBatch *batches = scratch.batches + first;
-        const auto multiply = [&](auto m, ExpertPart part, Operand in, Rows<bf16> out) {
-            multiply_batches<decltype(m)>(gpu, {m, part, in, out, x.choices, scratch.pairs, batches}, end - first);
+        const auto multiply = [&](const ExpertMatrices &m, PackedRows from, const int *sources, GemmOutput out) {
+            grouped_gemm(gpu, {m.routed, m.shared, m.n_routed, stack.offsets, scratch.groups + first, end - first,
+                               group_rows, from, sources, out});
         };
-        stack.for_gate_and_up([&](ExpertPart part, const auto &m) { multiply(m, part, x.in, x.hidden); });
-        stack.with(stack.down,
-                   [&](const auto &m) { multiply(m, ExpertPart::DOWN, Operand::plain(x.hidden), scratch.results); });
+        const auto fill_hidden = [&](const ExpertMatrices &m, GemmOutput::Kind kind) {
+            multiply(m, in, scratch.rows.first, GemmOutput::packed(kind, hidden));
+        };
+        fill_hidden(stack.gate, stack.up.routed.data ? GemmOutput::GATE : GemmOutput::SWIGLU);
+        if (stack.up.routed.data) fill_hidden(stack.up, GemmOutput::UP);
+        multiply(stack.down, hidden, nullptr, GemmOutput::of(scratch.results));
     }
-    add_results(gpu, stream, n_rows, x.gains, scratch.results, x.choices, scratch.weights);
+    gpu.launch_pdl(add_experts, {dim3(n_rows, DIV_UP(x.gains.width, 8 * THREADS)), THREADS}, x, stream, scratch);
 }

@@ -64,9 +64,8 @@ __global__ __launch_bounds__(THREADS) void mtp_input_rows(const __grid_constant_
     else write_embedding<F>(j, row, j.tokens[span.slot][span.position(row)]);
 }
 
-__global__ __launch_bounds__(THREADS) void store_hidden(const __grid_constant__ MtpInput j, int row) {
-    const Span span = j.pass->spans[0];
-    float *kept = j.state.row(span.slot, span.pos + row);
+__global__ __launch_bounds__(THREADS) void store_hidden(const __grid_constant__ MtpInput j, Span span, int row) {
+    float *kept = j.state.row(span.slot, span.position(row));
     each_hidden(j, j.stream[row], j.op.trunk_norm, [&](int i, float value) { kept[i] = value; });
 }
 
@@ -87,6 +86,6 @@ void mtp_input_prefill(const Gpu &gpu, const MtpInput &mtp_input, int n_rows) {
     });
 }
 
-void mtp_input_store_hidden(const Gpu &gpu, const MtpInput &mtp_input, int end) {
-    gpu.launch(store_hidden, {1, THREADS}, mtp_input, end - 1);
+void mtp_input_store_hidden(const Gpu &gpu, const MtpInput &mtp_input, const Span &span, int end) {
+    gpu.launch(store_hidden, {1, THREADS}, mtp_input, span, span.first_row + end - 1);
 }

@@ -26,4 +26,4 @@ void mtp_input_decode(const Gpu &gpu, const MtpInput &mtp_input, int most_rows, 
 
 /* The first leaves the residual stream as it is, so that the second can bring the ring up to just before row `end`. */
 void mtp_input_prefill(const Gpu &gpu, const MtpInput &mtp_input, int n_rows);
-void mtp_input_store_hidden(const Gpu &gpu, const MtpInput &mtp_input, int end);
+void mtp_input_store_hidden(const Gpu &gpu, const MtpInput &mtp_input, const Span &span, int end);

@@ -54,10 +54,9 @@ __global__ void add_ple(const __grid_constant__ Ple<T> r) {
     }
 }
 
-__global__ void store_history(const __grid_constant__ Ple<bf16> r, int end) {
-    const int row = end - 1 - blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
-    const Span span = r.pass->spans[0];
-    if (column < r.hc_streams * r.width) r.state.row(span.slot, span.pos + row)[column] = y_of(r, row, column);
+__global__ void store_history(const __grid_constant__ Ple<bf16> r, Span span, int end) {
+    const int row = span.first_row + end - 1 - blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    if (column < r.hc_streams * r.width) r.state.row(span.slot, span.position(row))[column] = y_of(r, row, column);
 }
 
 template <class T>
@@ -79,6 +78,6 @@ void ple_prefill(const Gpu &gpu, const Ple<bf16> &r, int n_rows) {
     ple(gpu, r, n_rows);
 }
 
-void ple_store_history(const Gpu &gpu, const Ple<bf16> &r, int end) {
-    gpu.launch(store_history, thread_for_each_value(r, std::min<int>(end, PLE_HISTORY)), r, end);
+void ple_store_history(const Gpu &gpu, const Ple<bf16> &r, const Span &span, int end) {
+    gpu.launch(store_history, thread_for_each_value(r, std::min<int>(end, PLE_HISTORY)), r, span, end);
 }

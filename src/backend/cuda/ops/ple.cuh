@@ -27,4 +27,4 @@ void ple_decode(const Gpu &gpu, const Ple<float> &r, int most_rows);
 void ple_prefill(const Gpu &gpu, const Ple<bf16> &r, int n_rows);
 
 /* Brings the ring up to just before row `end`. Call it after ple_prefill(). */
-void ple_store_history(const Gpu &gpu, const Ple<bf16> &r, int end);
+void ple_store_history(const Gpu &gpu, const Ple<bf16> &r, const Span &span, int end);

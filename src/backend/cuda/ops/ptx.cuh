@@ -66,6 +66,24 @@ DEVICE void copies_wait_all() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/* If `real`, stores two floats in global memory, or adds to them without waiting for their old values. */
+DEVICE void store_or_add(bool real, bool add, float *to, float2 x) {
+    asm volatile("{ .reg .pred s, a; setp.ne.b32 s, %3, 0; setp.ne.b32 a, %4, 0; @s st.global.v2.f32 [%0], {%1, %2};"
+#if __CUDA_ARCH__ >= 900
+                 "@a red.global.add.v2.f32 [%0], {%1, %2}; }"
+#else
+                 "@a red.global.add.f32 [%0], %1; @a red.global.add.f32 [%0 + 4], %2; }"
+#endif
+                 ::"l"(to),
+                 "f"(x.x), "f"(x.y), "r"(int(real && !add)), "r"(int(real && add))
+                 : "memory");
+}
+
+DEVICE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -45,7 +45,8 @@ template <class F>
 __global__ void embed_prefill_rows(const __grid_constant__ Pass pass, Pass *on_device, Slots slots, Embedding e,
                                    Rows<float> out) {
     const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
-    const int token = slots.tokens[pass.spans[0].slot][pass.spans[0].pos + row];
+    const Span &span = pass.span_at(row);
+    const int token = slots.tokens[span.slot][span.position(row)];
     publish(pass, on_device);
     if (column < out.stride) out[row][column] = embedded<F>(e, token, column);
 }
@@ -87,16 +88,11 @@ __global__ void normalize_rows(Rows<float> in, int rows, int hc_streams, int wid
 }
 
 /* A thread takes four columns of every hyper-connection stream. */
-__global__ void add_result_rows(Rows<float> stream, Gains gains, Rows<bf16> results, int n, const float *weights) {
+__global__ void add_result_rows(Rows<float> stream, Gains gains, Rows<bf16> results) {
     const int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
     if (column >= gains.width) return;
-    float4 sum = {};
-#pragma unroll 4
-    for (int at = row * n; at < (row + 1) * n; at++) {
-        const uint2 four = *(const uint2 *)(results[at] + column);
-        sum = multiply_add({unpack(four.x).x, unpack(four.x).y, unpack(four.y).x, unpack(four.y).y},
-                           weights ? weights[at] : 1, sum);
-    }
+    const uint2 four = *(const uint2 *)(results[row] + column);
+    const float4 sum = {unpack(four.x).x, unpack(four.x).y, unpack(four.y).x, unpack(four.y).y};
     for (int hc_stream = 0; hc_stream < gains.hc_streams; hc_stream++) {
         float4 &x = *(float4 *)(stream[row] + hc_stream * gains.width + column);
         x = multiply_add(sum, gains.of(row, hc_stream), x);
@@ -160,9 +156,8 @@ void normalize(const Gpu &gpu, Rows<float> in, int rows, int hc_streams, int wid
                width, weight, epsilon, out);
 }
 
-void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results, int n,
-                 const float *weights) {
-    gpu.launch(add_result_rows, thread_for_each_value(rows, gains.width / 4), stream, gains, results, n, weights);
+void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results) {
+    gpu.launch(add_result_rows, thread_for_each_value(rows, gains.width / 4), stream, gains, results);
 }
 
 void copy_rows(const Gpu &gpu, Operand from, int rows, int width, Operand to) {

@@ -87,13 +87,13 @@ void select_rows(const Gpu &gpu, const Pass &pass, Pass *on_device, Rows<float> 
                  const float *norm);
 void publish_pass(const Gpu &gpu, const Pass &pass, Pass *on_device, const Slots &slots, int n_decode);
 
-/* RMSNorm for prefill: out = hc_rms(in) * weight, where `width` is that of one hyper-connection stream. */
+/* A hyper-connection's RMSNorm in prefill: out = hc_rms(in) * weight, where `width` is that of one hyper-connection
+ * stream. */
 void normalize(const Gpu &gpu, Rows<float> in, int rows, int hc_streams, int width, const float *weight, float epsilon,
                Rows<bf16> out);
 
-/* Each row of the stream gains the sum of its `n` rows of `results`, times their `weights` unless those are null. */
-void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results, int n,
-                 const float *weights);
+/* Adds a block's results to each hyper-connection stream, times its gain. */
+void add_results(const Gpu &gpu, Rows<float> stream, int rows, const Gains &gains, Rows<bf16> results);
 
 /* Copies rows from one layout of an operand to another. */
 void copy_rows(const Gpu &gpu, Operand from, int rows, int width, Operand to);

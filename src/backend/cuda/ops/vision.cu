@@ -1,5 +1,5 @@
-/* A vision tower's row-wise kernels: interpolated position embeddings, patches, LayerNorm with the merge of patches,
- * and the bias and GELU of a linear. Each reads and writes its rows once. */
+/* A vision tower's row-wise kernels: interpolated position embeddings, patches, and LayerNorm with the merge of
+ * patches. Each reads and writes its rows once. */
 #include "backend/cuda/ops/vision.cuh"
 
 #include "backend/cuda/ops/encoder_parts.cuh"
@@ -49,7 +49,7 @@ __global__ void normalize_pixels(Image image, patches_op op, Operand out) {
 __global__ __launch_bounds__(VisionNorm::MAX_WIDTH / 4) void normalize_patches(VisionNorm n) {
     const int row = blockIdx.x, column = 4 * threadIdx.x;
     const bool real = column < n.width;
-    float4 x = real ? plus_bias(*(const float4 *)(n.stream[row] + column), n.stream_bias, column) : float4{};
+    float4 x = real ? *(const float4 *)(n.stream[row] + column) : float4{};
     const float mean = block_sum(x.x + x.y + x.z + x.w) / n.width;
     if (real) x = {x.x - mean, x.y - mean, x.z - mean, x.w - mean};
     x = x * rsqrtf(block_sum(dot(x, x)) / n.width + n.epsilon);
@@ -57,28 +57,6 @@ __global__ __launch_bounds__(VisionNorm::MAX_WIDTH / 4) void normalize_patches(V
     const float4 w = __ldg((const float4 *)(n.weight + column));
     *(uint2 *)n.out.at(row / n.merges, row % n.merges * n.width + column) =
         pack_four(plus_bias({x.x * w.x, x.y * w.y, x.z * w.z, x.w * w.w}, n.bias, column));
-}
-
-/* A thread takes four columns. */
-__global__ void add_bias_to_sums(Rows<float> rows, int width, const float *bias) {
-    const int column = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    if (column >= width) return;
-    float4 &x = *(float4 *)(rows[blockIdx.x] + column);
-    x = plus_bias(x, bias, column);
-}
-
-/* A thread takes eight columns. */
-__global__ void bias_gelu_rows(Operand rows, int width, const float *bias, enum gelu gelu) {
-    const int column = 8 * (blockIdx.y * THREADS + threadIdx.x);
-    if (column >= width) return;
-    const auto activated = [&](uint2 four, int at) {
-        const float4 x = plus_bias(unpack_four(four), bias, at);
-        return pack_four({activate(gelu, x.x), activate(gelu, x.y), activate(gelu, x.z), activate(gelu, x.w)});
-    };
-    uint4 *at = (uint4 *)rows.at(blockIdx.x, column);
-    const uint4 eight = *at;
-    const uint2 low = activated({eight.x, eight.y}, column), high = activated({eight.z, eight.w}, column + 4);
-    *at = {low.x, low.y, high.x, high.y};
 }
 
 void embed_positions(const Gpu &gpu, const Image &image, Rows<float> grid, int grid_side, int width,
@@ -92,12 +70,4 @@ void cut_patches(const Gpu &gpu, const Image &image, const patches_op &op, Opera
 
 void vision_norm(const Gpu &gpu, const VisionNorm &norm, int n_rows) {
     gpu.launch(normalize_patches, {n_rows, ROUND_UP(norm.width / 4, 32)}, norm);
-}
-
-void add_bias_rows(const Gpu &gpu, Rows<float> rows, int n_rows, int width, const float *bias) {
-    if (bias) gpu.launch(add_bias_to_sums, {dim3(n_rows, DIV_UP(width, 4 * THREADS)), THREADS}, rows, width, bias);
-}
-
-void bias_gelu(const Gpu &gpu, Operand rows, int n_rows, int width, const float *bias, enum gelu gelu) {
-    gpu.launch(bias_gelu_rows, {dim3(n_rows, DIV_UP(width, 8 * THREADS)), THREADS}, rows, width, bias, gelu);
 }

@@ -1,8 +1,4 @@
-/* The kernels of a vision tower, whose rows are the patches of one image. Its GEMMs have no epilogues, so each kernel
- * here also adds the bias of the linear before it. A bias may be null.
- *
- * A GEMM reads its operand in whole tiles, and multiplies the columns past its width by zero. These kernels leave those
- * as they are: no pixels can put a NaN there. */
+/* The kernels of a vision tower, whose rows are the patches of one image. */
 #pragma once
 
 #include "backend/cuda/pass.cuh"
@@ -19,12 +15,11 @@ void embed_positions(const Gpu &gpu, const Image &image, Rows<float> grid, int g
 
 void cut_patches(const Gpu &gpu, const Image &image, const patches_op &op, Operand out);
 
-/* LayerNorm of the stream plus `stream_bias`. Each row of `out` takes `merges` results side by side. */
+/* LayerNorm of the stream. Each row of `out` takes `merges` results side by side. */
 struct VisionNorm {
     static constexpr int MAX_WIDTH = 4096;
 
     Rows<float> stream;
-    const float *stream_bias;
     const float *weight, *bias;
     int width; /* a multiple of 4 */
     float epsilon;
@@ -33,10 +28,6 @@ struct VisionNorm {
 };
 
 void vision_norm(const Gpu &gpu, const VisionNorm &norm, int n_rows);
-
-/* These two work in place. */
-void add_bias_rows(const Gpu &gpu, Rows<float> rows, int n_rows, int width, const float *bias);
-void bias_gelu(const Gpu &gpu, Operand rows, int n_rows, int width, const float *bias, enum gelu gelu);
 
 /* Columns of a GEMM's result that still lack their bias. */
 struct Unbiased {

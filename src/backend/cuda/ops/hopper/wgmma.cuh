@@ -32,10 +32,16 @@ DEVICE void wgmma_commit() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/* Waits until at most PENDING committed groups are under way, and tells the compiler that `sums` change only now. */
+/* Waits until at most PENDING committed groups are under way. */
+template <int PENDING>
+DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* The same, and tells the compiler that `sums` change only now. */
 template <int PENDING, int OCTETS>
 DEVICE void wgmma_wait(float (&sums)[OCTETS][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    wgmma_wait<PENDING>();
 #pragma unroll
     for (int i = 0; i < 4 * OCTETS; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
@@ -62,19 +68,24 @@ DEVICE void claim_registers() {
 #define OPERANDS_64(c, i) OPERANDS_32(c, i), OPERANDS_32(c, i + 4)
 #define OPERANDS_128(c, i) OPERANDS_64(c, i), OPERANDS_64(c, i + 8)
 #define FRAGMENT_OPERANDS(a) "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3])
-#define REGISTERS_64                                                                                                   \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "        \
-    "%23, %24, %25, %26, %27, %28, %29, %30, %31 "
-#define REGISTERS_128                                                                                                  \
-    REGISTERS_64                                                                                                       \
-    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, "           \
-    "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63 "
-#define REGISTERS_256                                                                                                  \
-    REGISTERS_128                                                                                                      \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, "           \
-    "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, "         \
-    "%104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, "           \
-    "%121, %122, %123, %124, %125, %126, %127 "
+
+/* The accumulators of a wgmma with N columns, as the first operands of an asm statement. */
+#define REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define REGISTERS_48 REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define REGISTERS_64 REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGISTERS_80 REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define REGISTERS_96 REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define REGISTERS_112 REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define REGISTERS_128 REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_144 REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define REGISTERS_160 REGISTERS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define REGISTERS_176 REGISTERS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define REGISTERS_192 REGISTERS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define REGISTERS_208 REGISTERS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define REGISTERS_224 REGISTERS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define REGISTERS_240 REGISTERS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define REGISTERS_256 REGISTERS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" REGISTERS_##n "}, "
 
 /* c[64 x 64] = a[64 x 16] b[64 x 16]', plus c if `add`. */
@@ -99,4 +110,19 @@ DEVICE void wgmma(float (&c)[OCTETS][4], const Fragment &a, uint64_t b) {
         asm volatile(WGMMA(256) "{%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
                      : OPERANDS_128(c, 0), OPERANDS_128(c, 16)
                      : FRAGMENT_OPERANDS(a), "l"(b));
+}
+
+/* c[64 x N] = a[64 x 16] b[N x 16]', plus c if `add`, for any multiple of 16. It leaves the rest of `c` alone. */
+template <int N>
+DEVICE void wgmma_transposed(float (&c)[32][4], const Fragment &a, uint64_t b, bool add) {
+#define SHAPE(n)                                                                                                       \
+    if constexpr (N == n)                                                                                              \
+        asm volatile(                                                                                                  \
+            "{ .reg .pred p; setp.ne.b32 p, %133, 0;" WGMMA(n) "{%128, %129, %130, %131}, %132, p, 1, 1, 0; }"         \
+            : OPERANDS_128(c, 0), OPERANDS_128(c, 16)                                                                  \
+            : FRAGMENT_OPERANDS(a), "l"(b), "r"(int(add)));
+    SHAPE(16)
+    SHAPE(32) SHAPE(48) SHAPE(64) SHAPE(80) SHAPE(96) SHAPE(112) SHAPE(128) SHAPE(144) SHAPE(160) SHAPE(176) SHAPE(192)
+        SHAPE(208) SHAPE(224) SHAPE(240) SHAPE(256)
+#undef SHAPE
 }

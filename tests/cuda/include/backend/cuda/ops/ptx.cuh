@@ -39,6 +39,13 @@ DEVICE void barrier_wait(int id, int threads) {
     simulator::barrier_wait(id, threads);
 }
 
+DEVICE void store_or_add(bool real, bool add, float *to, float2 x) {
+    if (real) *(float2 *)to = add ? float2{to[0] + x.x, to[1] + x.y} : x;
+}
+
+DEVICE float reciprocal(float x) {
+    return 1 / x;
+}
 DEVICE float power_of_2(float x) {
     return x < -126 ? 0 : exp2f(x);
 }
