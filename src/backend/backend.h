@@ -30,14 +30,14 @@ struct limits {
     enum kv_type kv;
 
     /* A back end that `offloads` then gives up some speed for device memory: it keeps the snapshots and an untied
-     * embedding table in pinned host memory, and takes less scratch. If compile() fails, as it does where too little
-     * can be pinned, it may be called again without this. Other back ends ignore it. */
+     * embedding table in pinned host memory. If compile() fails, as it does where too little can be pinned, it may be
+     * called again with other limits. Other back ends ignore this. */
     bool offload;
 
-    /* With these, such a back end keeps weights in pinned host memory too. They change no bits, and `offload` then
-     * takes no less scratch, which would. */
+    /* With these, such a back end keeps weights in host memory too. None of it changes a bit. */
     int expert_slots; /* 0, or the routed experts lie there, and the device caches this many of each MoE op's */
-    int streamed_ops; /* so do the linears among this many first ops of STAGE_LAYERS, and each pass reads them */
+    int streamed_ops; /* so do this many linears (streaming.h), which each pass copies to the device */
+    bool pageable;    /* those weights are not pinned, and cross more slowly */
 
     int card_layers[MAX_CARDS]; /* in a split (split.h): how many layers each card runs, or all 0 for even shares */
 };
@@ -46,16 +46,19 @@ static inline bool limits_move_weights(const struct limits *limits) {
     return limits->expert_slots || limits->streamed_ops;
 }
 
-static inline bool limits_stream_op(const struct limits *limits, const struct program *p, int op) {
-    struct stage layers = p->stages[STAGE_LAYERS];
-    return p->ops[op].kind == OP_LINEAR && stage_contains(layers, op) && op < layers.first + limits->streamed_ops;
+/* What decode passes have needed of the weights that lie on the host. */
+struct link_traffic {
+    double hits, misses; /* of the expert cache. A pass needs an expert once for all its rows */
+    double bytes;        /* that crossed the link */
+};
+
+static inline struct link_traffic link_traffic_add(struct link_traffic a, struct link_traffic b, double times) {
+    a.hits += times * b.hits, a.misses += times * b.misses, a.bytes += times * b.bytes;
+    return a;
 }
 
-/* The routed experts that decode passes have needed under `expert_slots`. A pass needs each one once for all its rows.
- */
-struct expert_counts {
-    int64_t hits, misses;
-};
+/* What a plan may have pinned. Each is tried when the one before it has failed. */
+enum pinning { PINS_ALL, PINS_NO_WEIGHTS, PINS_NOTHING };
 
 /* Device memory, in bytes. */
 struct footprint {
@@ -109,6 +112,13 @@ struct backend {
     bool converts_weights; /* to layouts of its own, whose size only footprint() tells */
     bool offloads;         /* it honours `offload`, `expert_slots` and `streamed_ops` in struct limits */
     size_t pinnable_bytes; /* the most of `host` that the last two could ever get on this machine, or 0 if unknown */
+    enum pinning pinning;
+    size_t driver_bytes; /* an estimate of what a driver takes of the device for this process, beside any footprint */
+
+    /* Where weights lie on the host: the bytes a second that compile() measured for copying them, and the totals of the
+     * batches that have been waited for. */
+    double link_rate;
+    struct link_traffic traffic;
 
     /* A back end that `shares_weights` keeps them in `weights_file`, if that is set before any call: a file for
      * base/shared.h that only this program on this kind of back end uses. Then all its processes hold one copy. */
@@ -167,9 +177,6 @@ struct backend_calls {
      * state_format and on the KV type, and never on the other limits. */
     bool (*snapshot_save)(struct backend *b, int snapshot, void *state, struct error *err);
     bool (*snapshot_load)(struct backend *b, int snapshot, const void *state, struct error *err);
-
-    /* Gives the totals since compile(). Only for a back end that `offloads` and was given `expert_slots`. */
-    bool (*count_experts)(struct backend *b, struct expert_counts *out, struct error *err);
 
     /* Only for a split, whose free_memory() and footprint() are those of all its cards together. The first gives one
      * card's free memory, which a card that is named twice divides. The second gives the footprint of each of `n`

@@ -402,6 +402,14 @@ struct dflash {
     const struct matrix *predecessors, *successors;
 };
 
+/* For timing an expert cache with random weights, whose routers never return to recent experts as trained ones do. In
+ * decode, each of a row's experts is then that of the position before with the chance `reuse`, and otherwise a random
+ * one. Only an expert cache honours it. */
+struct forced_routing {
+    bool forced;
+    float reuse; /* under 1 */
+};
+
 /* To build one, start from {.epsilon = ...}, begin each stage and add its ops, and call program_finish(). */
 struct program {
     float epsilon;
@@ -411,6 +419,7 @@ struct program {
     /* NULL, or the weight of the RMSNorm that ends STAGE_FINAL_NORM. It is no op, since the LM head has it fused in. */
     const float *final_norm;
     struct dflash dflash;
+    struct forced_routing routing;
 
     /* The calls below set the rest. */
     struct stage stages[N_STAGES];

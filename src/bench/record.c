@@ -99,8 +99,20 @@ static void add_counts(json *record, const struct trial_spec *spec, const struct
     put_count(record, "generated_tokens", MEAN(trial, generated_tokens));
     put_count(record, "draft_n", MEAN(trial, drafted) * trial->n_streams);
     put_count(record, "draft_n_accepted", MEAN(trial, accepted) * trial->n_streams);
-    if (!isnan(trial->expert_hit_rate)) put_real(record, "expert_hit_rate", trial->expert_hit_rate);
     put_name(record, "stop_reason", trial->streams[0].stop);
+}
+
+/* A request's first token comes of prefill, whose traffic is not counted. */
+static void add_link_usage(json *record, const struct trial *trial) {
+    struct link_usage all = {0};
+    for (int i = 0; i < trial->n_streams; i++) all = link_usage_join(all, trial->streams[i].link);
+    if (!all.rate) return;
+    double decoded = (MEAN(trial, generated_tokens) - 1) * trial->n_streams;
+    put_count(record, "link_bytes_per_second", all.rate);
+    put_count(record, "copied_bytes_per_token", decoded > 0 ? round(all.traffic.bytes / decoded) : NAN);
+    if (!all.cached_share) return;
+    put_real(record, "cached_expert_share", all.cached_share);
+    put_real(record, "expert_hit_rate", all.traffic.hits / (all.traffic.hits + all.traffic.misses));
 }
 
 static double server_rate(const struct trial *trial, const char *key) {
@@ -142,6 +154,7 @@ void record_add_trial(json *record, const struct trial_spec *spec, const struct 
         record_set_status(record, trial->status == TRIAL_INTERRUPTED ? "interrupted" : "failed", trial->why.text);
     add_spec(record, spec);
     add_counts(record, spec, trial);
+    add_link_usage(record, trial);
     add_rates(record, trial);
     json *requests = put(record, "requests", json_object_new_array());
     for (int i = 0; i < trial->n_streams; i++)

@@ -58,31 +58,15 @@ static struct rates rates_of(const struct trial_spec *spec, const struct stream 
     return r;
 }
 
-/* Returns zeros if there is no expert cache, or the device has failed. */
-static struct expert_counts count_experts(const struct runner *runner) {
-    struct expert_counts counts = {0};
-    if (runner && engine_limits(runner->engine)->expert_slots)
-        runner->backend->calls->count_experts(runner->backend, &counts, &(struct error){0});
-    return counts;
-}
-
-static double hit_rate_since(const struct runner *runner, struct expert_counts before) {
-    struct expert_counts now = count_experts(runner);
-    int64_t hits = now.hits - before.hits, needed = hits + now.misses - before.misses;
-    return needed > 0 ? (double)hits / (double)needed : NAN;
-}
-
 static void send_batch(struct target *target, const struct trial_spec *spec, bool priming, struct trial *out) {
     struct buf empty = {.cap = MAX_REPLY_BYTES};
     *out = (struct trial){.n_streams = spec->work.batch, .rates = {NAN, NAN, NAN, NAN, NAN, NAN}};
     out->streams = allocate(out->n_streams, sizeof *out->streams);
     for (int i = 0; i < out->n_streams; i++)
         out->streams[i] = (struct stream){NULL, 0, 0, NAN, NAN, NAN, NAN, NAN, "", empty, empty, empty};
-    struct expert_counts before = count_experts(target->runner);
     double start = clock_seconds();
     out->status = target->calls->send(target, spec, priming, out->streams, &out->why);
     out->seconds = clock_seconds() - start;
-    out->expert_hit_rate = out->status == TRIAL_OK ? hit_rate_since(target->runner, before) : NAN;
     if (out->status == TRIAL_INTERRUPTED) error_set(&out->why, "interrupted");
 }
 

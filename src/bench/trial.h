@@ -5,6 +5,7 @@
 #include "backend/sampling.h"
 #include "base/buf.h"
 #include "base/json.h"
+#include "engine/engine.h"
 
 struct workload {
     int depth;     /* tokens of each request that are prefilled before the clock starts */
@@ -48,6 +49,7 @@ struct stream {
     char stop[24];                    /* as OpenAI's finish_reason; empty if it never ended */
     struct buf text, tool, arguments; /* of a task's reply: its text, and its first call */
     json *timings;                    /* a server's own, or NULL */
+    struct link_usage link;
 };
 
 void stream_add_chunk(struct stream *s, double seconds, int tokens);
@@ -75,9 +77,8 @@ struct trial {
     struct error why; /* unless TRIAL_OK */
     struct stream *streams;
     int n_streams;
-    double seconds;         /* until it ended, in whatever way */
-    struct rates rates;     /* all NaN unless TRIAL_OK */
-    double expert_hit_rate; /* in decode; NaN unless it ran in this process, with an expert cache */
+    double seconds;     /* until it ended, in whatever way */
+    struct rates rates; /* all NaN unless TRIAL_OK */
 };
 
 struct target;

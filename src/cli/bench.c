@@ -56,7 +56,8 @@ static bool has_grid(const struct settings *s) {
 /* Returns whether an option was given that says how to load a model, other than --context. */
 static bool has_load_option(const struct runner_options *o) {
     return o->device || o->threads || o->engine.memory || o->engine.kv || o->model.quant_bits ||
-           o->model.random_weights || *o->model.mtp_from || *o->model.drafter || o->draft.mode >= 0 || o->draft.max;
+           o->model.random_weights || o->model.routing.forced || *o->model.mtp_from || *o->model.drafter ||
+           o->draft.mode >= 0 || o->draft.max;
 }
 
 static void check_call(const struct call *call, const struct settings *s) {
@@ -100,6 +101,7 @@ static void parse(struct call *call, struct settings *s) {
          MAX_SECONDS},
         LOAD_OPTIONS(s->local.llm.runner),
         MEMORY_OPTION(s->local.llm.runner),
+        ROUTING_OPTION(s->local.llm.runner),
     };
     options_parse(call, options, COUNT(options));
     plan->suite = (enum suite)suite;

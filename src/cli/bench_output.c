@@ -78,6 +78,8 @@ static void print_row(const json *records) {
     print_cell(stdout, 11, 2, median_in(records, "request_tps"));
     print_cell(stdout, 11, 2, median_in(records, "output_tps"));
     if (drafted > 0) printf("  %.0f of %.0f drafts accepted", median_in(records, "draft_n_accepted"), drafted);
+    double hit_rate = median_in(records, "expert_hit_rate");
+    if (!isnan(hit_rate)) printf("  %.0f%% of experts hit", 100 * hit_rate);
     putchar('\n');
 }
 

@@ -172,6 +172,7 @@ static void add_plan(json *devices, struct backend *backend, const struct model 
     put_int(device, "state_bytes", (int64_t)size.state);
     put_int(device, "scratch_bytes", (int64_t)size.scratch);
     put_int(device, "device_bytes", bytes);
+    if (backend->driver_bytes) put_int(device, "driver_bytes", (int64_t)plan_driver_bytes(backend, size));
     put_int(device, "host_bytes", (backend->own_memory ? (int64_t)size.host : bytes) + (int64_t)tower);
     put_bool(device, "fits", fits);
     put_int(device, "context", fits ? limits.context : 0);
@@ -271,6 +272,7 @@ static void print_device(const json *d) {
     printf("  fits         with a context of %lld tokens and %lld request%s at once, in up to %s\n",
            number(d, "context"), number(d, "parallel"), number(d, "parallel") == 1 ? "" : "s",
            size(d, "device_bytes").text);
+    if (json_get(d, "driver_bytes")) printf("  driver       about %s more\n", size(d, "driver_bytes").text);
     if (json_get(d, "host_weights")) printf("  by           %s\n", text_in(d, "host_weights"));
     const json *cards = json_get(d, "cards");
     for (int i = 0; i < json_count(cards); i++) {

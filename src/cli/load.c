@@ -38,6 +38,11 @@ bool option_quant(const struct option *option, const char *text, struct error *e
     return true;
 }
 
+bool option_reuse(const struct option *option, const char *text, struct error *err) {
+    struct forced_routing *routing = option->to;
+    return routing->forced = option_float(&(struct option){.to = &routing->reuse, .high = 0.99}, text, err);
+}
+
 bool option_path(const struct option *option, const char *text, struct error *err) {
     return (*text && snprintf(option->to, PATH_MAX, "%s", text) < PATH_MAX) || fail(err, "a path or a hub id");
 }

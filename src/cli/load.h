@@ -8,6 +8,7 @@ enum { MAX_PARALLEL = 512, MAX_CHUNK = 1 << 15 };
 
 option_reader option_device; /* const char * */
 option_reader option_quant;  /* struct model_options */
+option_reader option_reuse;  /* struct forced_routing */
 option_reader option_path;   /* into a char[PATH_MAX] */
 
 /* Rows of an option table that fill `o`, a struct runner_options. */
@@ -32,6 +33,9 @@ option_reader option_path;   /* into a char[PATH_MAX] */
      (o).model.drafter}
 #define MEMORY_OPTION(o) \
     {"--memory", "SIZE", "most device memory to use, as in 8G (what is free)", option_size, &(o).engine.memory}
+#define ROUTING_OPTION(o) \
+    {"--expert-reuse", "P", "for timing an expert cache with random weights: the chance that a token reuses each expert", \
+     option_reuse, &(o).model.routing}
 #define BATCHING_OPTIONS(o) \
     {"--parallel", "N", "requests that an instance runs at once (up to 16 on a CPU, 32 on a GPU)", option_int, \
      &(o).engine.slots, 1, MAX_PARALLEL}, \

@@ -68,6 +68,7 @@ static void parse(struct call *call, struct serve *serve, struct server_options 
          "host memory for what an instance's GPU has cached (a share of a quarter of what is free)",
          option_size_or_zero, &cache->host_bytes},
         SERVING_OPTIONS(*usual),
+        ROUTING_OPTION(usual->load.runner),
         {"--memory", "SIZE", "most memory of a device for all models, as in 8G (what is free)", option_size,
          &pool->memory},
     };

@@ -10,10 +10,11 @@
 
 #include "base/platform.h"
 #include "engine/constraint.h"
+#include "engine/host_weights.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
 
-enum { MAX_SLOTS = 4096 };
+enum { MAX_SLOTS = 4096, MAX_COMPILES = 6 };
 
 struct engine {
     struct backend *backend;
@@ -57,24 +58,49 @@ static void warn_of_no_reuse(const struct engine_options *options, const struct 
                   "use a larger --memory, free some memory, or use a smaller model");
 }
 
-/* If the host cannot pin what the plan has offloaded, this makes another plan without that, if there is one. */
-static bool plan_and_compile(struct backend *backend, const struct program *program,
-                             const struct engine_options *options, struct memory_plan *plan, struct error *err) {
-    if (!make_plan(backend, program, options, plan, err)) return false;
-    if (backend->calls->compile(backend, program, &plan->limits, err)) return true;
-    if (!plan->limits.offload) return false;
-    backend->offloads = false;
-    if (!make_plan(backend, program, options, plan, &(struct error){0}))
-        return fail_in(err, "the model does not fit on %s without host memory", backend->name);
-    error_prefix(err, "keeping the whole model on the GPU, with less context");
-    if (options->warn && !options->warned) options->warn(err->text);
-    return backend->calls->compile(backend, program, &plan->limits, err);
+/* After compile() has failed, has the next plan ask less of the host. Returns false if this one asked nothing. */
+static bool ask_less_of_host(struct backend *backend, const struct limits *failed) {
+    if (limits_move_weights(failed) && !failed->pageable) backend->pinning = PINS_NO_WEIGHTS;
+    else if (failed->offload) backend->pinning = PINS_NOTHING;
+    else if (failed->pageable) backend->offloads = false;
+    else return false;
+    return true;
+}
+
+/* Returns whether another program has taken memory of the device since it was planned for, and notes what is left. */
+static bool memory_was_taken(struct backend *backend, struct engine_options *options) {
+    size_t now = backend->own_memory ? backend->calls->free_memory(backend) : 0;
+    if (!now || plan_steady_free(now, options->free_bytes) >= options->free_bytes) return false;
+    options->free_bytes = now;
+    return true;
+}
+
+/* If compile() fails, as it does where the host can pin little or the device has lost memory, this plans again. */
+static bool plan_and_compile(struct backend *backend, const struct program *program, struct engine_options options,
+                             struct memory_plan *plan, struct error *err) {
+    if (backend->own_memory && !options.free_bytes) options.free_bytes = backend->calls->free_memory(backend);
+    if (!make_plan(backend, program, &options, plan, err)) return false;
+    struct error warning = {0};
+    for (int attempt = 1; !backend->calls->compile(backend, program, &plan->limits, err); attempt++) {
+        bool taken = memory_was_taken(backend, &options);
+        if (attempt == MAX_COMPILES || !(taken || ask_less_of_host(backend, &plan->limits))) return false;
+        if (!make_plan(backend, program, &options, plan, taken ? err : &(struct error){0}))
+            return !taken && fail_in(err, "the model does not fit on %s without host memory", backend->name);
+        error_set(&warning, "%s: %s",
+                  taken                   ? "another program has taken memory of the GPU, so using less"
+                  : plan->limits.pageable ? "keeping weights in host memory that is not pinned, which is slower"
+                  : plan->limits.offload  ? "keeping all layers on the GPU, with less context"
+                                          : "keeping the whole model on the GPU, with less context",
+                  err->text);
+    }
+    if (*warning.text && options.warn && !options.warned) options.warn(warning.text);
+    return true;
 }
 
 struct engine *engine_open(struct backend *backend, const struct program *program, const struct engine_options *options,
                            struct error *err) {
     struct memory_plan plan;
-    if (!plan_and_compile(backend, program, options, &plan, err)) return NULL;
+    if (!plan_and_compile(backend, program, *options, &plan, err)) return NULL;
     struct limits limits = plan.limits;
     struct slots *slots = slots_create(backend, program, &plan, &options->cache, err);
     if (!slots) return NULL;
@@ -226,11 +252,31 @@ static bool fill_queue(struct engine *e, struct error *err) {
     return !scheduler_schedule_ahead(&e->scheduler, next_step(e)) || submit(e, err);
 }
 
+static bool is_decoding(const struct scheduled_step *step, int i) {
+    return step->spans[i].pos >= step->sequences[i]->request.n_prompt;
+}
+
+/* Shares out among a step's decoding requests what the back end's totals have gained since `before`. */
+static void share_traffic(const struct engine *e, const struct scheduled_step *step, struct link_traffic before) {
+    struct link_traffic gained = link_traffic_add(e->backend->traffic, before, -1);
+    double cached_share = e->limits.expert_slots ? host_weights_cached_share(e->program, &e->limits) : 0;
+    int n_decoding = 0;
+    for (int i = 0; i < step->n; i++) n_decoding += is_decoding(step, i);
+    for (int i = 0; i < step->n; i++) {
+        struct link_usage *used = &step->sequences[i]->timings.link;
+        if (is_decoding(step, i)) used->traffic = link_traffic_add(used->traffic, gained, 1.0 / n_decoding);
+        used->rate = e->backend->link_rate;
+        used->cached_share = cached_share;
+    }
+}
+
 static bool retire_oldest(struct engine *e, struct error *err) {
     struct scheduled_step *step = &e->steps[e->oldest];
     e->oldest = (e->oldest + 1) % BACKEND_QUEUE;
     e->n_queued--;
+    struct link_traffic before = e->backend->traffic;
     if (!e->backend->calls->wait(e->backend, err)) return false;
+    if (limits_move_weights(&e->limits)) share_traffic(e, step, before);
     for (int i = 0; step->prompt_rows && i < step->n; i++)
         if (!slots_cache_snapshots(e->scheduler.slots, step->sequences[i], err)) return false;
     double now = clock_seconds();

@@ -52,12 +52,26 @@ static inline bool finish_is_image_failure(enum finish finish) {
     "the model's logits are not finite (NaN or infinity); its weights may be damaged, so download or convert them "    \
     "again"
 
+/* A request's use of weights that lie on the host. It is all 0 if there are none. */
+struct link_usage {
+    struct link_traffic traffic; /* its share of the decode steps' */
+    double rate;                 /* of the link, in bytes a second, as measured when the model was loaded */
+    double cached_share;         /* of the experts, or 0 for a dense model */
+};
+
+static inline struct link_usage link_usage_join(struct link_usage a, struct link_usage b) {
+    struct link_usage both = b.rate ? b : a;
+    both.traffic = link_traffic_add(a.traffic, b.traffic, 1);
+    return both;
+}
+
 struct timings {
     int cache_n;                    /* prompt tokens that were not computed again */
     int prompt_n, predicted_n;      /* prompt tokens computed; tokens generated */
     double prompt_ms, predicted_ms; /* from the first chunk to the first token; from there to the last */
     int draft_n, draft_n_accepted;  /* drafts that were verified; those that were accepted */
     struct cache_report cache;
+    struct link_usage link;
 };
 
 /* How far the prefill of a request has come. It is complete when cached + computed == total. */

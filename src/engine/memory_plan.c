@@ -5,8 +5,10 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "backend/streaming.h"
 #include "base/size.h"
 #include "engine/cache/tiers.h"
+#include "engine/host_weights.h"
 #include "engine/split_plan.h"
 
 enum {
@@ -20,6 +22,10 @@ enum {
     LEAST_RESIDENT_CONTEXT = 4096, /* a dense model that has less with its weights on the card streams some */
     MOVED_WEIGHTS_SLOTS = 2,       /* a server's, where each slot's state pushes more weights off the card */
     MOVED_WEIGHTS_DRAFT = 15,      /* so does the log of each further draft */
+
+    /* This part of a dense model's weights crosses the link in about the time that the others take. An RTX 4060 Ti
+     * reads its memory 22 times as fast as its link, a 5060 Ti and a 5080 19 times, and a 4080 29 times. */
+    HIDDEN_STREAMING_PART = 20,
 };
 
 /* ---- Budgets ---- */
@@ -43,6 +49,11 @@ static size_t less(size_t bytes, size_t taken) {
 
 size_t plan_bytes(struct backend *backend, const struct program *program, struct limits limits) {
     return footprint_bytes(backend->calls->footprint(backend, program, &limits), &limits);
+}
+
+/* A card's page tables take 8 bytes for each 4 KiB of pinned memory. */
+size_t plan_driver_bytes(const struct backend *backend, struct footprint size) {
+    return backend->driver_bytes ? backend->driver_bytes + size.host / 512 : 0;
 }
 
 /* Shares a split's budget out by what is free. Each card keeps a margin of its own. */
@@ -158,6 +169,7 @@ static struct limits with_choices(const struct planner *p, struct limits limits)
     limits.offload = p->offload;
     limits.expert_slots = p->expert_slots;
     limits.streamed_ops = p->streamed_ops;
+    limits.pageable = limits_move_weights(&limits) && p->backend->pinning != PINS_ALL;
     return limits;
 }
 
@@ -183,7 +195,7 @@ static struct planner planner_for(struct backend *backend, const struct program 
 
 /* Returns the planner with `offload`, if the back end has that. */
 static struct planner offloading(struct planner p) {
-    p.offload = p.backend->offloads && !p.program->encoder;
+    p.offload = p.backend->offloads && p.backend->pinning != PINS_NOTHING && !p.program->encoder;
     if (p.offload) measure(&p);
     return p;
 }
@@ -192,11 +204,10 @@ static struct planner offloading(struct planner p) {
  * of a dense model's layers. */
 static struct planner leanest(struct planner p) {
     p = offloading(p);
-    if (!p.offload || p.keeps_weights) return p;
+    if (!p.backend->offloads || p.program->encoder || p.keeps_weights) return p;
     const struct moe_op *moe = program_first_moe(p.program);
-    struct stage layers = p.program->stages[STAGE_LAYERS];
     if (moe) p.expert_slots = moe->n_active;
-    else p.streamed_ops = layers.end - layers.first;
+    else p.streamed_ops = streaming_most(p.program);
     measure(&p);
     return p;
 }
@@ -328,17 +339,36 @@ static int longest_context(const struct planner *p) {
 /* Takes a planner that keeps more on the host, if that gets the context nearer to the wanted one. It costs speed, so it
  * is not used to go beyond that. */
 static int try_offloading(struct planner *p, struct planner trial, int context) {
-    int offloaded = trial.offload ? MIN(longest_context(&trial), wanted_context(p->options)) : 0;
+    int offloaded =
+        trial.offload || moves_weights(&trial) ? MIN(longest_context(&trial), wanted_context(p->options)) : 0;
     if (offloaded > context || !context) *p = trial;
     return MAX(context, offloaded);
 }
 
+/* Returns the planner of a dense model that streams what the wanted context needs, or as much as its other weights
+ * hide. */
+static struct planner streaming_little(struct planner p) {
+    p = leanest(p);
+    size_t hidden = program_bytes_per_token(p.program) / HIDDEN_STREAMING_PART;
+    int most = p.streamed_ops;
+    for (p.streamed_ops = 0; p.streamed_ops < most; p.streamed_ops++) {
+        if (bytes_with(&p, least_extras(&p), wanted_context(p.options)) <= p.budget) break;
+        if (host_weights_streamed_bytes(p.program, &(struct limits){.streamed_ops = p.streamed_ops + 1}) > hidden)
+            break;
+    }
+    measure(&p);
+    return p;
+}
+
 /* Returns the context, and has the planner offload as far as that needs. A cache of nearly all the experts seldom
- * misses, but every streamed byte slows each step. So a dense model streams only if it could hardly run otherwise. */
+ * misses, but beyond a few, every streamed byte slows each step. So a dense model streams more only if it could hardly
+ * run otherwise. That goes for all weights that cannot be pinned. */
 static int choose_context(struct planner *p) {
     int context = longest_context(p), wanted = wanted_context(p->options);
     if (context < wanted) context = try_offloading(p, offloading(*p), context);
-    int enough = program_first_moe(p->program) ? wanted : MIN(wanted, LEAST_RESIDENT_CONTEXT);
+    bool moe = program_first_moe(p->program), pins = p->backend->pinning == PINS_ALL;
+    if (context < wanted && pins && !moe) context = try_offloading(p, streaming_little(*p), context);
+    int enough = moe && pins ? wanted : MIN(wanted, LEAST_RESIDENT_CONTEXT);
     return context < enough ? try_offloading(p, leanest(*p), context) : context;
 }
 

@@ -49,6 +49,10 @@ bool plan_memory(struct backend *backend, const struct program *program, struct 
 /* Returns the bytes that a compiled program takes once all its pages are in use. */
 size_t plan_bytes(struct backend *backend, const struct program *program, struct limits limits);
 
+/* Returns what the device's driver takes on top of that. Most of it is gone before free memory is read, and the
+ * budget's margin covers the rest. */
+size_t plan_driver_bytes(const struct backend *backend, struct footprint size);
+
 size_t plan_budget(size_t free_bytes, size_t memory); /* what may be used; `memory` is as in struct engine_options */
 
 /* Returns an `earlier` reading of the free memory if the budget's margin covers the difference, and otherwise `now`.

@@ -7,7 +7,14 @@
 void timings_write(const struct timings *t, struct buf *out) {
     buf_printf(out, "{\"cache_n\":%d,\"prompt_n\":%d,\"prompt_ms\":%.7g,", t->cache_n, t->prompt_n, t->prompt_ms);
     buf_printf(out, "\"predicted_n\":%d,\"predicted_ms\":%.7g,", t->predicted_n, t->predicted_ms);
-    buf_printf(out, "\"draft_n\":%d,\"draft_n_accepted\":%d}", t->draft_n, t->draft_n_accepted);
+    buf_printf(out, "\"draft_n\":%d,\"draft_n_accepted\":%d", t->draft_n, t->draft_n_accepted);
+    const struct link_usage *link = &t->link;
+    if (link->cached_share)
+        buf_printf(out, ",\"cached_expert_share\":%.7g,\"expert_hits\":%.0f,\"expert_misses\":%.0f", link->cached_share,
+                   link->traffic.hits, link->traffic.misses);
+    if (link->rate)
+        buf_printf(out, ",\"copied_bytes\":%.0f,\"link_bytes_per_second\":%.0f", link->traffic.bytes, link->rate);
+    buf_add(out, STR("}"));
 }
 
 struct timings timings_join(const struct timings *begun, const struct timings *resumed) {
@@ -17,6 +24,7 @@ struct timings timings_join(const struct timings *begun, const struct timings *r
     whole.predicted_ms += resumed->prompt_ms + resumed->predicted_ms;
     whole.draft_n += resumed->draft_n;
     whole.draft_n_accepted += resumed->draft_n_accepted;
+    whole.link = link_usage_join(begun->link, resumed->link);
     return whole;
 }
 

@@ -148,6 +148,7 @@ static bool load(struct model *model, const struct config *c, const char *path, 
     if (!options->random_weights) {
         if (options->random_layout.bits)
             return fail(err, "this --quant is only for --random-weights; use q4 or q8, or `ridge quantize`");
+        if (options->routing.forced) return fail(err, "--expert-reuse is only for --random-weights; leave it out");
         model->checkpoint = checkpoint_open(path, c->root, err);
         if (!model->checkpoint || !generation_read(model, c, path, err)) return false;
         if (*options->manifest && !generation_read_modelfile(model, options->manifest, err)) return false;
@@ -157,6 +158,7 @@ static bool load(struct model *model, const struct config *c, const char *path, 
     bool ok = (!*options->drafter || load_drafter_config(&dflash, options->drafter, c, path, err) ||
                fail_in(err, "--drafter")) &&
               build_program(model, c, *options->drafter ? &dflash : NULL, path, options, err);
+    model->program.routing = options->routing;
     config_free(&dflash.layers);
     return ok;
 }

@@ -24,6 +24,7 @@ struct model_options {
     char manifest[PATH_MAX];     /* empty, or the Ollama manifest that named the model, for its Modelfile's defaults */
     bool any_task;               /* without it, an embedding or reranking model is refused */
     struct inventory *inventory; /* for inventory.h: told of each weight */
+    struct forced_routing routing; /* only with random weights */
 };
 
 struct model {

@@ -47,6 +47,7 @@ static struct reply_totals totals_of(const struct choices *choices) {
             sum->predicted_n += t->predicted_n;
             sum->draft_n += t->draft_n;
             sum->draft_n_accepted += t->draft_n_accepted;
+            sum->link = link_usage_join(sum->link, t->link);
             sum->prompt_ms = MAX(sum->prompt_ms, t->prompt_ms);
             sum->predicted_ms = MAX(sum->predicted_ms, t->predicted_ms);
             totals.n_reasoning += reasoning_tokens(choice);

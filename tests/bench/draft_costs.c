@@ -1,13 +1,14 @@
 /* What a round of speculation costs beside a plain step, for one sequence:
  *
- *     draft_costs MODEL DEVICE DEPTH [DRAFTER]
+ *     draft_costs [--streamed N] MODEL DEVICE DEPTH [DRAFTER]
  *
  * MODEL is a folder, or a config.json for random 4-bit weights, and DRAFTER a DFlash drafter in the same form. DEPTH is
  * the tokens of context. Every round goes on as if all its drafts had been accepted, which leaves the most state to
  * catch up. A plain step is timed as the engine runs it, with the next queued behind it where that pays; a round is
- * waited for. */
+ * waited for. --streamed keeps N linears on the host, as `streamed_ops` does. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/platform.h"
 #include "base/str.h"
@@ -20,7 +21,7 @@ struct bench {
     struct model *model;
     struct backend *backend;
     struct selector *selector;
-    int depth;
+    int depth, streamed_ops;
     int *tokens, *pages; /* for the whole context */
     double plain_ms;
     struct error err;
@@ -57,7 +58,8 @@ static bool start(struct bench *b, const char *path, const char *device, const c
                             .rows = MAX(d->chunk_rows, MAX_ROWS),
                             .out_rows = MAX_ROWS,
                             .draft = BACKEND_MAX_DRAFT,
-                            .snapshots = 1};
+                            .snapshots = 1,
+                            .streamed_ops = b->streamed_ops};
     b->tokens = allocate(context, sizeof *b->tokens);
     b->pages = allocate(limits.pages, sizeof *b->pages);
     for (int i = 0; i < context; i++) b->tokens[i] = (int)(random_bits(0, i) % b->model->program.n_tokens);
@@ -145,12 +147,15 @@ static bool report_all(struct bench *b) {
 }
 
 int main(int argc, char **argv) {
+    bool streams = argc > 2 && !strcmp(argv[1], "--streamed");
+    long streamed_ops = streams ? strtol(argv[2], NULL, 10) : 0;
+    if (streams) argc -= 2, argv += 2;
     long depth = argc == 4 || argc == 5 ? strtol(argv[3], NULL, 10) : 0;
-    if (depth < 1 || depth > MAX_DEPTH) {
-        fputs("usage: draft_costs MODEL DEVICE DEPTH [DRAFTER]\n", stderr);
+    if (depth < 1 || depth > MAX_DEPTH || streamed_ops < 0 || streamed_ops > INT_MAX) {
+        fputs("usage: draft_costs [--streamed N] MODEL DEVICE DEPTH [DRAFTER]\n", stderr);
         return 2;
     }
-    struct bench b = {.depth = (int)depth};
+    struct bench b = {.depth = (int)depth, .streamed_ops = (int)streamed_ops};
     bool ok = start(&b, argv[1], argv[2], argc == 5 ? argv[4] : "") && report_all(&b);
     if (!ok) fprintf(stderr, "draft_costs: %s\n", b.err.text);
     backend_close(b.backend);

@@ -91,7 +91,7 @@ cudaError_t cudaSetDevice(int index) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
-    *card = {"Simulated GPU", 8, N_SMS, SHARED_LIMIT, false};
+    *card = {"Simulated GPU", 8, N_SMS, 1536, SHARED_LIMIT, false};
     return cudaSuccess;
 }
 

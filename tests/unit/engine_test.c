@@ -71,6 +71,62 @@ static void a_host_that_cannot_pin_what_a_model_needs_says_so(void **state) {
     rig_free(r);
 }
 
+/* Where the program's weights may lie on the host, half of them do. */
+static struct footprint half_streamed(struct backend *b, const struct program *p, const struct limits *limits) {
+    struct footprint size = fake_footprint(b, p, limits);
+    if (limits_move_weights(limits)) size.host = size.weights /= 2;
+    return size;
+}
+
+static bool compile_pageable_only(struct backend *b, const struct program *p, const struct limits *limits,
+                                  struct error *err) {
+    bool pins_weights = limits_move_weights(limits) && !limits->pageable;
+    if (pins_weights) error_set(err, "the weights cannot be pinned");
+    return !pins_weights && compile_without_pinning(b, p, limits, err);
+}
+
+static void weights_that_cannot_be_pinned_are_pageable(void **state) {
+    struct rig *r = rig_create(0);
+    struct backend *b = &r->fake->base;
+    struct backend_calls calls = *b->calls;
+    calls.footprint = half_streamed;
+    calls.compile = compile_pageable_only;
+    b->calls = &calls;
+    b->offloads = true;
+    struct engine_options options = {.slots = 1, .context = 64, .memory = FAKE_WEIGHTS - 1};
+    assert_ok(r->engine = engine_open(b, &r->program, &options, &err));
+    const struct limits *limits = engine_limits(r->engine);
+    assert_true(limits->streamed_ops && limits->pageable && !limits->offload);
+    rig_free(r);
+}
+
+static size_t left_by_another_program;
+
+static bool compile_after_another_program(struct backend *b, const struct program *p, const struct limits *limits,
+                                          struct error *err) {
+    bool taken = ((struct fake *)b)->free_memory > left_by_another_program;
+    ((struct fake *)b)->free_memory = left_by_another_program;
+    if (taken) error_set(err, "out of memory");
+    return !taken && fake_compile(b, p, limits, err);
+}
+
+static void memory_taken_during_the_load_gives_another_plan_or_a_reason(void **state) {
+    for (int enough = 0; enough < 2; enough++) {
+        struct rig *r = rig_create(0);
+        struct backend *b = &r->fake->base;
+        struct backend_calls calls = *b->calls;
+        calls.compile = compile_after_another_program;
+        b->calls = &calls;
+        b->own_memory = true;
+        left_by_another_program = enough ? (FAKE_WEIGHTS + (size_t)5500) * 16 / 15 : FAKE_WEIGHTS / 2;
+        struct engine_options options = {.slots = 2, .context = 1000};
+        if (enough) assert_ok(r->engine = engine_open(b, &r->program, &options, &err));
+        else assert_fails(engine_open(b, &r->program, &options, &err), "more than is free");
+        assert_true(!enough || engine_context(r->engine) == 5 * PAGE_TOKENS);
+        rig_free(r);
+    }
+}
+
 static void bad_requests_are_refused(void **state) {
     struct rig *r = rig_open(0, 1, 100, 2);
     struct answer a;
@@ -270,6 +326,8 @@ int main(void) {
         cmocka_unit_test(the_context_is_lowered_to_what_fits),
         cmocka_unit_test(a_host_that_cannot_pin_gets_a_shorter_context),
         cmocka_unit_test(a_host_that_cannot_pin_what_a_model_needs_says_so),
+        cmocka_unit_test(weights_that_cannot_be_pinned_are_pageable),
+        cmocka_unit_test(memory_taken_during_the_load_gives_another_plan_or_a_reason),
         cmocka_unit_test(bad_requests_are_refused),
         cmocka_unit_test(chunks_merge_only_while_no_reply_runs_and_bits_are_kept),
         cmocka_unit_test(kv_grows_with_use_in_large_steps),

@@ -1,25 +1,30 @@
 /* What the checks of backend/check cannot show of CUDA's expert cache. It needs a card, or the simulated one. */
+#include <math.h>
+
 #include "backend/check/judge.h"
 #include "backend/check/test_model.h"
 #include "backend/check/workloads.h"
 #include "test.h"
 
-enum { N_EXPERTS = 40, ACTIVE = 2, N_TOKENS = 40 };
+enum { N_EXPERTS = 40, ACTIVE = 2, N_TOKENS = 40, EXPERT_BYTES = 3 * 64 * 64 * 2 };
 
 static const struct layout q4 = {4, 64, DTYPE_BF16};
 
 /* With no op that mixes rows, a token always chooses the same experts. Returns how many of them missed. */
-static int decode(struct backend *b, int token) {
-    struct expert_counts before, after;
-    int sampled, page = 0;
+static int decode_at(struct backend *b, int token, int pos) {
+    struct link_traffic before = b->traffic;
+    int sampled, pages[] = {0, 1, 2, 3};
     struct sampling greedy = SAMPLING_GREEDY;
-    struct span s = {.n_rows = 1, .n_out = 1, .tokens = &token, .pages = &page, .sampling = &greedy};
+    struct span s = {.pos = pos, .n_rows = 1, .n_out = 1, .tokens = &token, .pages = pages, .sampling = &greedy};
     s.sampled = &sampled;
-    assert_ok(b->calls->count_experts(b, &before, &err));
     assert_ok(b->calls->submit(b, &(struct batch){&s, 1}, &err) && b->calls->wait(b, &err));
-    assert_ok(b->calls->count_experts(b, &after, &err));
-    assert_int_equal(after.hits + after.misses - before.hits - before.misses, ACTIVE);
-    return (int)(after.misses - before.misses);
+    struct link_traffic used = link_traffic_add(b->traffic, before, -1);
+    assert_true(used.hits + used.misses == ACTIVE && used.bytes == used.misses * EXPERT_BYTES);
+    return (int)used.misses;
+}
+
+static int decode(struct backend *b, int token) {
+    return decode_at(b, token, 0);
 }
 
 /* The slots hold two tokens' experts. Evicting by any other order than the last use would drop those of token 0. */
@@ -29,7 +34,7 @@ static void the_least_recently_used_experts_are_evicted(void **state) {
     struct backend *b;
     assert_ok(b = backend_open("cuda", 1, &err));
     assert_ok(b->calls->compile(b, &p, &limits, &err) && b->calls->reserve(b, 1, &err));
-    assert_int_equal(decode(b, 0), ACTIVE);
+    decode(b, 0);
     int misses = 0;
     for (int token = 1; token < N_TOKENS; token++) {
         misses += decode(b, token);
@@ -39,6 +44,25 @@ static void the_least_recently_used_experts_are_evicted(void **state) {
     assert_true(misses > N_TOKENS);
     backend_close(b);
     program_free(&p);
+}
+
+/* An expert that is drawn anew is as likely to be cached as any other. The tolerance is four standard deviations. */
+static void forced_routing_gives_the_hit_rate_that_it_was_asked_for(void **state) {
+    enum { POSITIONS = 4 * PAGE_TOKENS, SLOTS = N_EXPERTS / 4 };
+    for (int tenths = 0; tenths < 10; tenths += 7) {
+        struct program p = test_model_build(&(struct test_model){"E", 64, 64, .experts = {N_EXPERTS, ACTIVE, 64}});
+        p.routing = (struct forced_routing){true, (float)tenths / 10};
+        struct limits limits = {1, POSITIONS, 4, 1, 1, .expert_slots = SLOTS};
+        struct backend *b;
+        assert_ok(b = backend_open("cuda", 1, &err));
+        assert_ok(b->calls->compile(b, &p, &limits, &err) && b->calls->reserve(b, 4, &err));
+        int misses = 0;
+        for (int pos = 0; pos < POSITIONS; pos++) misses += decode_at(b, 0, pos);
+        double chance = (1 - p.routing.reuse) * (1 - (double)SLOTS / N_EXPERTS), n = POSITIONS * ACTIVE;
+        assert_true(fabs(misses - n * chance) < 4 * sqrt(n * chance * (1 - chance)));
+        backend_close(b);
+        program_free(&p);
+    }
 }
 
 /* As in a GGUF mix, some layers' experts are larger than the others', so the buffers cover odd numbers of slots. */
@@ -72,6 +96,7 @@ int main(void) {
     if (!offloads) return 77; /* skipped */
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_least_recently_used_experts_are_evicted),
+        cmocka_unit_test(forced_routing_gives_the_hit_rate_that_it_was_asked_for),
         cmocka_unit_test(layers_of_different_types_keep_their_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,8 @@
 /* The rules of the memory plan, for the published shapes on NVIDIA cards of many sizes. */
 #include "backend/cuda/planning.h"
+#include "backend/streaming.h"
 #include "bench/suite/shapes.h"
+#include "engine/host_weights.h"
 #include "engine/memory_plan.h"
 #include "llm/runner.h"
 #include "server/pool/budget.h"
@@ -137,12 +139,48 @@ static void weights_stay_on_a_card_that_holds_them(void **state) {
     struct model *moe = load("35B-A3B"), *dense = load("27B");
     struct backend *card = cuda_open_absent(32 * (MIB << 10));
     assert_int_equal(host_bytes(moe, plan(card, moe, (struct engine_options){.serving = true})), 0);
-    size_t tight = program_weight_bytes(&dense->program) + 800 * MIB;
-    struct limits limits = plan(card, dense, (struct engine_options){.memory = tight, .serving = true});
-    assert_true(limits.context >= 4096 && limits.context < AIM && !limits.streamed_ops);
+    struct engine_options tight = {.context = 8192, .memory = program_weight_bytes(&dense->program) + 800 * MIB};
+    struct limits limits = plan(card, dense, tight);
+    assert_true(limits.context == 8192 && !limits.streamed_ops);
     backend_close(card);
     model_free(moe);
     model_free(dense);
+}
+
+static void a_dense_model_streams_at_most_a_twentieth_for_more_context(void **state) {
+    struct model *model = load("27B");
+    const struct program *p = &model->program;
+    struct backend *card = cuda_open_absent(32 * (MIB << 10));
+    for (int more = 0; more < 2; more++) {
+        struct engine_options options = {.memory = program_weight_bytes(p) + (800 + 1000 * more) * MIB};
+        struct limits limits = plan(card, model, options);
+        assert_in_range(host_weights_streamed_bytes(p, &limits), 1, program_bytes_per_token(p) / 20);
+        assert_true(more ? limits.context == AIM : limits.context < AIM);
+        card->pinning = PINS_NO_WEIGHTS;
+        struct limits resident = plan(card, model, options);
+        assert_true(resident.context >= 4096 && resident.context < limits.context && !resident.streamed_ops);
+        card->pinning = PINS_ALL;
+    }
+    backend_close(card);
+    model_free(model);
+}
+
+/* Otherwise the link would idle while a long run of resident layers works. */
+static void streamed_linears_are_spread_over_the_layers(void **state) {
+    struct model *model = load("27B");
+    const struct program *p = &model->program;
+    struct stage layers = p->stages[STAGE_LAYERS];
+    for (int n = 1; n <= streaming_most(p); n++) {
+        bool *streamed = streaming_choose(p, &(struct limits){.streamed_ops = n});
+        int count = 0, last = layers.first;
+        for (int i = layers.first; i < layers.end; i++) {
+            assert_in_range(i - last, 0, 3 * (layers.end - layers.first) / n);
+            if (streamed[i]) count++, last = i;
+        }
+        assert_int_equal(count, n);
+        free(streamed);
+    }
+    model_free(model);
 }
 
 static void a_host_with_too_little_memory_gives_less_context_or_a_reason(void **state) {
@@ -237,6 +275,8 @@ int main(void) {
         cmocka_unit_test(a_small_card_caches_as_many_experts_as_fit_beside_the_aim),
         cmocka_unit_test(a_dense_model_streams_only_what_does_not_fit),
         cmocka_unit_test(weights_stay_on_a_card_that_holds_them),
+        cmocka_unit_test(a_dense_model_streams_at_most_a_twentieth_for_more_context),
+        cmocka_unit_test(streamed_linears_are_spread_over_the_layers),
         cmocka_unit_test(a_host_with_too_little_memory_gives_less_context_or_a_reason),
         cmocka_unit_test(a_vision_tower_has_room_beside_an_expert_cache),
         cmocka_unit_test(a_pool_grants_less_than_the_weights),

@@ -180,7 +180,8 @@ static void run_on(const struct check *check, const struct program *program, con
                           .fields = check->fields,
                           .kv = check->kv,
                           .expert_slots = check->expert_slots,
-                          .streamed_ops = check->streamed_ops};
+                          .streamed_ops = check->streamed_ops,
+                          .pageable = check->pageable};
         bool ran = measure(check, &run, &got, &wanted, result);
         if (!ran) result->error = INFINITY;
         result->status = result->error <= result->tolerance ? CHECK_PASSED : CHECK_FAILED;

@@ -72,6 +72,7 @@ struct run {
     enum span_fields fields;
     enum kv_type kv;
     int expert_slots, streamed_ops;
+    bool pageable;
     bool without_logits;
 
     /* NULL, or for ref to pass over the workload's spans and feed this trace's texts one by one, in chunks that are cut

@@ -51,7 +51,8 @@ void slot_map_open(struct driver *d, struct limits limits) {
     limits.kv = d->run->kv;
     limits.expert_slots = d->run->expert_slots;
     limits.streamed_ops = d->run->streamed_ops;
-    limits.offload |= limits_move_weights(&limits); /* as in a plan */
+    limits.pageable = d->run->pageable && limits_move_weights(&limits);
+    limits.offload |= limits_move_weights(&limits) && !limits.pageable; /* as in a plan */
     const char *device = d->on_other_device ? d->run->other_device : d->run->device;
     struct backend *b = d->ok ? backend_open(device, d->run->threads, d->err) : NULL;
     d->slot_map = (struct slot_map){b,
@@ -74,15 +75,13 @@ void slot_map_open(struct driver *d, struct limits limits) {
 
 /* So would one that read every expert from the host. */
 static void check_cache_was_used(struct driver *d) {
-    struct expert_counts counts = {0};
-    CALL(d, count_experts, &counts);
-    if (d->ok && !(counts.hits && counts.misses))
-        d->ok = fail(d->err, "the expert cache had %lld hits and %lld misses", (long long)counts.hits,
-                     (long long)counts.misses);
+    struct link_traffic counts = d->slot_map.backend->traffic;
+    if (!counts.hits || !counts.misses)
+        d->ok = fail(d->err, "the expert cache had %.0f hits and %.0f misses", counts.hits, counts.misses);
 }
 
 void slot_map_close(struct driver *d) {
-    if (d->run->expert_slots) check_cache_was_used(d);
+    if (d->ok && d->run->expert_slots) check_cache_was_used(d);
     backend_close(d->slot_map.backend);
     free(d->slot_map.slots.free);
     free(d->slot_map.pages.free);

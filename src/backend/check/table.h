@@ -22,9 +22,10 @@ struct check {
     enum span_fields fields; /* a baseline workload uses none */
     enum kv_type kv;
     int expert_slots, streamed_ops; /* as in struct limits; a baseline workload has neither */
-    int cards;                      /* 0, or it is split over so many; a baseline workload runs on one */
-    int threads;                    /* 0 for the caller's choice */
-    bool host_only;                 /* a shape or a promise that GPUs do not have */
+    bool pageable;
+    int cards;      /* 0, or it is split over so many; a baseline workload runs on one */
+    int threads;    /* 0 for the caller's choice */
+    bool host_only; /* a shape or a promise that GPUs do not have */
 };
 
 extern const struct check checks[];

@@ -8,12 +8,17 @@ extern "C" {
 #include "base/platform.h"
 }
 
+/* CUDA's context has a stack for each thread that the card can hold, and took 554 MB of an H200. Kernels and graphs
+ * take the second as they are loaded. */
+constexpr size_t CONTEXT_BYTES_A_THREAD = 2 << 10, KERNEL_BYTES = 64 << 20;
+
 namespace {
 struct Cuda : backend {
     std::vector<Gpu> cards; /* one, or those of a split. A card that is named twice is here twice, with two streams */
     std::unique_ptr<Runner> runner;
 
     Store &store() const { return runner->store; }
+    HostLink *link() const { return runner->plan.link.get(); }
 
     ~Cuda() {
         runner.reset();
@@ -73,6 +78,17 @@ static void compile(Cuda &c, const program &p, limits bounds) {
         throw Failure("a model that is split over several GPUs cannot cache experts or stream weights");
     if (c.split_cards) bounds.offload = false;
     c.runner = std::make_unique<Runner>(c.cards, p, bounds);
+    if (c.link()) c.link_rate = c.link()->rate;
+}
+
+static void submit(Cuda &c, const batch &work) {
+    c.runner->submit(work, c.op_seconds);
+    if (c.link()) c.link()->end_batch();
+}
+
+static void wait_for_batch(Cuda &c) {
+    c.runner->wait();
+    if (c.link()) c.traffic = c.link()->collect_batch();
 }
 
 static const backend_calls calls = {
@@ -87,8 +103,8 @@ static const backend_calls calls = {
                   error *err) { return guarded(b, err, [&](Cuda &c) { compile(c, *p, *bounds); }); },
     .reserve = [](backend *b, int n, error *err) { return guarded(b, err, [&](Cuda &c) { c.store().reserve(n); }); },
     .submit = [](backend *b, const batch *work,
-                 error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->submit(*work, c.op_seconds); }); },
-    .wait = [](backend *b, error *err) { return guarded(b, err, [&](Cuda &c) { c.runner->wait(); }); },
+                 error *err) { return guarded(b, err, [&](Cuda &c) { submit(c, *work); }); },
+    .wait = [](backend *b, error *err) { return guarded(b, err, wait_for_batch); },
     .page_save = [](backend *b, int page, void *kv,
                     error *err) { return guarded(b, err, [&](Cuda &c) { c.store().page_save(page, (char *)kv); }); },
     .page_load =
@@ -113,10 +129,6 @@ static const backend_calls calls = {
         [](backend *b, int snapshot, const void *state, error *err) {
             return guarded(b, err, [&](Cuda &c) { c.store().snapshot_load(snapshot, (const char *)state); });
         },
-    .count_experts =
-        [](backend *b, expert_counts *out, error *err) {
-            return guarded(b, err, [&](Cuda &c) { *out = c.runner->plan.expert_cache->read_counts(c.cards.back()); });
-        },
     .card_free_memory = card_free_memory,
     .shard_footprints = cuda_shard_footprints,
 };
@@ -132,6 +144,8 @@ static std::string open_card(Cuda &c, Gpu &gpu, const backend_options &options) 
         throw Failure(std::string(card.name) + " shares the host's memory, so a split would gain no room");
     if (card.integrated) c.own_memory = c.offloads = false;
     gpu.n_sms = card.multiProcessorCount;
+    if (std::none_of(c.cards.data(), &gpu, [&](const Gpu &before) { return before.index == gpu.index; }))
+        c.driver_bytes += CONTEXT_BYTES_A_THREAD * gpu.n_sms * card.maxThreadsPerMultiProcessor + KERNEL_BYTES;
     gpu.threads = options.threads;
     gpu.card_shared_limit = card.sharedMemPerBlockOptin;
     gpu.shared_limit = baseline ? RTX_SHARED_LIMIT : card.sharedMemPerBlockOptin;

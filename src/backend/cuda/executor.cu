@@ -24,7 +24,11 @@ void Executor::timed(int index, F launch) {
 }
 
 void Executor::launch_decode_ops(int first, int end, Purpose purpose, int most_rows) {
-    for (int i = first; i < end; i++) timed(i, [&] { launch_decode(gpu, plan, i, purpose, most_rows); });
+    for (int i = first; i < end; i++)
+        timed(i, [&] {
+            if (plan.streamer) plan.streamer->before(i, first);
+            launch_decode(gpu, plan, i, purpose, most_rows);
+        });
 }
 
 void Executor::launch_start(int most_rows) {
@@ -57,7 +61,11 @@ void Executor::launch_draft(int most_rows) {
 }
 
 void Executor::launch_prefill_ops(int first, int end, const Prefill &prefill) {
-    for (int i = first; i < end; i++) timed(i, [&] { launch_prefill(gpu, plan, i, prefill); });
+    for (int i = first; i < end; i++)
+        timed(i, [&] {
+            if (plan.streamer) plan.streamer->before(i, first);
+            launch_prefill(gpu, plan, i, prefill);
+        });
 }
 
 template <class F>
@@ -84,14 +92,19 @@ Executor::Graph Executor::capture(F launch) {
     return owned;
 }
 
-void Executor::replay(const Graph &graph) const {
-    check(cudaGraphLaunch(graph.get(), gpu.stream), "launching a graph");
+/* `launch` makes the graph's launches one by one, where ops are timed or there is no graph. */
+template <class F>
+void Executor::replay(const Graph &graph, F launch) {
+    if (graph && !op_seconds) return check(cudaGraphLaunch(graph.get(), gpu.stream), "launching a graph");
+    gpu.finish(); /* as in decode_to_final_norm() */
+    launch();
 }
 
 Executor::Executor(const Gpu &gpu, const Plan &plan)
     : gpu(gpu), plan(plan), embed(plan.stage(STAGE_EMBED).first),
       ple_start(plan.holds_ple_lookup() ? plan.ple_lookup->out : plan.layers.first) {
-    if (plan.source.encoder) return; /* it never decodes, so it needs no graphs */
+    if (plan.source.encoder) return;  /* it never decodes, so it needs no graphs */
+    if (plan.bounds.pageable) return; /* the host takes part in every layer */
     const int most_rows = std::min(plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft));
     for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++) {
         if (ple_start > plan.layers.first) starts[bucket] = capture([&] { launch_start(rows_of(bucket)); });
@@ -125,12 +138,13 @@ void Executor::run_decode_embed(const Pass &pass, const input_rows *inputs, int 
 
 void Executor::start_decode(const Pass &pass) {
     const int bucket = bucket_of(pass.n_rows);
-    if (starts[bucket]) op_seconds ? launch_start(rows_of(bucket)) : replay(starts[bucket]);
+    if (plan.streamer) plan.streamer->count_decode_pass();
+    if (ple_start > plan.layers.first) replay(starts[bucket], [&] { launch_start(rows_of(bucket)); });
 }
 
 void Executor::finish_decode(const Pass &pass) {
     const int bucket = bucket_of(pass.n_rows);
-    op_seconds ? launch_step(rows_of(bucket)) : replay(steps[bucket]);
+    replay(steps[bucket], [&] { launch_step(rows_of(bucket)); });
 }
 
 void Executor::decode_to_final_norm(const Pass &pass) {
@@ -145,7 +159,7 @@ void Executor::decode_from_lm_head(const Pass &pass) {
 void Executor::run_draft(const Pass &pass, int n_tokens) {
     const int bucket = bucket_of(pass.n_rows);
     publish_pass(gpu, pass, plan.pass, plan.slots, pass.n_rows);
-    op_seconds ? launch_draft(rows_of(bucket)) : replay(drafts[bucket]);
+    replay(drafts[bucket], [&] { launch_draft(rows_of(bucket)); });
     timed(plan.stage(STAGE_MTP_LM_HEAD).first,
           [&] { launch_draft_lm_head(gpu, plan, STAGE_MTP_LM_HEAD, rows_of(bucket), n_tokens); });
 }
@@ -158,7 +172,7 @@ void Executor::run_blocks(const Pass &pass, int n_tokens, Rows<float> projected,
         embed_blocks(gpu, pass, plan.pass, plan.embedding().table, input.block_input.mask, plan.decode_stream,
                      input.out_norm);
     });
-    op_seconds ? launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, rows) : replay(blocks[bucket]);
+    replay(blocks[bucket], [&] { launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, rows); });
     if (selector != head) timed(selector, [&] { launch_selector(gpu, plan, rows, projected); });
     timed(head, [&] { launch_draft_lm_head(gpu, plan, STAGE_DFLASH_LM_HEAD, rows, n_tokens); });
     const int top_k = plan.stage(STAGE_DFLASH_TOP_K).first;

@@ -68,7 +68,8 @@ class Executor {
     void timed(int index, F launch);
     template <class F>
     Graph capture(F launch);
-    void replay(const Graph &graph) const;
+    template <class F>
+    void replay(const Graph &graph, F launch);
     void launch_decode_ops(int first, int end, Purpose purpose, int most_rows);
     void send_inputs(Rows<float> stream, const input_rows *inputs, int n_inputs) const;
     void launch_decode_stage(stage_kind kind, Purpose purpose, int most_rows);

@@ -15,62 +15,74 @@ static size_t bytes_in_tiles(const expert &e) {
     return ROUND_UP(gate_up + tiles_for({{e.down}}).bytes(), 256);
 }
 
-ExpertCache::ExpertCache(const program &p, int n_slots) {
+ExpertCache::ExpertCache(const program &p, const limits &bounds) : pageable(bounds.pageable), routing(p.routing) {
     for (int i = 0; i < p.n_ops; i++) {
         if (p.ops[i].kind != OP_MOE) continue;
         const moe_op &moe = p.ops[i].moe;
         ops.push_back(i);
         layers.push_back({.expert_bytes = bytes_in_tiles(*moe.routed),
                           .n_experts = moe.n_experts,
-                          .n_slots = std::min(n_slots, moe.n_experts)});
+                          .n_slots = std::min(bounds.expert_slots, moe.n_experts)});
         n_streamed += stage_contains(p.stages[STAGE_LAYERS], i);
     }
 }
 
-/* The layers' slots follow one another, so that the buffers can lie across them. */
+/* Any spare buffer and the layers' slots follow one another, so that the buffers of prefill can lie across them. */
 void ExpertCache::lay_out(Arena &device, Arena &host) {
     placement = device.take<Placement>(1);
-    counts = device.take<expert_counts>(1);
+    counts = device.take<link_traffic>(1);
     entries = device.take_rows<SlotEntry>(layers.size(), MOST_EXPERTS);
-    size_t slot_bytes = 0, largest = 0;
+    size_t largest = 0, largest_streamed = 0;
+    for (int i = 0; i < (int)layers.size(); i++) {
+        largest = std::max(largest, layers[i].n_experts * layers[i].expert_bytes);
+        if (i < n_streamed) largest_streamed = largest;
+    }
+    const size_t start = device.used;
+    borrowed = device.take<char>(pageable ? largest : 0);
     for (size_t i = 0; i < layers.size(); i++) {
         ExpertLayer &layer = layers[i];
         layer.host = host.take<char>(layer.n_experts * layer.expert_bytes);
         layer.slots = device.take<char>(layer.n_slots * layer.expert_bytes);
+        layer.spare = pageable ? borrowed : layer.host;
         layer.entries = entries.from_row(i).first;
-        slot_bytes += layer.n_slots * layer.expert_bytes;
-        if ((int)i < n_streamed) largest = std::max(largest, layer.n_experts * layer.expert_bytes);
     }
-    buffer_bytes = std::min(largest, slot_bytes / BUFFERS / 256 * 256);
+    borrowed_bytes = std::min(2 * largest_streamed, device.used - start);
+    buffer_bytes = std::min(largest_streamed, borrowed_bytes);
 }
 
-void ExpertCache::start(const Gpu &gpu) {
-    cudaStream_t made;
-    check(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking), "creating a stream");
-    copy_stream.reset(made);
-    for (Event &event : filled) event = create_event(cudaEventDisableTiming);
-    emptied = create_event(cudaEventDisableTiming);
+/* The cache starts full, so that a first prompt streams no more than a later one. */
+void ExpertCache::start(const Gpu &gpu, HostLink &started, const Slots &slots) {
+    link = &started, tokens = slots.tokens;
+    link->counted_on_device = counts;
     seen.resize(layers.size() * entries.stride);
-    empty_layers(gpu, layers.size());
+    for (size_t i = 0; i < seen.size(); i++) seen[i] = {short(i % entries.stride), short(i % entries.stride)};
+    gpu.send(entries.first, seen.data(), sizeof(SlotEntry) * seen.size());
+    std::vector<HostCopy> copies;
+    for (const ExpertLayer &l : layers) copies.push_back({l.slots, l.host, l.n_slots * l.expert_bytes});
+    link->measure(copies);
 }
 
-/* Empties the slots of the first `n` layers. */
-void ExpertCache::empty_layers(const Gpu &gpu, int n) {
-    for (int i = 0; i < n * entries.stride; i++) seen[i] = {short(i % entries.stride), NO_EXPERT};
-    gpu.send(entries.first, seen.data(), sizeof(SlotEntry) * n * entries.stride);
+void ExpertCache::fetch_misses(const Gpu &gpu, const ExpertLayer &layer) const {
+    Misses misses;
+    gpu.receive(&misses, &placement->misses, sizeof misses);
+    std::vector<HostCopy> copies;
+    for (const SlotEntry *miss = misses.list; miss < misses.list + misses.n; miss++)
+        copies.push_back({layer.place_of(*miss), layer.on_host(miss->expert), layer.expert_bytes});
+    link->hold_back();
+    link->fetch(copies);
 }
 
-expert_counts ExpertCache::read_counts(const Gpu &gpu) const {
-    expert_counts read;
-    gpu.receive(&read, counts, sizeof read);
-    return read;
+void ExpertCache::cache_chosen(const Gpu &gpu, int index, const Moe &x, const Pass *pass, bool decode) const {
+    const ForcedRouting forced = {decode ? routing : forced_routing{}, index, tokens};
+    assign_expert_slots(gpu, layers[index], x, pass, forced, placement, decode ? counts : nullptr);
+    pageable ? fetch_misses(gpu, layers[index]) : copy_missing_experts(gpu, layers[index], placement);
 }
 
 void ExpertCache::before_decode(const Gpu &gpu, int op, const Moe &x, const Pass *pass) const {
-    cache_chosen_experts(gpu, layer(op), x, pass, placement, counts);
+    cache_chosen(gpu, index_of(op), x, pass, true);
 }
 
-/* A cache of less than two whole layers has buffers that hold only the first experts of each. */
+/* A cache of less than one whole layer has buffers that hold only the first experts of each. */
 int ExpertCache::n_buffered(int index) const {
     return std::min<size_t>(layers[index].n_experts, buffer_bytes / layers[index].expert_bytes);
 }
@@ -78,37 +90,41 @@ int ExpertCache::n_buffered(int index) const {
 /* The host has to know what is cached, so it waits here, once in a chunk. */
 void ExpertCache::borrow_buffers(const Gpu &gpu) {
     gpu.receive(seen.data(), entries.first, sizeof(SlotEntry) * seen.size());
-    const char *end = layers[0].slots + BUFFERS * buffer_bytes;
-    empty_layers(gpu, std::count_if(layers.begin(), layers.end(), [&](const ExpertLayer &l) { return l.slots < end; }));
+    for (size_t i = 0; i < layers.size(); i++)
+        for (SlotEntry *entry = &seen[i * entries.stride], *end = entry + layers[i].n_slots; entry < end; entry++)
+            if (layers[i].in_slot(entry->slot) < borrowed + borrowed_bytes) entry->expert = NO_EXPERT;
+    const auto is_empty = [](SlotEntry entry) { return entry.expert == NO_EXPERT; };
+    for (size_t i = 0; i < layers.size(); i++) /* an empty slot is the first to be taken */
+        std::stable_partition(&seen[i * entries.stride], &seen[i * entries.stride] + layers[i].n_slots, is_empty);
+    gpu.send(entries.first, seen.data(), sizeof(SlotEntry) * seen.size());
+    link->hold_back();
 }
 
-/* Starts copying a layer's uncached experts, once all that the GPU has been given so far is done with the buffer. */
-void ExpertCache::fill_buffer(const Gpu &gpu, int index) {
-    if (index >= n_streamed) return;
-    const char *const doing = "streaming experts";
+/* Fetches a layer's uncached experts. Those that lie across the other buffer wait for the layer before. */
+void ExpertCache::fill_buffer(int index) {
     const ExpertLayer &layer = layers[index];
     bool cached[MOST_EXPERTS] = {};
     for (int i = 0; i < layer.n_slots; i++)
         if (const int expert = seen[index * entries.stride + i].expert; expert != NO_EXPERT) cached[expert] = true;
-    check(cudaEventRecord(emptied.get(), gpu.stream), doing);
-    check(cudaStreamWaitEvent(copy_stream.get(), emptied.get()), doing);
-    for (int first = 0, end, n = n_buffered(index); first < n; first = end + 1) {
-        end = std::find(cached + first, cached + n, true) - cached;
-        if (end > first)
-            check(cudaMemcpyAsync(buffer(index) + first * layer.expert_bytes, layer.on_host(first),
-                                  (end - first) * layer.expert_bytes, cudaMemcpyHostToDevice, copy_stream.get()),
-                  doing);
+    const char *other = buffer(index + 1);
+    std::vector<HostCopy> early, late;
+    for (int expert = 0; expert < n_buffered(index); expert++) {
+        if (cached[expert]) continue;
+        char *to = buffer(index) + expert * layer.expert_bytes;
+        std::vector<HostCopy> &copies = to < other + buffer_bytes && to + layer.expert_bytes > other ? late : early;
+        if (!copies.empty() && copies.back().to + copies.back().bytes == to) copies.back().bytes += layer.expert_bytes;
+        else copies.push_back({to, layer.on_host(expert), layer.expert_bytes});
     }
-    check(cudaEventRecord(filled[index % BUFFERS].get(), copy_stream.get()), doing);
+    link->fetch(early);
+    if (!late.empty()) link->fetch(late);
 }
 
 /* The first layer's shape decides for all, since a chunk that has begun to stream has lent slots to its buffers. */
 void ExpertCache::before_prefill(const Gpu &gpu, int op, const Moe &x, const Pass *pass, int n_rows) {
     const int index = index_of(op);
     if (index == 0) streaming = n_rows * x.n_active >= STREAMING_ROWS_AN_EXPERT * x.n_experts;
-    if (!streaming || index >= n_streamed) return cache_chosen_experts(gpu, layers[index], x, pass, placement, nullptr);
-    if (index == 0) borrow_buffers(gpu), fill_buffer(gpu, 0);
-    fill_buffer(gpu, index + 1); /* into the buffer of the layer before, whose kernels have all been launched */
-    check(cudaStreamWaitEvent(gpu.stream, filled[index % BUFFERS].get()), "streaming experts");
+    if (!streaming || index >= n_streamed) return cache_chosen(gpu, index, x, pass, false);
+    if (index == 0) borrow_buffers(gpu);
+    fill_buffer(index);
     place_all_experts(gpu, layers[index], buffer(index), n_buffered(index), placement);
 }

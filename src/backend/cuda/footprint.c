@@ -4,6 +4,7 @@
 
 #include "backend/cuda/planning.h"
 #include "backend/sampling.h"
+#include "backend/streaming.h"
 
 /* The names are those of the module's constants, and of the structs whose sizes these are. */
 enum {
@@ -73,7 +74,8 @@ struct weights {
     int expert_slots;
     bool streamed; /* the op being counted */
     size_t bytes, host_bytes;
-    unsigned codebooks; /* a bit for each superblock type that has been counted */
+    size_t run_bytes, longest_run, largest_layer; /* on the host: of a WeightStreamer's runs, and of an op's experts */
+    unsigned codebooks;                           /* a bit for each superblock type that has been counted */
 };
 
 static size_t codebook_bytes(enum superblock_type type) {
@@ -103,6 +105,7 @@ static struct tiles place(struct weights *w, const struct matrix *m, int outputs
     size_t bytes = take(describe(w, m, outputs), 1);
     if (w->streamed || m == w->offloaded) w->host_bytes += bytes;
     else w->bytes += bytes;
+    if (w->streamed) w->longest_run = MAX(w->longest_run, w->run_bytes + bytes), w->run_bytes += bytes;
     return tiles_of(m, outputs);
 }
 
@@ -131,6 +134,7 @@ static void add_cached_experts(struct weights *w, struct expert e, int n) {
                                  : describe(w, e.gate, 2 * e.gate->rows);
     size_t each = take(gate_up + describe(w, e.down, e.down->rows), 1);
     w->host_bytes += n * each;
+    w->largest_layer = MAX(w->largest_layer, n * each);
     w->bytes += MIN(w->expert_slots, n) * each + take(CUDA_EXPERTS, SLOT_ENTRY_BYTES);
 }
 
@@ -363,16 +367,18 @@ void cuda_shard_footprints(const struct program *p, const struct limits *limits,
     for (int i = 0; i < n; i++) {
         out[i] = (struct footprint){0};
         weights[i] = (struct weights){p, offloaded, limits->expert_slots};
-        if (limits->expert_slots) weights[i].bytes += take(1, PLACEMENT_BYTES) + take(1, sizeof(struct expert_counts));
+        if (limits->expert_slots) weights[i].bytes += take(1, PLACEMENT_BYTES) + take(1, sizeof(struct link_traffic));
         int input = shard_input(p, shards[i]);
         if (!shard_holds(p, shards[i], input) && has_reader_norm(p, input))
             weights[i].bytes += take(program_stream_width(p), F32);
     }
     struct needs needs = {0};
+    bool *streamed = streaming_choose(p, limits);
     for (int i = 0, shard = 0; i < p->n_ops; i++) {
         while (!shard_holds(p, shards[shard], i)) shard = (shard + 1) % n;
         const struct op *op = &p->ops[i];
-        weights[shard].streamed = limits_stream_op(limits, p, i);
+        weights[shard].streamed = streamed[i];
+        if (!streaming_joins(p, i)) weights[shard].run_bytes = 0;
         add_needs(&needs, p, i, add_weights(&weights[shard], op));
         if ((op->kind == OP_ATTENTION && !op->attention.cache) || op->kind == OP_APPEND_KV)
             out[shard].page += page_bytes(&op->attention, limits->kv);
@@ -381,10 +387,11 @@ void cuda_shard_footprints(const struct program *p, const struct limits *limits,
     }
     size_t scratch = scratch_bytes(&needs, p, limits);
     for (int i = 0; i < n; i++) {
-        out[i].weights = weights[i].bytes;
+        out[i].weights = weights[i].bytes + 2 * weights[i].longest_run + limits->pageable * weights[i].largest_layer;
         out[i].host = weights[i].host_bytes + (limits->offload ? out[i].snapshot * limits->snapshots : 0);
         out[i].scratch = scratch;
     }
+    free(streamed);
     free(weights);
 }
 

@@ -4,7 +4,7 @@
 #include "backend/cuda/ops/small_gemv.cuh"
 
 /* Returns the weights that the next GEMV reads, to be prefetched into L2. After the last comes the next step's
- * first. Streamed weights are not prefetched, so that they cross PCIe only once. */
+ * first. Streamed weights are not prefetched, since they may not have arrived. */
 static Tiles next_weights(const Plan &plan, int index, Purpose purpose) {
     const int step_end = std::max(plan.stage(STAGE_SAMPLE).end, plan.stage(STAGE_MTP_KV).end);
     const int end = purpose == Purpose::MTP      ? plan.stage(STAGE_MTP_SAMPLE).end
@@ -12,7 +12,7 @@ static Tiles next_weights(const Plan &plan, int index, Purpose purpose) {
                                                  : step_end;
     do index = index + 1 < end ? index + 1 : plan.stage(STAGE_EMBED).first + 1; /* the embedding is not read whole */
     while (!plan.nodes[index].weights.data);
-    return limits_stream_op(&plan.bounds, &plan.source, index) ? Tiles{} : plan.nodes[index].weights;
+    return plan.nodes[index].streamed ? Tiles{} : plan.nodes[index].weights;
 }
 
 static Operand input_of(const Plan &plan, int in, bool normed) {

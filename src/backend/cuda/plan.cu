@@ -7,6 +7,7 @@
 #include "backend/cuda/ops/upload.cuh"
 
 extern "C" {
+#include "backend/streaming.h"
 #include "base/platform.h"
 }
 
@@ -27,8 +28,9 @@ void require_supported(const program &p) {
 
 /* Places weights in an arena. With an uploader it also sends them; without one it only measures. */
 struct Loader {
-    const matrix *offloaded; /* null, or the matrix that goes in `host` */
-    Arena arena, host;
+    const matrix *table; /* null, or the matrix that goes in `offloaded` */
+    Arena arena, offloaded;
+    Arena host; /* of streamed matrices and cached experts */
     const Gpu *gpu;
     Uploader *uploader;
     const ExpertCache *expert_cache;        /* or null */
@@ -55,8 +57,8 @@ struct Loader {
         const bool alone = parts.list.size() + parts.ups.size() == 1;
         if (alone && placed.count(first)) return placed[first];
         Tiles tiles = describe(parts);
-        const bool on_host = streamed || first == offloaded;
-        tiles.data = (on_host ? host : arena).take<char>(tiles.bytes());
+        const bool on_host = streamed || first == table;
+        tiles.data = (streamed ? host : on_host ? offloaded : arena).take<char>(tiles.bytes());
         if (uploader) on_host ? uploader->upload_to_host(tiles, parts) : uploader->upload(tiles, parts);
         return alone ? placed[first] = tiles : tiles;
     }
@@ -228,6 +230,17 @@ static Node load_node(Loader &loader, const program &p, int index, int log_rows)
     return node;
 }
 
+/* Lays out the streamer's buffers, and points the streamed nodes into them. */
+static std::unique_ptr<WeightStreamer> stream_nodes(std::vector<Node> &nodes,
+                                                    const std::vector<WeightStreamer::Run> &runs, Arena &arena) {
+    if (runs.empty()) return nullptr;
+    auto streamer = std::make_unique<WeightStreamer>(runs, arena);
+    for (Node &node : nodes)
+        for (Tiles *m : {&node.weights, &node.up})
+            if (node.streamed) m->data = streamer->on_device(node.out, m->data);
+    return streamer;
+}
+
 void Plan::lay_out_nodes(Loader &loader, char *states) {
     const size_t state_stride = size.state;
     size.page = size.state = size.snapshot = 0;
@@ -236,9 +249,15 @@ void Plan::lay_out_nodes(Loader &loader, char *states) {
     if (expert_cache) expert_cache->lay_out(loader.arena, loader.host);
     loader.expert_cache = expert_cache.get();
     Loader elsewhere = {};
+    const Owned<bool *, free> streamed(streaming_choose(&source, &bounds));
+    std::vector<WeightStreamer::Run> runs;
     for (int i = 0; i < source.n_ops; i++) {
-        loader.streamed = limits_stream_op(&bounds, &source, i);
+        const size_t host_before = loader.host.used;
+        loader.streamed = streamed.get()[i];
+        if (loader.streamed && !streaming_joins(&source, i)) runs.push_back({i, loader.host.take<char>(0)});
         Node &node = nodes[i] = load_node(holds(i) ? loader : elsewhere, source, i, log_rows());
+        node.streamed = loader.streamed;
+        if (node.streamed) runs.back().bytes += loader.host.used - host_before;
         if (node.kind == OP_PLE_LOOKUP) ple_lookup = &node;
         if (!holds(i)) {
             node.state = {};
@@ -260,13 +279,15 @@ void Plan::lay_out_nodes(Loader &loader, char *states) {
         nodes[input].out_norm = norm_of_reader(source, input);
         loader.move(nodes[input].out_norm, program_stream_width(&source));
     }
+    streamer = stream_nodes(nodes, runs, loader.arena);
     size.weights = loader.arena.used;
-    size.host = loader.host.used + (bounds.offload ? size.snapshot * bounds.snapshots : 0);
+    host_weight_bytes = loader.host.used;
+    size.host = host_weight_bytes + loader.offloaded.used + (bounds.offload ? size.snapshot * bounds.snapshots : 0);
 }
 
 Plan::Plan(const program &source, const limits &bounds, op_range layers, const Gpu *gpu)
     : source(source), bounds(bounds), layers(layers) {
-    if (bounds.expert_slots) expert_cache = std::make_unique<ExpertCache>(source, bounds.expert_slots);
+    if (bounds.expert_slots) expert_cache = std::make_unique<ExpertCache>(source, bounds);
     Loader measure = {cuda_offloaded_table(&source, &bounds)};
     Arena scratch;
     lay_out_nodes(measure, nullptr);
@@ -276,16 +297,19 @@ Plan::Plan(const program &source, const limits &bounds, op_range layers, const G
 }
 
 /* This comes before any weight is read, so that a host that cannot pin so much is soon known. */
-void Plan::pin_host_memory() {
+void Plan::take_host_memory(const Gpu &gpu) {
     const size_t free_bytes = platform_free_memory(), most = cuda_pinnable(free_bytes, limits_move_weights(&bounds));
     if (size.host > most)
-        throw Failure("pinning " + std::to_string(size.host >> 20) + " MiB would leave too little of the " +
+        throw Failure("taking " + std::to_string(size.host >> 20) + " MiB would leave too little of the " +
                       std::to_string(free_bytes >> 20) + " MiB that the host has free");
-    host_memory =
-        PinnedMemory(size.host, limits_move_weights(&bounds) ? "weights" : "the embedding table and snapshots");
+    if (host_weight_bytes) {
+        host_weights = HostMemory(gpu, host_weight_bytes, bounds.pageable, "weights");
+        link = std::make_unique<HostLink>(gpu, bounds.pageable);
+    }
     if (!bounds.offload) return;
-    const size_t snapshot_bytes = size.snapshot * bounds.snapshots;
-    snapshots = (char *)memset(host_memory.get() + size.host - snapshot_bytes, 0, snapshot_bytes);
+    const size_t bytes = size.host - host_weight_bytes, snapshot_bytes = size.snapshot * bounds.snapshots;
+    offloaded_memory = HostMemory(gpu, bytes, /* pageable */ false, "the embedding table and snapshots");
+    snapshots = (char *)memset(offloaded_memory.get() + bytes - snapshot_bytes, 0, snapshot_bytes);
 }
 
 void Plan::load(const Gpu &gpu) {
@@ -296,17 +320,19 @@ void Plan::load(const Gpu &gpu) {
         return memory.get();
     };
     Uploader uploader(gpu);
-    if (size.host) pin_host_memory();
+    if (size.host) take_host_memory(gpu);
     Loader loader = {cuda_offloaded_table(&source, &bounds),
                      {zeroed(weight_memory, size.weights, "weights")},
-                     {host_memory.get()},
+                     {offloaded_memory.get()},
+                     {host_weights.get()},
                      &gpu,
                      &uploader};
     Arena scratch = {zeroed(scratch_memory, size.scratch, "scratch")};
     if (!bounds.offload) snapshots = zeroed(snapshot_memory, size.snapshot * bounds.snapshots, "snapshots");
     lay_out_nodes(loader, zeroed(state_memory, size.state * bounds.slots, "recurrent state"));
     lay_out_scratch(scratch);
-    if (expert_cache) expert_cache->start(gpu);
+    if (expert_cache) expert_cache->start(gpu, *link, slots);
+    if (streamer) streamer->start(*link);
     for (int hc_stream = 0; source.hc_streams > 1 && hc_stream < source.hc_streams; hc_stream++) {
         const float one = 1;
         gpu.send(only_hc_stream[hc_stream].by_row.first + hc_stream, &one, sizeof one);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/expert_cache.cuh"
+#include "backend/cuda/host_memory.cuh"
 #include "backend/cuda/ops/attention.cuh"
 #include "backend/cuda/ops/deltanet.cuh"
 #include "backend/cuda/ops/encoder.cuh"
@@ -11,6 +12,7 @@
 #include "backend/cuda/ops/mtp_input.cuh"
 #include "backend/cuda/ops/ple.cuh"
 #include "backend/cuda/ops/sample.cuh"
+#include "backend/cuda/weight_streamer.cuh"
 
 extern "C" {
 #include "backend/cuda/planning.h"
@@ -25,6 +27,7 @@ struct Node : op {
     size_t page_offset;              /* of attention */
     State state;                     /* of deltanet, ple and mtp_input; otherwise its width is 0 */
     AddedEmbeddings added;           /* of an encoder's embed. A vision tower's table is its `positions` */
+    bool streamed;                   /* its matrices are in a buffer of the WeightStreamer, and only while it runs */
 };
 
 /* The projections and features of one kind of pass, by buffer. There is only ever one stream alive. */
@@ -46,6 +49,8 @@ struct Plan {
     std::vector<Node> nodes;                   /* those of other shards have their shapes, but no memory */
     const Node *ple_lookup;                    /* or null */
     std::unique_ptr<ExpertCache> expert_cache; /* or null */
+    std::unique_ptr<WeightStreamer> streamer;  /* or null */
+    std::unique_ptr<HostLink> link;            /* for either of those two, once the plan is loaded */
 
     Pass *pass;
     Slots slots;
@@ -81,6 +86,8 @@ struct Plan {
 
     uint8_t *pixels; /* of a vision tower's image */
 
+    ~Plan() { link.reset(); } /* its threads may be reading the weights */
+
     /* With a GPU it allocates, and uploads the weights. Without one it only measures. */
     Plan(const program &source, const limits &bounds, op_range layers, const Gpu *gpu = nullptr);
 
@@ -115,10 +122,12 @@ struct Plan {
 
   private:
     DeviceMemory weight_memory, scratch_memory, state_memory, snapshot_memory;
-    PinnedMemory host_memory; /* any weights that lie on the host, and then the offloaded snapshots */
+    HostMemory offloaded_memory; /* the embedding table, and then the snapshots */
+    HostMemory host_weights;
+    size_t host_weight_bytes;
 
     void load(const Gpu &gpu);
-    void pin_host_memory();
+    void take_host_memory(const Gpu &gpu);
     void lay_out_nodes(struct Loader &loader, char *states);
     void lay_out_values(Arena &arena);
     void lay_out_scratch(Arena &arena);

@@ -20,6 +20,19 @@ static void take_count(const json *object, const char *key, double *out) {
     if (count >= 0 && count <= INT32_MAX) *out = count;
 }
 
+static double amount_in(const json *timings, const char *key) {
+    double amount = json_number(json_get(timings, key));
+    return amount > 0 && amount < 0x1p53 ? amount : 0;
+}
+
+/* Only Ridge gives these, and only where weights lie on the host. */
+static struct link_usage link_usage_in(const json *timings) {
+    return (struct link_usage){
+        {amount_in(timings, "expert_hits"), amount_in(timings, "expert_misses"), amount_in(timings, "copied_bytes")},
+        amount_in(timings, "link_bytes_per_second"),
+        amount_in(timings, "cached_expert_share")};
+}
+
 /* `timings` is llama-server's, which Ridge gives too. Only its numbers are kept. */
 static void take_counts(struct stream *s, const json *event) {
     json *usage = json_get(event, "usage"), *timings = json_get(event, "timings");
@@ -30,6 +43,7 @@ static void take_counts(struct stream *s, const json *event) {
     take_count(usage, "completion_tokens", &s->generated_tokens);
     take_count(json_get(usage, "prompt_tokens_details"), "cached_tokens", &s->cached_tokens);
     if (!json_object_is_type(timings, json_type_object)) return;
+    s->link = link_usage_in(timings);
     if (!s->timings) s->timings = json_object_new_object();
     json_object_object_foreach(timings, key, value) {
         if (!isnan(json_number(value))) json_object_object_add(s->timings, key, json_object_get(value));

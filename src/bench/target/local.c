@@ -46,6 +46,7 @@ static void take_token(void *context, const struct token_event *event) {
     s->generated_tokens = event->timings.predicted_n;
     s->drafted = event->timings.draft_n;
     s->accepted = event->timings.draft_n_accepted;
+    s->link = event->timings.link;
     if (event->finish == FINISH_STOP) strcpy(s->stop, "stop");
     if (event->finish == FINISH_LENGTH) strcpy(s->stop, "length");
     f->not_finite = event->finish == FINISH_NOT_FINITE;
@@ -200,8 +201,7 @@ static void describe(struct local *l) {
     put_int(about, "threads", l->llm->options.threads);
     put_name(about, "kv_type", kv_name(runner->backend, engine_kv_type(runner->engine)));
     put_int(about, "prefill_chunk", limits_move_weights(limits) ? engine_prefill_rows(runner->engine) : l->base.chunk);
-    if (limits->expert_slots)
-        put_real(about, "cached_expert_share", host_weights_cached_share(&model->program, limits));
+    if (model->program.routing.forced) put_real(about, "expert_reuse", model->program.routing.reuse);
     if (limits->streamed_ops)
         put_int(about, "streamed_bytes", (int64_t)host_weights_streamed_bytes(&model->program, limits));
     put_name(about, "draft", draft_name(drafts));

@@ -144,6 +144,7 @@ static const struct member launch_members[] = {
     LAUNCH(options.model.random_drafter),
     LAUNCH(options.model.manifest),
     LAUNCH(options.model.any_task),
+    LAUNCH(options.model.routing),
     LAUNCH(options.engine.slots),
     LAUNCH(options.engine.context),
     LAUNCH(options.engine.chunk_rows),

@@ -10,6 +10,7 @@ enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpy
 enum {
     cudaEventDefault,
     cudaEventDisableTiming,
+    cudaHostRegisterMapped,
     cudaStreamNonBlocking,
     cudaStreamCaptureModeThreadLocal,
     cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -24,7 +25,7 @@ using cudaGraphExec_t = struct Graph *;
 
 struct cudaDeviceProp {
     char name[256];
-    int major, multiProcessorCount;
+    int major, multiProcessorCount, maxThreadsPerMultiProcessor;
     size_t sharedMemPerBlockOptin;
     bool integrated;
 };
@@ -84,6 +85,15 @@ inline cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, cudaMemc
 }
 inline cudaError_t cudaFreeHost(void *memory) {
     return cudaFree(memory);
+}
+inline cudaError_t cudaHostRegister(void *, size_t, unsigned) {
+    return cudaErrorInvalidValue; /* pinned memory is known by its address, so only cudaMallocHost() makes it */
+}
+inline cudaError_t cudaHostUnregister(void *) {
+    return cudaErrorInvalidValue;
+}
+inline cudaError_t cudaHostGetDevicePointer(void **, void *, unsigned) {
+    return cudaErrorInvalidValue;
 }
 inline cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     return cudaStreamSynchronize(stream);

@@ -2,6 +2,8 @@
  * stable partition, and needs neither ages nor a sort. */
 #include "backend/cuda/ops/expert_slots.cuh"
 
+#include "base/random.h"
+
 /* On a card of 20 SMs that has 160 KB of reads under way, which is over three times what PCIe 5.0 holds. */
 constexpr int COPY_THREADS = 512;
 
@@ -24,10 +26,25 @@ DEVICE Voters count_votes(bool vote) {
     return {lanes_sum(lane_id() < warp_id() ? n : 0) + __popc(votes & ((1u << lane_id()) - 1)), lanes_sum(n)};
 }
 
+/* By a warp: raises the logits of a row's forced experts far above the others. Each rank draws from experts of its own,
+ * and keeps what it last drew, so the choice depends only on the sequence's tokens. */
+DEVICE void force_experts(const Moe &x, const ForcedRouting &routing, const Span &span, int row) {
+    constexpr float FORCED_LOGIT = 1e4;
+    const int rank = lane_id();
+    if (rank < x.n_active) {
+        const uint64_t key = random_bits(routing.layer, rank);
+        int drawn_at = span.position(row);
+        while (drawn_at && random_uniform(key, drawn_at) < routing.reuse) drawn_at--;
+        const unsigned draw = random_bits(key + 1 + routing.tokens[span.slot][drawn_at], drawn_at);
+        x.logits[row][rank + draw % DIV_UP(x.n_experts - rank, x.n_active) * x.n_active] = FORCED_LOGIT;
+    }
+    __syncwarp();
+}
+
 /* Thread i stands both for expert i and for entry i. */
 __global__ __launch_bounds__(MOST_EXPERTS) void assign_slots(const __grid_constant__ Moe x, const Pass *pass,
-                                                             ExpertLayer layer, Placement *placement,
-                                                             expert_counts *counts) {
+                                                             ExpertLayer layer, ForcedRouting routing,
+                                                             Placement *placement, link_traffic *counts) {
     __shared__ bool chosen[MOST_EXPERTS], cached[MOST_EXPERTS];
     __shared__ short missing[MOST_EXPERTS];
     const int i = threadIdx.x, n_rows = pass->n_rows;
@@ -38,6 +55,7 @@ __global__ __launch_bounds__(MOST_EXPERTS) void assign_slots(const __grid_consta
     if (entry.expert != NO_EXPERT) cached[entry.expert] = true;
 #pragma unroll 1
     for (int row = warp_id(); row < n_rows; row += blockDim.x / 32) {
+        if (routing.forced) force_experts(x, routing, pass->span_at(row), row);
         const int expert = choose_experts<false>(x, row).expert;
         if (lane_id() < x.n_active) chosen[expert] = true;
     }
@@ -47,23 +65,28 @@ __global__ __launch_bounds__(MOST_EXPERTS) void assign_slots(const __grid_consta
     const Voters misses = count_votes(is_miss), idle = count_votes(has_entry && !is_hit);
     const int n_copies = min(misses.all, idle.all);
     if (is_miss) missing[misses.before] = i;
-    if (is_miss && misses.before >= n_copies) placement->offsets[i] = offset_of(layer, layer.on_host(i));
-    if (i == 0) placement->n_copies = n_copies;
-    if (i == 0 && counts) counts->hits += layer.n_slots - idle.all, counts->misses += misses.all;
+    if (is_miss && misses.before >= n_copies) {
+        const SlotEntry slotless = placement->misses.list[misses.before] = {NO_SLOT, (short)i};
+        placement->offsets[i] = offset_of(layer, layer.place_of(slotless));
+    }
+    if (i == 0) placement->misses.n = misses.all, placement->misses.n_with_slots = n_copies;
+    if (i == 0 && counts)
+        *counts = {counts->hits + (layer.n_slots - idle.all), counts->misses + misses.all,
+                   counts->bytes + misses.all * layer.expert_bytes};
     __syncthreads();
     if (!has_entry) return;
 
     /* The new order is: the idle entries that stay, the victims with their new experts, and the hits. */
     const bool is_victim = !is_hit && idle.before < n_copies;
-    if (is_victim) entry.expert = missing[idle.before], placement->copies[idle.before] = entry;
+    if (is_victim) entry.expert = missing[idle.before], placement->misses.list[idle.before] = entry;
     if (is_hit || is_victim) placement->offsets[entry.expert] = offset_of(layer, layer.in_slot(entry.slot));
     layer.entries[is_hit ? idle.all + i - idle.before : idle.before - n_copies + (is_victim ? idle.all : 0)] = entry;
 }
 
 __global__ __launch_bounds__(COPY_THREADS) void copy_misses(ExpertLayer layer, const Placement *placement) {
-    const int n_copies = placement->n_copies, n = layer.expert_bytes / sizeof(uint4);
+    const int n_copies = placement->misses.n_with_slots, n = layer.expert_bytes / sizeof(uint4);
     for (int copy = 0; copy < n_copies; copy++) {
-        const SlotEntry entry = placement->copies[copy];
+        const SlotEntry entry = placement->misses.list[copy];
         const uint4 *from = (const uint4 *)layer.on_host(entry.expert);
         uint4 *to = (uint4 *)layer.in_slot(entry.slot);
         for (int i = blockIdx.x * COPY_THREADS + threadIdx.x; i < n; i += gridDim.x * COPY_THREADS)
@@ -77,9 +100,12 @@ static Shape a_thread_for_each_expert(const ExpertLayer &layer) {
 
 /* Neither uses PDL. The first must find the last layer's experts done with the placement, and the kernel after the
  * second lets its own successor read weights early. */
-void cache_chosen_experts(const Gpu &gpu, const ExpertLayer &layer, const Moe &x, const Pass *pass,
-                          Placement *placement, expert_counts *counts) {
-    gpu.launch(assign_slots, a_thread_for_each_expert(layer), x, pass, layer, placement, counts);
+void assign_expert_slots(const Gpu &gpu, const ExpertLayer &layer, const Moe &x, const Pass *pass,
+                         const ForcedRouting &routing, Placement *placement, link_traffic *counts) {
+    gpu.launch(assign_slots, a_thread_for_each_expert(layer), x, pass, layer, routing, placement, counts);
+}
+
+void copy_missing_experts(const Gpu &gpu, const ExpertLayer &layer, const Placement *placement) {
     gpu.launch(copy_misses, {gpu.n_sms, COPY_THREADS}, layer, placement);
 }
 
