@@ -60,17 +60,18 @@ static struct sampling sampling_of(const struct setting *s, int seed) {
                              .seed = random_bits(6, (uint64_t)seed)};
 }
 
-/* Samples with every setting. The penalties' token counts must survive rejected drafts and a move to another slot, and
- * must not survive into a slot's next sequence. */
-static void draw(struct driver *d, int rounds, int steps, int max_draft) {
+/* Samples with every setting, or with `only` for all sequences. The penalties' token counts must survive rejected
+ * drafts and a move to another slot, and must not survive into a slot's next sequence. */
+static void draw(struct driver *d, int rounds, int steps, int max_draft, const struct setting *only) {
     struct logit_bias lift[ALPHABET], scattered[SAMPLING_MAX_BIASES];
     fill_biases(d, lift, scattered);
     for (int first = 0; first < rounds * SETTINGS; first += SETTINGS) {
         for (int i = 0; i < SETTINGS; i++) {
-            struct sampling s = sampling_of(&settings[i], first + i);
-            if (settings[i].biases == LIFT_TEXT) s.biases = lift, s.n_biases = COUNT(lift);
-            if (settings[i].biases == SCATTERED) s.biases = scattered, s.n_biases = COUNT(scattered);
-            drive_sampling(d, first + i, s, settings[i].mask_tokens);
+            const struct setting *own = only ? only : &settings[i];
+            struct sampling s = sampling_of(own, first + i);
+            if (own->biases == LIFT_TEXT) s.biases = lift, s.n_biases = COUNT(lift);
+            if (own->biases == SCATTERED) s.biases = scattered, s.n_biases = COUNT(scattered);
+            drive_sampling(d, first + i, s, own->mask_tokens);
             drive_prompt(d, first + i, PROMPT, 1);
         }
         drive_step(d);
@@ -87,11 +88,17 @@ static void draw(struct driver *d, int rounds, int steps, int max_draft) {
 }
 
 static void run_many_draws(struct driver *d) {
-    draw(d, 4, 8, 4);
+    draw(d, 4, 8, 4, NULL);
 }
 
 static void run_few_draws(struct driver *d) {
-    draw(d, 1, 1, 1);
+    draw(d, 1, 1, 1, NULL);
+}
+
+/* A back end may sample such sequences together. The penalties favour what a sequence has had, so its counts decide. */
+static void run_like_draws(struct driver *d) {
+    draw(d, 1, 3, 2,
+         &(struct setting){.temperature = 1, .top_k = 20, .presence = -2, .frequency = -1, .repetition = 0.5f});
 }
 
 /* Limits the drafter to the first NARROW_TOKENS: with `narrow` by draft_tokens, whatever the biases say of the rest,
@@ -126,5 +133,6 @@ static void run_banned_drafts(struct driver *d) {
 
 const struct workload many_draws = {run_many_draws, 4 * SETTINGS, DRAW_LIMITS(4), ALPHABET};
 const struct workload few_draws = {run_few_draws, SETTINGS, DRAW_LIMITS(1), ALPHABET};
+const struct workload like_draws = {run_like_draws, SETTINGS, DRAW_LIMITS(2), ALPHABET};
 const struct workload narrow_drafts = {run_narrow_drafts, SETTINGS, DRAW_LIMITS(3), ALPHABET};
 const struct workload banned_drafts = {run_banned_drafts, SETTINGS, DRAW_LIMITS(3), ALPHABET};

@@ -323,6 +323,7 @@ const struct check checks[] = {
     CHECK(L, "drafter: past 2,048 positions", past_2048, "F", 64, 64, DRAFTER("AF"), FAINT),
     CHECK(M, "drafter: chained and queued", chained, "F", 64, 64, DRAFTER("AF"), FAINT),
     DRAWS(M, "drafter: sampling and masks", many_draws, "", 64, .vocabulary = 1031, DRAFTER("A")),
+    DRAWS(S, "drafter: sampling with one setting", like_draws, "", 64, .vocabulary = 1031, DRAFTER("A")),
     DRAWS(L, "drafter: sampling and masks, n-grams", many_draws, "N", 64, .vocabulary = 1031, .hc_streams = 4,
           DRAFTER("A")),
     DRAFTS(S, "drafter: draft_tokens, q4", "", 64, Q4, DRAFTER("A")),

@@ -20,7 +20,7 @@ extern const struct workload mixed_passes; /* from host_weights.c */
 
 /* From draws.c. The last two need NARROW_TOKENS + 1000 tokens, and must draft the same ones. */
 enum { NARROW_TOKENS = 2048 };
-extern const struct workload many_draws, few_draws, narrow_drafts, banned_drafts;
+extern const struct workload many_draws, few_draws, like_draws, narrow_drafts, banned_drafts;
 
 /* Whole texts, for encoders. The first two must give the same bits. From encoder.c. */
 extern const struct workload texts_alone, texts_packed, long_texts;

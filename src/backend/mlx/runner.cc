@@ -1,8 +1,6 @@
 /* Runs a batch on MLX: builds one lazy graph from the passes of backend/step.h, and evaluates it asynchronously. */
 #include "backend/mlx/runner.h"
 
-#include "backend/mlx/sample.h"
-
 Runner::Runner(const program &source, const limits &within, const ComputeMode &mode, int threads, KernelTrials &trials)
     : plan(source, mode, threads, trials), store{Kv(Plan::kv_layers(source), mode, within),
                                                  std::vector<Sequence>(within.slots),
@@ -47,6 +45,11 @@ static array as_floats(const array &x) {
     return mx::contiguous(mx::astype(x, mx::float32));
 }
 
+Draw Runner::draw_of(const Step &step, int index, const uint32_t *masks) const {
+    const span &s = step.work.spans[index];
+    return {*s.sampling, store.sequences[s.slot].known.data(), s.pos, step.tokens[index], masks};
+}
+
 /* Runs a draft pass, which appends one drafted token to each of its spans. */
 void Runner::draft(Step &step, const step_pass &planned) {
     const program &p = plan.source;
@@ -64,12 +67,19 @@ void Runner::draft(Step &step, const step_pass &planned) {
     pass.run();
     const array next_h = pass.normed(pass[p.stages[STAGE_MTP].out], p.ops[first_op].mtp_input.draft_norm);
     const array all_logits = cut(pass[p.stages[STAGE_MTP_LM_HEAD].out], 1, 0, planned.n_tokens);
+    std::vector<Draw> draws;
+    for (int row = 0; row < planned.n_spans; row++) draws.push_back(draw_of(step, planned.origins[row], nullptr));
+    Arrays drawn;
+    for (int row = 0, n; row < planned.n_spans; row += n) {
+        for (n = 1; row + n < planned.n_spans && are_alike(draws[row], draws[row + n]);) n++;
+        const array together = draw_tokens(cut(all_logits, 0, row, n), Draws(draws).subspan(row, n), plan.mode);
+        for (int k = 0; k < n; k++) drawn.push_back(cut(together, 0, k, 1));
+    }
     for (int row = 0; row < planned.n_spans; row++) {
         const int i = planned.origins[row];
         const span &s = step.work.spans[i];
         const array logits = cut(all_logits, 0, row, 1);
-        const Draw draw = {logits, *s.sampling, store.sequences[s.slot].known.data(), s.pos, step.tokens[i]};
-        step.tokens[i] = mx::concatenate({step.tokens[i], draw_tokens(draw, plan.mode)});
+        step.tokens[i] = mx::concatenate({step.tokens[i], drawn[row]});
         step.draft_hidden.insert_or_assign(i, cut(next_h, 0, row, 1));
         if (s.draft_logits) step.results.push_back({as_floats(logits), planned.spans[row].logits});
         if (planned.depth == s.n_draft - 1) step.drafts.push_back({last_rows(step.tokens[i], s.n_draft), s.drafted});
@@ -101,18 +111,30 @@ std::optional<array> Runner::forward(Step &step, const step_pass &planned) {
     return cut(pass[p.stages[STAGE_LM_HEAD].out], 1, 0, p.n_tokens);
 }
 
+/* Neighbouring spans that sample alike, and as many rows, share their ops, of which there are up to fifty. */
 void Runner::sample(Step &step, const array &all_logits) {
     const double began = clock_seconds();
-    for (int i = 0, row = 0; i < step.work.n_spans; row += step.work.spans[i++].n_out) {
-        const span &s = step.work.spans[i];
-        if (!span_samples(&s)) continue;
-        Sequence &sequence = store.sequences[s.slot];
-        const array logits = cut(all_logits, 0, row, s.n_out);
-        sequence.sampled =
-            draw_tokens({logits, *s.sampling, sequence.known.data(), s.pos, step.tokens[i], s.masks}, plan.mode);
-        step.results.push_back({flag_not_finite(*sequence.sampled, logits), s.sampled});
-        if (s.logits) step.results.push_back({as_floats(logits), s.logits});
-        if (step.op_seconds) sequence.sampled->eval();
+    const span *spans = step.work.spans;
+    for (int first = 0, row = 0, n; first < step.work.n_spans; row += n * spans[first].n_out, first += n) {
+        n = 1;
+        if (!span_samples(&spans[first])) continue;
+        const int rows = spans[first].n_out;
+        std::vector<Draw> draws = {draw_of(step, first, spans[first].masks)};
+        for (int i = first + 1; i < step.work.n_spans && span_samples(&spans[i]) && spans[i].n_out == rows; i++, n++) {
+            const Draw draw = draw_of(step, i, spans[i].masks);
+            if (!are_alike(draws[0], draw)) break;
+            draws.push_back(draw);
+        }
+        const array logits = cut(all_logits, 0, row, n * rows);
+        array tokens = draw_tokens(logits, draws, plan.mode);
+        const array flagged = flag_not_finite(tokens, logits);
+        for (int i = 0; i < n; i++) {
+            const span &s = spans[first + i];
+            store.sequences[s.slot].sampled = cut(tokens, 0, i * rows, rows);
+            step.results.push_back({cut(flagged, 0, i * rows, rows), s.sampled});
+            if (s.logits) step.results.push_back({as_floats(cut(logits, 0, i * rows, rows)), s.logits});
+        }
+        if (step.op_seconds) tokens.eval();
     }
     if (step.op_seconds) step.op_seconds[plan.source.stages[STAGE_SAMPLE].first] += clock_seconds() - began;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/mlx/pass.h"
+#include "backend/mlx/sample.h"
 
 class Runner {
   public:
@@ -44,6 +45,7 @@ class Runner {
 
     State rolled_back(const Sequence &sequence, int pos) const;
     array begin(const span &s);
+    Draw draw_of(const Step &step, int index, const uint32_t *masks) const;
     void draft(Step &step, const step_pass &planned);
     std::optional<array> forward(Step &step, const step_pass &planned);
     void sample(Step &step, const array &logits);

@@ -12,31 +12,43 @@ static array biased(const array &logits, const sampling &how) {
     return logits + array(biases.begin(), {logits.shape(1)});
 }
 
-/* Returns how often each row has met each token, from position `from` up to its own: [rows, tokens]. A token is counted
- * in the first row that has met it, and the rows are then summed up. Tokens that cannot be sampled go to a spare
- * column. */
-static array occurrences(const Draw &draw, int from) {
-    const int rows = draw.logits.shape(0), n_tokens = draw.logits.shape(1), end = draw.n_earlier + draw.recent.size();
-    if (from >= end) return mx::zeros(draw.logits.shape());
-    const int n_earlier = MAX(0, draw.n_earlier - from);
-    array tokens = last_rows(draw.recent, end - from - n_earlier);
-    if (n_earlier) tokens = mx::concatenate({array(draw.earlier + from, {n_earlier}, mx::uint32), tokens});
-    const array first_row = mx::maximum(mx::arange(from - (end - rows), rows), array(0));
-    const array cells = first_row * (n_tokens + 1) + mx::minimum(mx::astype(tokens, mx::int32), array(n_tokens));
-    const array counts = mx::scatter_add_axis(mx::zeros({rows * (n_tokens + 1)}), cells, array(1.0f), 0);
-    const array by_row = cut(mx::reshape(counts, {rows, n_tokens + 1}), 1, 0, n_tokens);
-    return rows > 1 ? mx::cumsum(by_row, 0) : by_row;
+/* Returns how often each row has met each token, in its reply or in its whole sequence: the shape of `logits`. A token
+ * is counted in the first row that has met it, and a sequence's rows are then summed up. Tokens that cannot be sampled
+ * go to a spare column. */
+static array occurrences(const array &logits, Draws draws, bool in_reply) {
+    const int n_draws = draws.size(), rows = logits.shape(0) / n_draws, n_tokens = logits.shape(1),
+              width = n_tokens + 1;
+    std::vector<uint32_t> known_cells, row_starts; /* the second, for the tokens that are on the device */
+    Arrays recent;
+    for (int i = 0; i < n_draws; i++) {
+        const Draw &draw = draws[i];
+        const int from = in_reply ? draw.how.reply_start : 0, end = draw.n_earlier + draw.recent.size();
+        for (int pos = from; pos < end; pos++) {
+            const int start = (i * rows + MAX(0, pos - (end - rows))) * width;
+            if (pos < draw.n_earlier) known_cells.push_back(start + MIN(draw.earlier[pos], n_tokens));
+            else row_starts.push_back(start);
+        }
+        if (from < end) recent.push_back(last_rows(draw.recent, end - MAX(from, draw.n_earlier)));
+    }
+    if (recent.empty()) return mx::zeros(logits.shape());
+    array cells = array(row_starts.begin(), {(int)row_starts.size()}) +
+                  mx::minimum(mx::concatenate(recent), array(n_tokens, mx::uint32));
+    if (!known_cells.empty()) cells = mx::concatenate({array(known_cells.begin(), {(int)known_cells.size()}), cells});
+    const array counts = mx::scatter_add_axis(mx::zeros({logits.shape(0) * width}), cells, array(1.0f), 0);
+    array by_row = mx::reshape(counts, {n_draws, rows, width});
+    if (rows > 1) by_row = mx::cumsum(by_row, 1);
+    return cut(mx::flatten(by_row, 0, 1), 1, 0, n_tokens);
 }
 
-static array penalized(array logits, const Draw &draw) {
-    const sampling &how = draw.how;
+static array penalized(array logits, Draws draws) {
+    const sampling &how = draws[0].how;
     if (how.repetition_penalty != 1) {
         const array repeated =
             mx::where(logits > 0.0f, logits / how.repetition_penalty, logits * how.repetition_penalty);
-        logits = mx::where(occurrences(draw, 0) > 0.0f, repeated, logits);
+        logits = mx::where(occurrences(logits, draws, false) > 0.0f, repeated, logits);
     }
     if (how.presence_penalty == 0 && how.frequency_penalty == 0) return logits;
-    const array counts = occurrences(draw, how.reply_start);
+    const array counts = occurrences(logits, draws, true);
     return mx::where(counts > 0.0f, logits - (how.presence_penalty + how.frequency_penalty * counts), logits);
 }
 
@@ -101,26 +113,38 @@ static Arrays with_noise(const Arrays &x) {
     return {mx::where(scores >= least, scores - mx::log(-mx::log(uniform)), x[7])};
 }
 
-static array noisy(const array &logits, const Draw &draw, const ComputeMode &mode) {
-    const int rows = logits.shape(0), end = draw.n_earlier + draw.recent.size();
+static array noisy(const array &logits, Draws draws, const ComputeMode &mode) {
+    const sampling &how = draws[0].how;
+    const int rows = logits.shape(0), each = rows / draws.size();
     std::vector<uint64_t> keys;
-    for (int position = end - rows; position < end; position++) keys.push_back(sampling_key(&draw.how, position));
-    const array scores = logits / draw.how.temperature;
-    return mode.apply(with_noise, {scores, least_score(scores, draw.how), array(keys.begin(), {rows, 1}),
+    for (const Draw &draw : draws)
+        for (int end = draw.n_earlier + draw.recent.size(), position = end - each; position < end; position++)
+            keys.push_back(sampling_key(&draw.how, position));
+    const array scores = logits / how.temperature;
+    return mode.apply(with_noise, {scores, least_score(scores, how), array(keys.begin(), {rows, 1}),
                                    mx::arange(1, logits.shape(1) + 1), array(RANDOM_STEP, mx::uint64),
                                    array(RANDOM_MIX_1, mx::uint64), array(RANDOM_MIX_2, mx::uint64), dropped(scores)});
 }
 
-array draw_tokens(const Draw &draw, const ComputeMode &mode) {
+bool are_alike(const Draw &a, const Draw &b) {
+    const auto settings = [](const sampling &how) {
+        return std::tuple(how.temperature, how.top_k, how.top_p, how.min_p, how.presence_penalty, how.frequency_penalty,
+                          how.repetition_penalty);
+    };
+    return settings(a.how) == settings(b.how) && !a.how.n_biases && !b.how.n_biases && !a.masks && !b.masks;
+}
+
+array draw_tokens(const array &logits, Draws draws, const ComputeMode &mode) {
+    const Draw &draw = draws[0];
     const sampling &how = draw.how;
-    array scores = draw.logits;
+    array scores = logits;
     if (how.n_biases || sampling_has_penalties(&how) || how.temperature > 0) scores = mx::astype(scores, mx::float32);
     if (how.n_biases) scores = biased(scores, how);
-    scores = penalized(scores, draw);
+    scores = penalized(scores, draws);
     array allowed = scores == scores; /* is not NaN */
     if (draw.masks) allowed = allowed && unpacked(draw.masks, scores.shape(0), scores.shape(1));
     scores = mx::where(allowed, scores, dropped(scores));
-    if (how.temperature > 0) scores = noisy(scores, draw, mode);
+    if (how.temperature > 0) scores = noisy(scores, draws, mode);
     /* Even a banned token comes before one that the mask forbids. */
     if (draw.masks) scores = mx::where(allowed, mx::maximum(scores, like(scores, -1e38f)), dropped(scores));
     return mx::argmax(scores, 1);

@@ -3,9 +3,8 @@
 
 #include "backend/mlx/arrays.h"
 
-/* The last rows of a sequence so far, to draw from. */
+/* A sequence so far, to draw for its last rows. */
 struct Draw {
-    array logits; /* [rows, tokens that may be drawn] */
     const sampling &how;
     const int *earlier; /* the sequence is these `n_earlier` tokens on the host, */
     int n_earlier;
@@ -13,7 +12,14 @@ struct Draw {
     const uint32_t *masks; /* NULL, or as in a span */
 };
 
-array draw_tokens(const Draw &draw, const ComputeMode &mode); /* -> [rows] */
+using Draws = std::span<const Draw>;
+
+/* Tells whether two draws can share their ops: they differ only in their seeds and their texts. */
+bool are_alike(const Draw &a, const Draw &b);
+
+/* Draws for sequences that are alike, which have equally many rows of `logits` [rows, tokens that may be drawn], one
+ * after the other. Returns [rows]. */
+array draw_tokens(const array &logits, Draws draws, const ComputeMode &mode);
 
 /* Returns the sampled tokens, with SAMPLED_NOT_FINITE for each row of `logits` that has a NaN or an infinity. */
 array flag_not_finite(const array &tokens, const array &logits);
