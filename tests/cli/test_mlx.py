@@ -39,21 +39,36 @@ def test_8_bit_kv_gives_the_reply_and_auto_picks_it_in_little_memory(ridge):
     assert device["kv_type"] == "q8"
 
 
+def complete(server, case):
+    body = {"prompt": case["prompt_ids"], "max_tokens": len(case["output_ids"]), "temperature": 0}
+    return server.json("/v1/completions", body | {"presence_penalty": 0, "return_token_ids": True})
+
+
 @needs_mlx
 def test_a_batch_with_drafts_gives_the_expected_tokens():
     cases = sorted(CASES, key=lambda case: len(case["prompt_ids"]) + len(case["output_ids"]))[:2]
 
-    def complete(case):
-        body = {"prompt": case["prompt_ids"], "max_tokens": len(case["output_ids"]), "temperature": 0}
-        return server.json("/v1/completions", body | {"presence_penalty": 0, "return_token_ids": True})
-
     with Server(RIDGE, TOY, "--device", "mlx", "--draft", "mtp") as server, ThreadPoolExecutor(len(cases)) as pool:
         with server.paused():
-            replies = pool.map(complete, cases)
+            replies = pool.map(complete, [server] * len(cases), cases)
             wait_until(lambda: server.instance()["active"] == len(cases))
         replies = list(replies)
     assert [reply["choices"][0]["token_ids"] for reply in replies] == [case["output_ids"] for case in cases]
     assert any(reply["timings"]["draft_n_accepted"] for reply in replies)
+
+
+@pytest.mark.skipif(os.environ.get("RIDGE_TEST_DEVICE") != "mlx", reason="for a GPU, with RIDGE_TEST_DEVICE=mlx")
+@pytest.mark.parametrize("draft, kv", [("mtp", "bf16"), ("dflash", "bf16"), ("ngram", "bf16"), ("mtp", "q8")])
+def test_all_cases_with_drafts_in_a_batch_and_from_the_cache(start_server, draft, kv):
+    drafter = ["--drafter", DATA / "toy-qwen3.5-dflash"] if draft == "dflash" else []
+    with start_server(TOY, "--draft", draft, *drafter, "--kv", kv, "--parallel", len(CASES), *UNTIMED) as server:
+        together = server.together(complete, CASES)
+        alone = [complete(server, case) for case in CASES]
+        assert "failed its check" not in server.log()
+    for replies in together, alone:
+        assert [reply["choices"][0]["token_ids"] for reply in replies] == [case["output_ids"] for case in CASES]
+        assert any(reply["timings"]["draft_n_accepted"] for reply in replies)
+    assert all(reply["timings"]["cache_n"] for reply in alone)
 
 
 @needs_preload

@@ -37,7 +37,8 @@ static void draft_after_prefix(struct backend *b) {
     run(b, spans, SLOTS);
 }
 
-/* With the paged attention kernel a step copies no KV: not the prefix, and not a layer for each draft. */
+/* With the paged attention kernel a step copies no KV: not the prefix, and not a layer for each draft. MLX's attention
+ * would need such a copy in 16 bits, whatever the pool holds. */
 static void stays_within_the_plan(enum kv_type kv) {
     struct program p = test_model_build(&(struct test_model){"A", 64, .attention = {2, 2, 64, 8}, .drafter = "A"});
     int rows = SLOTS * (1 + DRAFTS);
@@ -45,7 +46,9 @@ static void stays_within_the_plan(enum kv_type kv) {
     struct backend *b;
     assert_ok(b = backend_open("mlx", 1, &err));
     struct footprint size = b->calls->footprint(b, &p, &limits);
-    size_t pool = size.page * limits.pages, layer = pool / 2;
+    struct limits in_16_bits = limits;
+    in_16_bits.kv = KV_BF16;
+    size_t pool = size.page * limits.pages, layer = b->calls->footprint(b, &p, &in_16_bits).page * limits.pages / 2;
     size_t planned = size.weights + size.scratch + size.state * SLOTS + size.snapshot + pool;
     assert_ok(b->calls->compile(b, &p, &limits, &err));
     assert_string_equal(b->warning.text, "");

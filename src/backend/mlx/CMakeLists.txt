@@ -8,8 +8,8 @@ if(APPLE)
   set_target_properties(mlx PROPERTIES IMPORTED_SONAME @rpath/libmlx.dylib)
 endif()
 
-# MLX compiles each Metal kernel when it first runs, from a string.
-foreach(name deltanet.metal paged_attention.metal)
+# MLX compiles each kernel when it first runs, from a string.
+foreach(name deltanet.metal paged_attention.metal metal_in_cuda.cuh)
   file(READ ${name} kernel)
   file(CONFIGURE OUTPUT ${name}.inc CONTENT "R\"metal(@kernel@)metal\"" @ONLY)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
@@ -17,7 +17,7 @@ endforeach()
 
 # MLX's headers are slow to compile and this code only describes graphs, so it is one unit, lightly optimized.
 add_library(ridge-mlx MODULE attention.cc backend.cc deltanet.cc dflash.cc encoder.cc kernel_trials.cc kv.cc
-  paged_attention.cc pass.cc plan.cc runner.cc sample.cc sdpa.cc weights.cc)
+  own_kernel.cc paged_attention.cc pass.cc plan.cc runner.cc sample.cc sdpa.cc staging.cc weights.cc)
 set_target_properties(ridge-mlx PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden)
 target_compile_options(ridge-mlx PRIVATE -O1 -UNDEBUG ${c_flags})
 target_include_directories(ridge-mlx PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -44,6 +44,11 @@ inline bool on_gpu() {
     return mx::default_device() == mx::Device::gpu;
 }
 
+/* MLX's CUDA build is the test bed for all but Metal itself. Its GPU does not share the host's memory. */
+inline bool on_cuda() {
+    return on_gpu() && !mx::metal::is_available();
+}
+
 /* Returns `n` entries of one axis. It is a view: no data moves, and all of x stays in memory with it. */
 inline array cut(const array &x, int axis, int first, int n) {
     mx::Shape start(x.ndim(), 0), stop = x.shape();
@@ -54,6 +59,11 @@ inline array cut(const array &x, int axis, int first, int n) {
 
 inline array last_rows(const array &x, int n) {
     return cut(x, 0, x.shape(0) - n, n);
+}
+
+/* Returns x in memory of its own, as long as something else holds x's. MLX's copy() would share it. */
+inline array duplicate(const array &x) {
+    return mx::full(x.shape(), x);
 }
 
 /* Turns [rows, heads, 1, dim] into [1, heads, rows, dim], or back. */
@@ -72,14 +82,15 @@ inline size_t bytes_of(const mx::Shape &shape, mx::Dtype type) {
     return bytes;
 }
 
-/* Returns an array for the host to fill. The CPU and an Apple GPU share their memory. */
+/* Returns an array for the host to fill. One that is to last comes from staging.h. */
 inline array uninitialized(const mx::Shape &shape, mx::Dtype type) {
     mx::allocator::Data data = mx::allocator::malloc(bytes_of(shape, type));
     if (!data.buffer().ptr()) throw std::bad_alloc();
     return array(std::move(data), shape, type);
 }
 
-/* Waits for an array, whose elements must be contiguous, and returns its data. */
+/* Waits for an array, whose elements must be contiguous, and returns its data. On CUDA its whole buffer leaves the
+ * card's memory for good. */
 template <class T>
 T *on_host(array &x) {
     x.eval();
@@ -105,7 +116,7 @@ using Formula = Arrays (*)(const Arrays &);
 /* How a program is computed. */
 struct ComputeMode {
     mx::Dtype type; /* of all values, and of KV that is not quantized: bfloat16 or float32 */
-    bool fuses;     /* formulas are compiled, and on Metal the back end has kernels of its own */
+    bool fuses;     /* formulas are compiled, and on a GPU the back end has kernels of its own */
     bool exact;     /* no weight is rounded again, whatever memory that takes */
 
     array apply(Formula formula, const Arrays &inputs) const {

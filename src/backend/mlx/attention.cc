@@ -81,7 +81,8 @@ void Pass::append_kv(const attention_op &op, const Node &node) {
     const indexer &index = op.indexer;
     std::optional<array> index_keys;
     if (index.heads) index_keys = heads_of({index.qk.value, index.qk.offset + index.heads * index.dim}, 1, index.dim);
-    store.kv.append(node.layer, spans, rotated(op, heads_of(op.k, op.kv_heads, op.head_dim), op.k_norm),
+    if (!kv_positions) kv_positions = store.kv.positions_of(spans);
+    store.kv.append(node.layer, *kv_positions, rotated(op, heads_of(op.k, op.kv_heads, op.head_dim), op.k_norm),
                     heads_of(op.v, op.kv_heads, op.head_dim), index_keys);
 }
 

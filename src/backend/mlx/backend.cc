@@ -11,13 +11,25 @@ static size_t working_set() {
     return std::get<size_t>(limit != info.end() ? limit->second : info.at("total_memory"));
 }
 
+/* The user's own setting wins. */
+static void configure(const char *name, int value) {
+    if (!getenv(name)) mx::config::update(name, value);
+}
+
 /* Metal sends a command buffer after 40 or 50 ops or million elements of inputs, which one stack of experts exceeds.
- * MLX reads these limits once, when it first touches the GPU. The user's own settings win. */
+ * MLX reads these limits once, when it first touches the GPU. */
 static void lengthen_command_buffers(const program &p) {
     const bool has_experts = std::any_of(p.ops, p.ops + p.n_ops, [](const op &o) { return o.kind == OP_MOE; });
     if (!has_experts || !mx::metal::is_available()) return;
-    for (const auto &[name, value] : {std::pair{"MLX_MAX_OPS_PER_BUFFER", 1000}, {BUFFER_SIZE_LIMIT, 2000}})
-        if (!getenv(name)) mx::config::update(name, value);
+    configure("MLX_MAX_OPS_PER_BUFFER", 1000);
+    configure(BUFFER_SIZE_LIMIT, 2000);
+}
+
+/* MLX's CUDA build throws once a cache of graphs has missed twice its size, which a server's many shapes bring about.
+ * TF32, which the M5 has too, would round the matmuls of `plain`. */
+static void set_defaults(bool exact) {
+    configure("MLX_ENABLE_CACHE_THRASHING_CHECK", 0);
+    configure("MLX_ENABLE_TF32", !exact);
 }
 
 /* MLX's limits belong to the process. These raise them by what one program takes, for as long as it is loaded. A vision
@@ -209,6 +221,7 @@ static void open_device(Mlx &m, const backend_options &options) {
         throw std::runtime_error("the only kernels to choose are plain");
     if (options.cards[0]) throw std::runtime_error("there is only one device");
     m.calls = &calls;
+    set_defaults(options.kernels);
     /* On a CPU, bfloat16 is several times slower than float32. Tests simulate Metal there. */
     const bool plain = options.kernels, fuses = !plain && (on_gpu() || mx::metal::is_available());
     m.mode = {fuses ? mx::bfloat16 : mx::float32, fuses, plain};

@@ -1,6 +1,8 @@
 /* Gated DeltaNet on MLX: from MLX's own ops for prefill, and as one fused Metal kernel for decode. */
 #include "backend/mlx/deltanet.h"
 
+#include "backend/mlx/own_kernel.h"
+
 /* The Metal kernel takes the rows one by one. Prefill is better served by MLX's own recurrence, which works in
  * chunks. */
 constexpr int KERNEL_ROWS = 1 + BACKEND_MAX_DRAFT, SIMD_GROUPS = 16;
@@ -22,21 +24,21 @@ RecurrentState DeltaNet::blank(const program &source, const deltanet_op &op, mx:
 }
 
 /* Returns the factors that turn the RMSNorm of each head of q, and then of k, into the L2 norm of program.h. */
-static array qk_scales_of(const deltanet_op &op) {
+static array qk_scales_of(const deltanet_op &op, Staging &staging) {
     std::vector<float> scales(op.key_heads, 1.0f / op.key_dim);
     scales.resize(2 * op.key_heads, 1 / sqrtf(op.key_dim));
-    return array(scales.begin(), {2 * op.key_heads, 1});
+    return staging.floats(scales.data(), {2 * op.key_heads, 1});
 }
 
-DeltaNet::DeltaNet(const program &p, const deltanet_op &node, ComputeMode how)
-    : source(p), op(node), mode(how), at(columns_of(p, op)), conv(op.conv, {deltanet_channels(&op), CONV_TAPS, 1}),
-      decay(op.decay, {op.value_heads}), dt_bias(op.dt_bias, {op.value_heads}), norm(op.norm, {op.value_dim}),
-      qk_scales(qk_scales_of(op)) {
+DeltaNet::DeltaNet(const program &p, const deltanet_op &node, ComputeMode how, Staging &staging)
+    : source(p), op(node), mode(how), at(columns_of(p, op)),
+      conv(staging.floats(op.conv, {deltanet_channels(&op), CONV_TAPS, 1})),
+      decay(staging.floats(op.decay, {op.value_heads})), dt_bias(staging.floats(op.dt_bias, {op.value_heads})),
+      norm(staging.floats(op.norm, {op.value_dim})), qk_scales(qk_scales_of(op, staging)) {
     const bool fits = op.key_dim % SIMD_LANES == 0 && op.value_dim % SIMD_GROUPS == 0;
-    if (!mode.fuses || !mx::metal::is_available() || !fits || op.value_dim > SIMD_GROUPS * SIMD_LANES) return;
-    kernel = mx::fast::metal_kernel("deltanet",
-                                    {"rows", "past", "state", "conv", "decay", "dt_bias", "norm", "epsilon", "n_draft"},
-                                    {"out", "next_past", "next_state"},
+    if (!has_own_kernels(mode) || !fits || op.value_dim > SIMD_GROUPS * SIMD_LANES) return;
+    kernel = own_kernel("deltanet", {"rows", "past", "state", "conv", "decay", "dt_bias", "norm"},
+                        {"epsilon", "n_draft"}, {"out", "next_past", "next_state"},
 #include "deltanet.metal.inc"
     );
 }

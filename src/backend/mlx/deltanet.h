@@ -2,11 +2,12 @@
  * kernel. */
 #pragma once
 
+#include "backend/mlx/staging.h"
 #include "backend/mlx/state.h"
 
 class DeltaNet {
   public:
-    DeltaNet(const program &source, const deltanet_op &op, ComputeMode mode);
+    DeltaNet(const program &source, const deltanet_op &op, ComputeMode mode, Staging &staging);
 
     /* Returns the state before position 0. */
     static RecurrentState blank(const program &source, const deltanet_op &op, mx::Dtype type);

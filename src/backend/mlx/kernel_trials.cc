@@ -65,7 +65,8 @@ double KernelTrials::attention_error(const attention_op &op) const {
     TrialLayer layer(op, mode, bounds.kv, COUNT(PAGES));
     const span all = {.n_rows = POSITIONS, .pages = PAGES};
     const mx::Shape shape = {POSITIONS, op.kv_heads, 1, op.head_dim};
-    layer.kv.append(0, {&all, 1}, random_array(shape, mode.type, 1), random_array(shape, mode.type, 2), {});
+    layer.kv.append(0, layer.kv.positions_of({&all, 1}), random_array(shape, mode.type, 1),
+                    random_array(shape, mode.type, 2), {});
     const span spans[] = {{.n_rows = 1, .pages = PAGES},
                           {.pos = PAGE_TOKENS - 2, .n_rows = 5, .pages = PAGES},
                           {.pos = POSITIONS - 2, .n_rows = 2, .pages = PAGES}};

@@ -83,66 +83,78 @@ size_t Kv::copy_bytes(int layer, int pages, bool gathers) const {
     return sum * pages;
 }
 
-/* ---- Pages, on the host ---- */
+/* ---- Pages ---- */
 
 /* The pool grows by a quarter at least, and one plane at a time. */
 void Kv::reserve(int n) {
     const int before = places.size();
     if (n <= before) return;
     n = MAX(n, MIN(before + before / 4, bounds.pages));
-    mx::synchronize();
     for (auto &[key, plane] : planes) {
+        mx::synchronize();
         mx::clear_cache(); /* of scratch, and of the plane before */
-        array larger = uninitialized({n * PAGE_TOKENS, plane.shape(1), 1, plane.shape(3)}, plane.dtype());
-        const size_t kept = before * bytes_of_a_page(plane);
-        if (kept) memcpy(larger.data<char>(), on_host<char>(plane), kept);
-        memset(larger.data<char>() + kept, 0, larger.nbytes() - kept);
-        plane = larger;
+        plane =
+            before ? mx::pad(plane, std::vector{0}, mx::Shape{0}, mx::Shape{(n - before) * PAGE_TOKENS}, like(plane, 0))
+                   : mx::zeros({n * PAGE_TOKENS, plane.shape(1), 1, plane.shape(3)}, plane.dtype());
+        plane.eval();
     }
+    mx::synchronize();
     mx::clear_cache();
     for (int page = before; page < n; page++) places.push_back(page), occupants.push_back(page);
     last_reads.resize(n);
 }
 
-/* Waits for the plane's last update. */
-static std::span<char> bytes_at(array &plane, int place) {
-    return {on_host<char>(plane) + place * bytes_of_a_page(plane), bytes_of_a_page(plane)};
+/* Returns the rows of a plane that these places have. */
+static array rows_at(const std::vector<int> &places) {
+    std::vector<int> rows;
+    for (int place : places)
+        for (int i = 0; i < PAGE_TOKENS; i++) rows.push_back(place * PAGE_TOKENS + i);
+    return array(rows.begin(), {(int)rows.size()});
 }
 
+/* Where memory is shared, save() and load() touch the planes themselves, once their last update is done. */
 void Kv::save(int page, void *out) {
+    Arrays sources = all_planes();
+    if (on_cuda())
+        for (array &x : sources) x = duplicate(cut(x, 0, places[page] * PAGE_TOKENS, PAGE_TOKENS));
+    mx::eval(sources);
     char *next = (char *)out;
-    for (auto &[key, plane] : planes) {
-        const std::span<char> from = bytes_at(plane, places[page]);
-        memcpy(next, from.data(), from.size());
-        next += from.size();
+    for (array &x : sources) {
+        const size_t bytes = bytes_of_a_page(x);
+        memcpy(next, on_host<char>(x) + (on_cuda() ? 0 : places[page] * bytes), bytes);
+        next += bytes;
     }
 }
 
 void Kv::load(int page, const void *in) {
     const char *next = (const char *)in;
     for (auto &[key, plane] : planes) {
-        const std::span<char> to = bytes_at(plane, places[page]);
-        memcpy(to.data(), next, to.size());
-        next += to.size();
+        const size_t bytes = bytes_of_a_page(plane);
+        if (on_cuda()) {
+            array rows = uninitialized({PAGE_TOKENS, plane.shape(1), 1, plane.shape(3)}, plane.dtype());
+            memcpy(rows.data<char>(), next, bytes);
+            write(key.first, key.second, rows_at({places[page]}), rows);
+        } else {
+            memcpy(on_host<char>(plane) + places[page] * bytes, next, bytes);
+        }
+        next += bytes;
     }
+    mx::eval(all_planes());
 }
 
 void Kv::copy(int from, int to) {
-    for (auto &[key, plane] : planes)
-        memmove(bytes_at(plane, places[to]).data(), bytes_at(plane, places[from]).data(), bytes_of_a_page(plane));
+    move({places[from]}, {places[to]});
 }
 
-void Kv::swap_places(int a, int b) {
-    std::vector<char> spare;
+/* Copies some places to others, which may overlap them. The rows on their way take no more than growth_bytes(). */
+void Kv::move(const std::vector<int> &from, const std::vector<int> &to) {
+    const array sources = rows_at(from), targets = rows_at(to);
+    const bool all_at_once = from.size() * page_bytes() <= growth_bytes();
     for (auto &[key, plane] : planes) {
-        const std::span<char> first = bytes_at(plane, a), second = bytes_at(plane, b);
-        spare.assign(first.begin(), first.end());
-        memcpy(first.data(), second.data(), first.size());
-        memcpy(second.data(), spare.data(), first.size());
+        write(key.first, key.second, targets, mx::take(plane, sources, 0));
+        if (!all_at_once) plane.eval(), mx::synchronize();
     }
-    std::swap(occupants[a], occupants[b]);
-    places[occupants[a]] = a;
-    places[occupants[b]] = b;
+    mx::eval(all_planes());
 }
 
 /* Returns a span's pages from the one of position `first` on. */
@@ -166,10 +178,16 @@ void Kv::line_up(const span &s) {
     mx::synchronize();
     const std::span<const int> pages = pages_of(s);
     int place = places[pages[0]] + pages.size() <= places.size() ? places[pages[0]] : 0;
+    const std::vector<int> before = places;
     for (int page : pages) {
-        if (places[page] != place) swap_places(places[page], place);
-        place++;
+        const int other = occupants[place++];
+        std::swap(occupants[places[page]], occupants[places[other]]);
+        std::swap(places[page], places[other]);
     }
+    std::vector<int> from, to;
+    for (size_t page = 0; page < places.size(); page++)
+        if (places[page] != before[page]) from.push_back(before[page]), to.push_back(places[page]);
+    move(from, to);
 }
 
 /* ---- Rows, in the graph ---- */
@@ -215,13 +233,16 @@ static Arrays q8_decoded(const Arrays &x) {
     return {x[0] * x[1]};
 }
 
-void Kv::append(int layer, Spans spans, const array &keys, const array &values,
-                const std::optional<array> &index_keys) {
+array Kv::positions_of(Spans spans) const {
     std::vector<int> list;
     for (const span &s : spans)
         for (int pos = s.pos; pos < s.pos + s.n_rows; pos++)
             list.push_back(places[s.pages[pos / PAGE_TOKENS]] * PAGE_TOKENS + pos % PAGE_TOKENS);
-    const array positions(list.begin(), {(int)list.size()});
+    return array(list.begin(), {(int)list.size()});
+}
+
+void Kv::append(int layer, const array &positions, const array &keys, const array &values,
+                const std::optional<array> &index_keys) {
     array rows = mx::concatenate({keys, values}, 1);
     if (bounds.kv == KV_Q8) {
         const int padding = plane(layer, PLANE_KV).shape(3) - rows.shape(3);

@@ -47,8 +47,12 @@ class Kv {
     void line_up(const span &s);
     bool is_lined_up(const span &s) const;
 
-    /* Writes the spans' rows, each [rows, heads, 1, dim]. */
-    void append(int layer, Spans spans, const array &keys, const array &values, const std::optional<array> &index_keys);
+    /* Returns where the spans' rows go in every plane. */
+    array positions_of(Spans spans) const;
+
+    /* Writes rows there, each [rows, heads, 1, dim]. */
+    void append(int layer, const array &positions, const array &keys, const array &values,
+                const std::optional<array> &index_keys);
 
     /* Returns a sequence's KV from the page of position `first` to the end of the span. */
     KvArrays read(int layer, const span &s, int first) const;
@@ -81,5 +85,5 @@ class Kv {
     void write(int layer, PlaneKind kind, const array &positions, const array &rows);
     bool are_consecutive(std::span<const int> pages) const;
     array gathered(int layer, PlaneKind kind, std::span<const int> pages) const;
-    void swap_places(int a, int b);
+    void move(const std::vector<int> &from, const std::vector<int> &to);
 };

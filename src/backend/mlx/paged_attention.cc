@@ -1,6 +1,8 @@
 /* Lays out the work of paged_attention.metal, and merges its splits. */
 #include "backend/mlx/paged_attention.h"
 
+#include "backend/mlx/own_kernel.h"
+
 constexpr int TILE_QUERIES = 8, GROUPS_IN_A_THREADGROUP = 4;
 
 /* The keys are split until there is work for so many SIMD groups, about what the largest GPUs hold at once. Each query
@@ -15,7 +17,7 @@ const char *const paged_attention_source =
     ;
 
 bool has_paged_attention(const attention_op &op, const ComputeMode &mode) {
-    return mode.fuses && mx::metal::is_available() && op.head_dim % KV_GROUP == 0 && op.head_dim <= 256;
+    return has_own_kernels(mode) && op.head_dim % KV_GROUP == 0 && op.head_dim <= 256;
 }
 
 namespace {
@@ -50,8 +52,8 @@ struct Tiling {
 array paged_attention(const attention_op &op, const Kv &kv, int layer, Spans spans, const array &queries,
                       int most_splits) {
     static const mx::fast::CustomKernelFunction kernel =
-        mx::fast::metal_kernel("paged_attention", {"queries", "kv", "scales", "tiles", "places", "n_splits", "scale"},
-                               {"parts", "log_sums"}, paged_attention_source);
+        own_kernel("paged_attention", {"queries", "kv", "scales", "tiles", "places"}, {"n_splits", "scale"},
+                   {"parts", "log_sums"}, paged_attention_source);
     const Tiling t(op, kv, spans, most_splits);
     const array &plane = kv.plane(layer, PLANE_KV);
     const bool quantized = plane.dtype() == mx::int8;

@@ -24,7 +24,10 @@ const int tile_from = tile[1] / STRIDE * STRIDE, tile_to = tile[4 * 7 + 2];
 const int share = ((tile_to - tile_from - 1) / STRIDE / n_splits + 1) * STRIDE;
 const int begin = tile_from + split * share, end = metal::min(begin + share, tile_to);
 
+#ifndef UNROLL /* CUDA spells them in another way */
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
+#endif
 #define AT(matrix, i) matrix.thread_elements()[i]
 #define WIDEN(to, n, Element, from, factor)                                                                            \
     UNROLL for (int i = 0; i < (n); i += 4) {                                                                          \
@@ -48,7 +51,7 @@ for (int start = begin; start < end; start += STRIDE) {
     const size_t base = size_t(places[tile[3] + start / PAGE_TOKENS]) * PAGE_TOKENS + start % PAGE_TOKENS;
 
     UNROLL for (int b = 0; b < BLOCKS; b++) scores[b] = metal::simdgroup_matrix<float, 8, 8>(0.0f);
-    _Pragma("clang loop unroll(disable)") /* or the whole query would stay in registers, beside the sums */
+    NO_UNROLL /* or the whole query would stay in registers, beside the sums */
     for (int g = 0; g < GROUPS; g++) {
         float q[16], k0[8], k1[8];
         WIDEN(q, 16, T, queries + query * HEAD_DIM + g * GROUP + 8 * column, scale)

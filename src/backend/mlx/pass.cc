@@ -2,8 +2,8 @@
  * attention, dflash.cc the ops of DFlash, and encoder.cc those of encoders. */
 #include "backend/mlx/pass.h"
 
-/* A command buffer holds all its temporaries until it is done. If buffers may be longer than MLX's own limit, a pass of
- * more rows than these is evaluated block by block. */
+/* A command buffer holds all its temporaries until it is done. If buffers may be longer than Metal's usual limit, as
+ * CUDA's graphs are, a pass of more rows than these is evaluated block by block. */
 constexpr int USUAL_BUFFER_SIZE = 50, ROWS_IN_ONE_GRAPH = 64;
 
 void Store::add_states(Spans spans, Arrays &to) {
@@ -96,14 +96,19 @@ array Pass::linear(const linear_op &op, const Node &node, bool is_lm_head) {
 /* Takes x [rows, cols] through the experts `chosen` [rows, n], and returns [rows, n, cols]. */
 array Pass::routed(const array &x, const array &chosen, const Node &node) {
     const int rows = x.shape(0), n = chosen.shape(1);
-    const bool sorted = node.weights[MOE_GATE_UP].gains_from_sorting(rows * n);
-    const auto through = [&](const array &in, const array &ids) {
-        return node.weights[MOE_DOWN].times(swiglu(node.weights[MOE_GATE_UP].times(in, ids, sorted)), ids, sorted);
-    };
-    if (!sorted) return mx::squeeze(through(mx::expand_dims(x, {1, 2}), chosen), 2);
+    const Weights &gate_up = node.weights[MOE_GATE_UP], &down = node.weights[MOE_DOWN];
+    if (!gate_up.gains_from_sorting(rows * n)) {
+        if (!expert_rows || expert_rows->of_features.shape() != chosen.shape()) {
+            const array numbers = mx::reshape(mx::arange(rows * n, mx::uint32), {rows, n});
+            expert_rows = {mx::floor_divide(numbers, array(n, mx::uint32)), numbers};
+        }
+        const array features = swiglu(gate_up.times(mx::expand_dims(x, 1), chosen, expert_rows->of_input));
+        return mx::squeeze(down.times(features, chosen, expert_rows->of_features), 2);
+    }
     const array uses = mx::flatten(chosen), order = mx::argsort(uses);
     const array in = mx::take(mx::expand_dims(x, 1), mx::floor_divide(order, array(n, mx::uint32)), 0);
-    return mx::reshape(mx::take(through(in, mx::take(uses, order)), mx::argsort(order), 0), {rows, n, -1});
+    const array ids = mx::take(uses, order), out = down.times(swiglu(gate_up.times(in, ids, {})), ids, {});
+    return mx::reshape(mx::take(out, mx::argsort(order), 0), {rows, n, -1});
 }
 
 /* Turns router logits into keys that sort the best first. A NaN gets x[1], minus infinity, so that it is chosen and
@@ -270,8 +275,8 @@ void Pass::evaluate_block(int last_op) {
 
 void Pass::run_stage(stage s) {
     const stage layers = plan.source.stages[STAGE_LAYERS];
-    const bool by_blocks =
-        tokens.size() > ROWS_IN_ONE_GRAPH && mx::config::get(BUFFER_SIZE_LIMIT, 0) > USUAL_BUFFER_SIZE;
+    const bool long_buffers = on_cuda() || mx::config::get(BUFFER_SIZE_LIMIT, 0) > USUAL_BUFFER_SIZE;
+    const bool by_blocks = long_buffers && tokens.size() > ROWS_IN_ONE_GRAPH;
     for (int i = s.first; i < s.end; i++) {
         if (!part_contains(planned.part, i)) continue;
         const double start = op_seconds ? clock_seconds() : 0;

@@ -42,6 +42,11 @@ class Pass {
     array normed(const array &x, const float *norm);           /* as it is, if the norm is NULL */
 
   private:
+    /* The row that each use of an expert takes, each [rows, n_active]. MLX would make these anew for every matmul. */
+    struct ExpertRows {
+        array of_input, of_features;
+    };
+
     Plan &plan;
     Store &store;
     const step_pass &planned;
@@ -50,7 +55,9 @@ class Pass {
     double *const op_seconds;
     std::vector<std::optional<array>> values; /* each [rows, width] */
     std::optional<array> gains;               /* [rows, hc_streams, 1], from the last hyper-connection */
-    Arrays positions;                /* RoPE's, each [rows]: of the three axes, or just one if they are all equal */
+    Arrays positions;                  /* RoPE's, each [rows]: of the three axes, or just one if they are all equal */
+    std::optional<array> kv_positions; /* of the rows, in the KV pool */
+    std::optional<ExpertRows> expert_rows;
     std::optional<array> last_block; /* the stream that evaluate_block() has started */
 
     array viewed(view v, int width) const { return cut((*this)[v.value], 1, v.offset, width); }

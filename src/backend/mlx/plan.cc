@@ -89,8 +89,8 @@ Plan::Plan(const program &p, const ComputeMode &how, int threads, KernelTrials &
         const op &o = source.ops[i];
         Node &node = nodes.emplace_back(Node{.layer = o.kind == OP_ATTENTION ? layers : -1, .recurrent = states});
         for (const Parts &parts : matmuls_of(o))
-            node.weights.push_back(loaded.try_emplace(parts, parts, mode, threads).first->second);
-        if (o.kind == OP_DELTANET) node.deltanet.emplace(source, o.deltanet, mode);
+            node.weights.push_back(loaded.try_emplace(parts, parts, mode, threads, staging).first->second);
+        if (o.kind == OP_DELTANET) node.deltanet.emplace(source, o.deltanet, mode, staging);
         if (node.deltanet && node.deltanet->has_kernel() && !trials.passes(*node.deltanet))
             node.deltanet->drop_kernel();
         if (o.kind == OP_ATTENTION) node.kernel_use = trials.use_for(o.attention), layers++;
@@ -101,6 +101,7 @@ Plan::Plan(const program &p, const ComputeMode &how, int threads, KernelTrials &
         states += blank_recurrent_state(source, o, mode.type).has_value();
     }
     for (const auto &[parts, weights] : loaded) requantized_bytes += Weights::requantized_bytes(parts, mode);
+    staging.release();
 }
 
 bool Plan::needs_sdpa(const span &s) const {
@@ -116,12 +117,14 @@ bool Plan::needs_sdpa(const span &s) const {
 }
 
 const array &Plan::constant(const float *values, const mx::Shape &shape) {
-    return constants.try_emplace({values, shape.size()}, values, shape, mode.type).first->second;
+    const std::pair key(values, shape.size());
+    if (auto known = constants.find(key); known != constants.end()) return known->second;
+    return constants.emplace(key, staging.floats(values, shape, mode.type)).first->second;
 }
 
 const array &Plan::periods(const attention_op &op) {
     if (auto known = rope_periods.find(&op); known != rope_periods.end()) return known->second;
     std::vector<float> values;
     for (int i = 0; i < op.rope_pairs; i++) values.push_back(1 / op.frequencies[i]);
-    return rope_periods.emplace(&op, array(values.begin(), {op.rope_pairs})).first->second;
+    return rope_periods.emplace(&op, staging.floats(values.data(), {op.rope_pairs})).first->second;
 }

@@ -39,6 +39,7 @@ class Plan {
     size_t requantized_bytes = 0;
 
   private:
+    Staging staging;
     std::map<std::pair<const float *, size_t>, array> constants;
     std::map<const attention_op *, array> rope_periods;
 };

@@ -47,16 +47,17 @@ static void run_task(void *tasks, int i) {
 }
 
 /* Returns matrix_row_scale() of every row, unless all are 1. */
-static std::optional<array> row_scales_of(const Parts &parts, const mx::Shape &shape, mx::Dtype type) {
+static std::optional<array> row_scales_of(const Parts &parts, const mx::Shape &shape, mx::Dtype type,
+                                          Staging &staging) {
     std::vector<float> scales;
     for (size_t expert = 0; expert < parts[0].size(); expert++)
         for (const auto &part : parts)
             for (int row = 0; row < part[expert]->rows; row++) scales.push_back(matrix_row_scale(part[expert], row));
     if (std::ranges::all_of(scales, [](float scale) { return scale == 1; })) return {};
-    return array(scales.begin(), shape, type);
+    return staging.floats(scales.data(), shape, type);
 }
 
-Weights::Block Weights::load(const Parts &parts, const ComputeMode &mode, int threads) {
+Weights::Block Weights::load(const Parts &parts, const ComputeMode &mode, int threads, Staging &staging) {
     const int experts = parts[0].size(), cols = parts[0][0]->cols, step = DIV_UP(WEIGHTS_A_TASK, cols);
     int rows = 0;
     std::vector<mlx_conversion> conversions;
@@ -67,7 +68,7 @@ Weights::Block Weights::load(const Parts &parts, const ComputeMode &mode, int th
     const auto make = [&](int width, mx::Dtype type) {
         mx::Shape shape = outputs;
         shape.push_back(width);
-        return uninitialized(shape, type);
+        return staging.blank(shape, type);
     };
     std::optional<array> data = form.group ? make(cols * form.bits / 32, mx::uint32) : make(cols, floats);
     std::optional<array> scales, biases;
@@ -85,15 +86,17 @@ Weights::Block Weights::load(const Parts &parts, const ComputeMode &mode, int th
                 row += tasks.back().n;
             }
     parallel_for(threads, tasks.size(), run_task, tasks.data());
+    for (std::optional<array> *filled : {&data, &scales, &biases})
+        if (*filled) *filled = staging.upload(**filled);
     return {form, *data, scales, biases,
-            form.floats == DTYPE_E4M3 ? row_scales_of(parts, outputs, mode.type) : std::nullopt};
+            form.floats == DTYPE_E4M3 ? row_scales_of(parts, outputs, mode.type, staging) : std::nullopt};
 }
 
-Weights::Weights(const Parts &parts, const ComputeMode &mode, int threads) {
+Weights::Weights(const Parts &parts, const ComputeMode &mode, int threads, Staging &staging) {
     for (auto first = parts.begin(), end = first; first != parts.end(); first = end) {
         const layout form = conversion_of(*first, mode).to;
         while (end != parts.end() && layout_equal(conversion_of(*end, mode).to, form)) end++;
-        blocks.push_back(load(Parts(first, end), mode, threads));
+        blocks.push_back(load(Parts(first, end), mode, threads, staging));
     }
 }
 
@@ -109,13 +112,14 @@ array Weights::times(const array &x) const {
     return mx::concatenate(products, -1);
 }
 
-array Weights::times(const array &x, const array &experts, bool sorted) const {
+array Weights::times(const array &x, const array &experts, const std::optional<array> &rows) const {
+    const bool sorted = !rows;
     Arrays products;
     for (const auto &[form, data, scales, biases, row_scales] : blocks) {
-        const array y = form.group ? mx::gather_qmm(x, data, *scales, biases, {}, experts, true, form.group, form.bits,
-                                                    layout_mlx_mode(form), {}, sorted)
+        const array y = form.group ? mx::gather_qmm(x, data, *scales, biases, rows, experts, true, form.group,
+                                                    form.bits, layout_mlx_mode(form), {}, sorted)
                                    : mx::astype(mx::gather_mm(mx::astype(x, data.dtype()), mx::swapaxes(data, -1, -2),
-                                                              {}, experts, sorted),
+                                                              rows, experts, sorted),
                                                 x.dtype());
         products.push_back(row_scales ? y * mx::expand_dims(mx::take(*row_scales, experts, 0), -2) : y);
     }
