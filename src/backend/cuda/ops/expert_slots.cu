@@ -4,8 +4,8 @@
 
 #include "base/random.h"
 
-/* On a card of 20 SMs that has 160 KB of reads under way, which is over three times what PCIe 5.0 holds. */
-constexpr int COPY_THREADS = 512;
+/* On PCIe 5.0, 16 such blocks read the host as fast as 132. */
+constexpr int COPY_THREADS = 512, COPY_BLOCKS = 32;
 
 DEVICE int64_t offset_of(const ExpertLayer &layer, const char *expert) {
     return (intptr_t)expert - (intptr_t)layer.host;
@@ -47,18 +47,21 @@ __global__ __launch_bounds__(MOST_EXPERTS) void assign_slots(const __grid_consta
                                                              Placement *placement, link_traffic *counts) {
     __shared__ bool chosen[MOST_EXPERTS], cached[MOST_EXPERTS];
     __shared__ short missing[MOST_EXPERTS];
-    const int i = threadIdx.x, n_rows = pass->n_rows;
-    const bool has_entry = i < layer.n_slots;
-    SlotEntry entry = has_entry ? layer.entries[i] : SlotEntry{0, NO_EXPERT};
+    const int i = threadIdx.x;
+    pdl_trigger();
     chosen[i] = cached[i] = false;
     __syncthreads();
-    if (entry.expert != NO_EXPERT) cached[entry.expert] = true;
+    pdl_wait();
+    const int n_rows = pass->n_rows;
+    const bool has_entry = i < layer.n_slots;
+    SlotEntry entry = has_entry ? layer.entries[i] : SlotEntry{0, NO_EXPERT};
 #pragma unroll 1
     for (int row = warp_id(); row < n_rows; row += blockDim.x / 32) {
         if (routing.forced) force_experts(x, routing, pass->span_at(row), row);
         const int expert = choose_experts<false>(x, row).expert;
         if (lane_id() < x.n_active) chosen[expert] = true;
     }
+    if (entry.expert != NO_EXPERT) cached[entry.expert] = true;
     __syncthreads();
 
     const bool is_miss = chosen[i] && !cached[i], is_hit = entry.expert != NO_EXPERT && chosen[entry.expert];
@@ -84,6 +87,8 @@ __global__ __launch_bounds__(MOST_EXPERTS) void assign_slots(const __grid_consta
 }
 
 __global__ __launch_bounds__(COPY_THREADS) void copy_misses(ExpertLayer layer, const Placement *placement) {
+    pdl_trigger();
+    pdl_wait();
     const int n_copies = placement->misses.n_with_slots, n = layer.expert_bytes / sizeof(uint4);
     for (int copy = 0; copy < n_copies; copy++) {
         const SlotEntry entry = placement->misses.list[copy];
@@ -98,15 +103,14 @@ static Shape a_thread_for_each_expert(const ExpertLayer &layer) {
     return {1, ROUND_UP(layer.n_experts, 32)};
 }
 
-/* Neither uses PDL. The first must find the last layer's experts done with the placement, and the kernel after the
- * second lets its own successor read weights early. */
+/* The kernel after these two may start at once, so it must wait before it, or its successor, reads the placement. */
 void assign_expert_slots(const Gpu &gpu, const ExpertLayer &layer, const Moe &x, const Pass *pass,
                          const ForcedRouting &routing, Placement *placement, link_traffic *counts) {
-    gpu.launch(assign_slots, a_thread_for_each_expert(layer), x, pass, layer, routing, placement, counts);
+    gpu.launch_pdl(assign_slots, a_thread_for_each_expert(layer), x, pass, layer, routing, placement, counts);
 }
 
 void copy_missing_experts(const Gpu &gpu, const ExpertLayer &layer, const Placement *placement) {
-    gpu.launch(copy_misses, {gpu.n_sms, COPY_THREADS}, layer, placement);
+    gpu.launch_pdl(copy_misses, {std::min(gpu.n_sms, COPY_BLOCKS), COPY_THREADS}, layer, placement);
 }
 
 __global__ void place_experts(ExpertLayer layer, const char *buffer, int n_buffered, Placement *placement) {
