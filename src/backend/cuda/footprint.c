@@ -26,7 +26,7 @@ enum {
     UPDATE_BYTES = 2 * CUDA_DELTANET_DIM * F32 + 16,
     SLOT_ENTRY_BYTES = 4,
     PLACEMENT_BYTES = CUDA_EXPERTS * (sizeof(int64_t) + SLOT_ENTRY_BYTES) + 8,
-    CHUNK_PLAN_BYTES = 2 * CHUNK * CHUNK * BF16 + CHUNK * F32,
+    CHUNK_PLAN_BYTES = 2 * CHUNK * CHUNK * BF16 + 3 * CHUNK * F32,
 };
 
 /* take(), rows_of() and blocked() are Arena::take(), Arena::take_rows() and Operand::blocked(). */

@@ -6,6 +6,7 @@ static bool supports_attention(const struct attention_op *a, struct error *err) 
         return fail(err, "attention heads must be 64, 128 or 256 wide, not %d", a->head_dim);
     if (a->heads / a->kv_heads > CUDA_QUERY_GROUP)
         return fail(err, "at most %d query heads may share a KV head", CUDA_QUERY_GROUP);
+    if (a->q.offset % 8) return fail(err, "q must start at a multiple of 8 columns");
     return !a->indexer.heads || (a->indexer.heads <= CUDA_INDEX_HEADS && a->indexer.dim == CUDA_INDEX_DIM) ||
            fail(err, "the indexer must have at most %d heads, %d wide", CUDA_INDEX_HEADS, CUDA_INDEX_DIM);
 }
@@ -15,6 +16,12 @@ static bool supports_encoder_attention(const struct attention_op *a, struct erro
         return fail(err, "an encoder's attention heads must be 32, 64 or 72 wide, not %d", a->head_dim);
     return (a->q.offset | a->k.offset | a->v.offset) % 8 == 0 ||
            fail(err, "q, k and v must start at multiples of 8 columns");
+}
+
+static bool supports_deltanet(const struct deltanet_op *d, struct error *err) {
+    if (d->key_dim != CUDA_DELTANET_DIM || d->value_dim != CUDA_DELTANET_DIM)
+        return fail(err, "DeltaNet's heads must be %d wide", CUDA_DELTANET_DIM);
+    return (d->qkv.offset | d->z.offset) % 8 == 0 || fail(err, "qkv and z must start at multiples of 8 columns");
 }
 
 /* An expert's tile rows must end with it. Its gate and up alternate in one matrix, unless they differ in layout. */
@@ -37,9 +44,7 @@ static bool supports_op(const struct program *p, const struct op *op, struct err
         return (p->hidden_size % 4 == 0 && p->hidden_size <= CUDA_TOWER_WIDTH) ||
                fail(err, "a vision tower's width must be a multiple of 4, up to %d", CUDA_TOWER_WIDTH);
     case OP_MOE: return supports_moe(&op->moe, p->hidden_size, err);
-    case OP_DELTANET:
-        return (op->deltanet.key_dim == CUDA_DELTANET_DIM && op->deltanet.value_dim == CUDA_DELTANET_DIM) ||
-               fail(err, "DeltaNet's heads must be %d wide", CUDA_DELTANET_DIM);
+    case OP_DELTANET: return supports_deltanet(&op->deltanet, err);
     case OP_HYPER_CONNECTION:
     case OP_PLE:
         return (p->hc_streams > 1 && p->hidden_size % CUDA_TILE_INPUTS == 0) ||

@@ -6,20 +6,23 @@
 
 constexpr int WARPS = 4;
 
-/* rope(rms(x) * norm) for a warp, of which a lane has elements lane + 32 j. Element i becomes own * x[i] + other *
- * x[its partner], and those factors need no inputs. */
-template <int D>
+constexpr int PREFILL_HEADS = 6; /* queries to a warp, which share their sines and cosines */
+
+/* rope(rms(x) * norm) for a warp, of which a lane has elements lane + 32 j, or if RUNS neighbouring ones. Element i
+ * becomes own * x[i] + other * x[its partner], and those factors need no inputs. */
+template <int D, bool RUNS = false>
 struct Rotation {
     int pairs;
     bool normed;
     float own[D / 32], other[D / 32];
 
+    static __device__ int element(int j) { return RUNS ? lane_id() * (D / 32) + j : lane_id() + 32 * j; }
     __device__ int partner(int i) const { return i < pairs ? i + pairs : i - pairs; }
 
     __device__ Rotation(const attention_op &op, const float *norm, int3 position) : pairs(op.rope_pairs), normed(norm) {
 #pragma unroll
         for (int j = 0; j < D / 32; j++) {
-            const int i = lane_id() + 32 * j;
+            const int i = element(j);
             own[j] = 1, other[j] = 0;
             if (i < 2 * pairs) {
                 const int pair = min(i, partner(i)), axis = rope_axis(&op, pair);
@@ -34,11 +37,19 @@ struct Rotation {
     /* `x(i)` is an element. */
     template <class F>
     __device__ void apply(F x, float epsilon, float (&out)[D / 32]) const {
+#pragma unroll
+        for (int j = 0; j < D / 32; j++) out[j] = x(element(j));
+        turn(x, epsilon, out);
+    }
+
+    /* The same in place, where `out` has the lane's own elements already. */
+    template <class F>
+    __device__ void turn(F x, float epsilon, float (&out)[D / 32]) const {
         float squares = 0;
 #pragma unroll
         for (int j = 0; j < D / 32; j++) {
-            const int i = lane_id() + 32 * j;
-            const float mine = x(i), its = i < 2 * pairs ? x(partner(i)) : 0;
+            const int i = element(j);
+            const float mine = out[j], its = i < 2 * pairs ? x(partner(i)) : 0;
             out[j] = fmaf(own[j], mine, other[j] * its);
             squares = fmaf(mine, mine, squares);
         }
@@ -102,6 +113,34 @@ DEVICE void append_head(const Attention<T> &a, int row, int head) {
     if (is_key) (Q8 ? store_q8<D> : store_bf16<D>)(block + PAGE_BLOCKS * a.block_bytes(), position % INDEX_BLOCK, v);
 }
 
+/* A prefill row's queries from head `first` on. */
+template <int D>
+DEVICE void rotate_queries(const Attention<bf16> &a, int row, int first) {
+    struct alignas(D / 16) Run {
+        unsigned pairs[D / 64];
+    } runs[PREFILL_HEADS];
+    const Span span = a.pass->span_at(row);
+    const auto query = [&](int i) { return a.q[row] + min(first + i, a.op.heads - 1) * (D << a.op.gated); };
+    pdl_wait();
+    pdl_trigger();
+#pragma unroll
+    for (int i = 0; i < PREFILL_HEADS; i++) runs[i] = ((const Run *)query(i))[lane_id()];
+    const Rotation<D, true> rotation(a.op, a.op.q_norm, span.rope_at(span.position(row)));
+#pragma unroll
+    for (int i = 0; i < PREFILL_HEADS; i++) {
+        float x[D / 32];
+#pragma unroll
+        for (int j = 0; j < D / 64; j++)
+            x[2 * j] = unpack(runs[i].pairs[j]).x, x[2 * j + 1] = unpack(runs[i].pairs[j]).y;
+        rotation.turn([&](int at) { return (float)query(i)[at]; }, a.epsilon, x);
+#pragma unroll
+        for (int j = 0; j < D / 64; j++) runs[i].pairs[j] = pack(x[2 * j], x[2 * j + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < PREFILL_HEADS; i++)
+        if (first + i < a.op.heads) ((Run *)(a.queries[row] + (first + i) * D))[lane_id()] = runs[i];
+}
+
 template <class T>
 DEVICE void append_index_query(const Attention<T> &a, int row, int head) {
     const Span span = a.pass->span_at(row);
@@ -139,15 +178,25 @@ DEVICE void append_index_key(const Attention<T> &a, int row) {
     for (int j = 0; j < INDEX_DIM / 32; j++) kept[(position - first) * INDEX_DIM + lane_id() + 32 * j] = mine[j];
 }
 
-static __host__ __device__ int count_heads(const attention_op &op) {
-    return op.heads + op.kv_heads + (op.indexer.heads ? op.indexer.heads + 1 : 0);
+/* These two return how many warps a row's queries take, and how many the whole row does. */
+template <class T>
+static __host__ __device__ int query_warps(const attention_op &op) {
+    return std::is_same_v<T, bf16> ? DIV_UP(op.heads, PREFILL_HEADS) : op.heads;
+}
+
+template <class T>
+static __host__ __device__ int row_warps(const attention_op &op) {
+    return query_warps<T>(op) + op.kv_heads + (op.indexer.heads ? op.indexer.heads + 1 : 0);
 }
 
 template <class T, int D, bool Q8>
 __global__ void append_heads(const __grid_constant__ Attention<T> a) {
-    const int row = blockIdx.x, head = blockIdx.y * WARPS + warp_id(), index_head = head - a.op.heads - a.op.kv_heads;
-    if (row >= a.pass->n_rows || head >= count_heads(a.op)) pdl_wait();
-    else if (index_head < 0) append_head<D, Q8>(a, row, head);
+    const int row = blockIdx.x, warp = blockIdx.y * WARPS + warp_id(), kv_head = warp - query_warps<T>(a.op);
+    const int index_head = kv_head - a.op.kv_heads;
+    if (row >= a.pass->n_rows || warp >= row_warps<T>(a.op)) return pdl_wait();
+    if constexpr (std::is_same_v<T, bf16>)
+        if (kv_head < 0) return rotate_queries<D>(a, row, warp * PREFILL_HEADS);
+    if (index_head < 0) append_head<D, Q8>(a, row, a.op.heads + kv_head);
     else if (index_head < a.op.indexer.heads) append_index_query(a, row, index_head);
     else append_index_key(a, row);
 }
@@ -156,7 +205,7 @@ template <class T>
 void attention_append(const Gpu &gpu, const Attention<T> &a, int rows) {
     with_head_dim(a.op, [&](auto head_dim) {
         gpu.launch_pdl(a.q8 ? append_heads<T, head_dim, true> : append_heads<T, head_dim, false>,
-                       {dim3(rows, DIV_UP(count_heads(a.op), WARPS)), 32 * WARPS}, a);
+                       {dim3(rows, DIV_UP(row_warps<T>(a.op), WARPS)), 32 * WARPS}, a);
     });
 }
 

@@ -17,6 +17,8 @@ __host__ __device__ inline int attention_splits(const attention_op &op) {
     return MAX(8, MIN(64, 256 / op.kv_heads));
 }
 
+enum KvPart { KEYS, VALUES };
+
 constexpr __host__ __device__ int kv_block_bytes(int head_dim, bool q8) {
     return INDEX_BLOCK * (q8 ? head_dim + head_dim / KV_GROUP * sizeof(bf16) : head_dim * sizeof(bf16));
 }
@@ -97,11 +99,10 @@ void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int
 /* The second half for one span of a prefill pass. Cutting a prompt at multiples of CUDA_CHUNK_GRAIN changes no bit. */
 void attend_prefill(const Gpu &gpu, const Attention<bf16> &a, Span span, const Partials &partials);
 
-/* Merges the `splits` partials of `rows` rows of the pass into their outputs. The partials start with `first_row`'s. */
-template <class T>
-void merge_partials(const Gpu &gpu, const Attention<T> &a, int rows, const Partials &partials, int splits,
-                    int first_row = 0);
+/* Merges the `splits` partials of each decode row into its output. */
+void merge_partials(const Gpu &gpu, const Attention<float> &a, int rows, const Partials &partials, int splits);
 
-/* Dense prefill over bf16 KV with Hopper's own instructions. A block takes HOPPER_QUERIES of a KV head's queries. */
+/* Dense attention with Hopper's own instructions. A block takes HOPPER_QUERIES of a KV head's queries. */
 constexpr int HOPPER_QUERIES = 128;
 void attend_prefill_hopper(const Gpu &gpu, const Attention<bf16> &a, Span span, const Partials &partials, int splits);
+void attend_decode_hopper(const Gpu &gpu, const PagedAttention &a, const Partials &partials);

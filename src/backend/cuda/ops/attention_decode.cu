@@ -6,7 +6,7 @@
 /* What the spans of a pass may need. */
 enum class Spans {
     SHORT,  /* each span's queries for one KV head fit one MMA operand */
-    LONG,   /* some may not. Their queries are taken MANY_QUERIES at a time, which needs most of an SM's registers */
+    LONG,   /* some may not. Their queries are taken MANY_QUERIES at a time. Hopper has a kernel of its own */
     SPARSE, /* each row has keys of its own */
 };
 
@@ -38,27 +38,15 @@ __global__ __launch_bounds__(THREADS) void attend_splits(const __grid_constant__
     pdl_wait();
 }
 
-/* Four columns of a softmax-weighted sum over some of the keys. */
-struct PartialSoftmax {
-    float4 sums = {};
-    float best = -1e30f, total = 0;
-
-    __device__ void add(const PartialSoftmax &other) {
-        const float top = fmaxf(best, other.best), mine = power_of_2(best - top), its = power_of_2(other.best - top);
-        *this = {multiply_add(other.sums, its, sums * mine), top, fmaf(other.total, its, total * mine)};
-    }
-};
-
 constexpr int MERGE_PARTS = 8;
 
 /* A block takes one head of one row. MERGE_PARTS groups of threads each merge some splits, and the first merges those.
  */
-template <class T, int D>
-__global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in, int splits, int first_row) {
+template <int D>
+__global__ void merge_splits(const __grid_constant__ Attention<float> a, Partials in, int splits) {
     __shared__ float4 sums[MERGE_PARTS][D / 4];
     __shared__ float2 weights[MERGE_PARTS];
-    const int row = first_row + blockIdx.y, head = blockIdx.x, part = threadIdx.x / (D / 4),
-              column = threadIdx.x % (D / 4);
+    const int row = blockIdx.y, head = blockIdx.x, part = threadIdx.x / (D / 4), column = threadIdx.x % (D / 4);
     const Span span = a.pass->span_at(row);
     const bool real = row < a.pass->n_rows;
     const int used = a.op.cache ? splits : min(splits, DIV_UP(keys_seen(a.op, span.position(row)), PAGE_TOKENS));
@@ -68,11 +56,11 @@ __global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in
 
     float gates[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) gates[i] = a.op.gated ? (float)a.q[row][(2 * head + 1) * D + 4 * column + i] : INFINITY;
+    for (int i = 0; i < 4; i++) gates[i] = a.op.gated ? a.q[row][(2 * head + 1) * D + 4 * column + i] : INFINITY;
     PartialSoftmax merged;
 #pragma unroll 4
     for (int split = part; split < used; split += MERGE_PARTS) {
-        const size_t at = ((size_t)blockIdx.y * a.op.heads + head) * splits + split;
+        const size_t at = ((size_t)row * a.op.heads + head) * splits + split;
         merged.add({((const float4 *)in.sums)[at * (D / 4) + column], in.weights[at].x, in.weights[at].y});
     }
     sums[part][column] = merged.sums;
@@ -86,18 +74,12 @@ __global__ void merge_splits(const __grid_constant__ Attention<T> a, Partials in
                                                   pack(y.z * sigmoid(gates[2]), y.w * sigmoid(gates[3]))};
 }
 
-template <class T>
-void merge_partials(const Gpu &gpu, const Attention<T> &a, int rows, const Partials &partials, int splits,
-                    int first_row) {
+void merge_partials(const Gpu &gpu, const Attention<float> &a, int rows, const Partials &partials, int splits) {
     with_head_dim(a.op, [&](auto head_dim) {
-        const Shape shape = {dim3(a.op.heads, rows), MERGE_PARTS * head_dim / 4};
-        if (std::is_same_v<T, float>) gpu.launch_pdl(merge_splits<T, head_dim>, shape, a, partials, splits, first_row);
-        else gpu.launch(merge_splits<T, head_dim>, shape, a, partials, splits, first_row);
+        gpu.launch_pdl(merge_splits<head_dim>, {dim3(a.op.heads, rows), MERGE_PARTS * head_dim / 4}, a, partials,
+                       splits);
     });
 }
-
-template void merge_partials(const Gpu &, const Attention<bf16> &, int, const Partials &, int, int);
-template void merge_partials(const Gpu &, const Attention<float> &, int, const Partials &, int, int);
 
 void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int most_in_span,
                    const Partials &partials) {
@@ -111,6 +93,7 @@ void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int
         if (a.op.indexer.heads) launch(attend_splits<D, q8, Spans::SPARSE>, FEW_BYTES);
         else if (most_in_span * a.op.heads / a.op.kv_heads <= MAX_QUERY_GROUP)
             launch(attend_splits<D, q8, Spans::SHORT>, FEW_BYTES);
+        else if (gpu.has_wgmma) attend_decode_hopper(gpu, a, partials);
         else launch(attend_splits<D, q8, Spans::LONG>, std::max(FEW_BYTES, MANY_BYTES));
     });
     merge_partials(gpu, a, most_rows, partials, attention_splits(a.op));

@@ -29,17 +29,31 @@ __global__ __launch_bounds__(THREADS) void attend_chosen(const __grid_constant__
     group.store_outputs(a, attend_few_queries<D, Q8>(context, group, 0, 1), 0, warp_id() * D / WARPS);
 }
 
+/* Merges the partials of a span's rows into their outputs. A thread takes four columns. */
+__global__ void merge_rows(const __grid_constant__ Attention<bf16> a, int first_row, Partials in, int splits) {
+    const int d = a.op.head_dim, at = 4 * (blockIdx.y * blockDim.x + threadIdx.x), head = at / d, column = at % d;
+    const int row = first_row + blockIdx.x, first = (blockIdx.x * a.op.heads + head) * splits;
+    pdl_wait();
+    pdl_trigger();
+    if (head >= a.op.heads) return;
+    const uint2 gates =
+        a.op.gated ? *(const uint2 *)(a.q[row] + (2 * head + 1) * d + column) : uint2{OPEN_GATES, OPEN_GATES};
+    PartialSoftmax merged;
+#pragma unroll 4
+    for (int i = first; i < first + splits; i++)
+        merged.add({*(const float4 *)(in.sums + (size_t)i * d + column), in.weights[i].x, in.weights[i].y});
+    const float4 y = merged.sums;
+    *(uint2 *)a.out.at(row, at) = {gated_pair({y.x, y.y}, 1 / merged.total, gates.x),
+                                   gated_pair({y.z, y.w}, 1 / merged.total, gates.y)};
+}
+
 /* Returns the part of a span that starts `skipped` rows into it. */
 static Span part_of(Span span, int skipped, int n_rows) {
     return {span.slot, span.pos + skipped, span.first_row + skipped, n_rows};
 }
 
-static bool uses_wgmma(const Gpu &gpu, const PagedAttention &a) {
-    return gpu.has_wgmma && !a.q8;
-}
-
 static int count_tiles(const Gpu &gpu, const PagedAttention &a, int n_rows) {
-    return DIV_UP(n_rows * a.op.heads / a.op.kv_heads, uses_wgmma(gpu, a) ? HOPPER_QUERIES : MANY_QUERIES);
+    return DIV_UP(n_rows * a.op.heads / a.op.kv_heads, gpu.has_wgmma ? HOPPER_QUERIES : MANY_QUERIES);
 }
 
 /* Returns how many splits of all their rows together the partials hold. */
@@ -54,7 +68,7 @@ static int choose_splits(const Gpu &gpu, const PagedAttention &a, int pos, int n
     constexpr int BLOCK_PAGES = 4, MERGE_PAGES = 4; /* what a block's start and end cost, and the merging kernel */
     if (n_rows == CUDA_CHUNK_GRAIN && pos < 8 * CUDA_CHUNK_GRAIN) return 1;
     const int pages = DIV_UP(pos + n_rows, PAGE_TOKENS), blocks = count_tiles(gpu, a, n_rows) * a.op.kv_heads;
-    const int at_once = (uses_wgmma(gpu, a) ? 1 : 2) * gpu.n_sms;
+    const int at_once = (gpu.has_wgmma ? 1 : 2) * gpu.n_sms;
     const auto time = [&](int splits) {
         return DIV_UP(blocks * splits, at_once) * (DIV_UP(pages, splits) + BLOCK_PAGES) + (splits > 1) * MERGE_PAGES;
     };
@@ -65,14 +79,16 @@ static int choose_splits(const Gpu &gpu, const PagedAttention &a, int pos, int n
 }
 
 static void launch_dense(const Gpu &gpu, const Attention<bf16> &a, Span span, const Partials &partials, int splits) {
-    if (uses_wgmma(gpu, a)) attend_prefill_hopper(gpu, a, span, partials, splits);
+    if (gpu.has_wgmma) attend_prefill_hopper(gpu, a, span, partials, splits);
     else
         with_kv_shape(a, [&](auto head_dim, auto q8) {
             const dim3 grid(a.op.kv_heads, count_tiles(gpu, a, span.n_rows), splits);
             gpu.launch(attend_rows<head_dim, q8>, {grid, THREADS, sizeof(ManyQueriesShared<head_dim, q8>)}, a, span,
                        partials);
         });
-    if (splits > 1) merge_partials(gpu, a, span.n_rows, partials, splits, span.first_row);
+    if (splits == 1) return;
+    const dim3 grid(span.n_rows, DIV_UP(a.op.heads * a.op.head_dim / 4, 256));
+    gpu.launch_pdl(merge_rows, {grid, 256}, a, span.first_row, partials, splits);
 }
 
 /* A row's bits depend on its number of splits, and not on the rows that share its launch. So each piece between two

@@ -54,7 +54,7 @@ struct DeltanetPrefill : Deltanet<bf16> {
 
     /* Returns the row of the pass at which a chunk starts. For the first, that can lie before the span. */
     __device__ int first_row(int chunk) const { return span.first_row - padding() + chunk * CHUNK; }
-    __device__ bool holds(int row) const { return row >= span.first_row && row < span.first_row + span.n_rows; }
+    __device__ bool holds(int row) const { return unsigned(row - span.first_row) < span.n_rows; }
 };
 
 constexpr size_t most_chunks(int n_rows) {
@@ -85,11 +85,18 @@ struct Convolution {
     }
 };
 
+/* By row of a chunk. */
+struct alignas(16) ChunkDecays {
+    float from_start[CHUNK]; /* from the chunk's start through the row */
+    float log2[CHUNK];       /* of that */
+    float to_end[CHUNK];     /* from after the row through the chunk's end */
+};
+
 /* The part of a chunk's work, for one head, that does not depend on the state (the WY representation). */
 struct ChunkPlan {
     bf16 solve[CHUNK][CHUNK];  /* turns each row's error against the starting state into its delta */
     bf16 attend[CHUNK][CHUNK]; /* the weight of each delta in each output */
-    float log_decay[CHUNK];    /* from the chunk's start through each row */
+    ChunkDecays decays;
 };
 
 struct ChunkScratch {

@@ -65,7 +65,8 @@ __global__ __launch_bounds__(THREADS) void attend_text(const __grid_constant__ E
         copies_wait_all();
         __syncthreads();
         if (first + TILE_ROWS < n_rows) start_tile<D, THREADS>(shared.keys, a.k, head, first + TILE_ROWS, n_rows);
-        softmax.add_page(scores, {n_rows - first, n_rows - first}, shared.values, 0);
+        softmax.rescale(softmax.weigh(scores, {n_rows - first, n_rows - first}));
+        add_weighted(softmax.sums, scores, shared.values, 0);
     }
 
     const int width = a.op.heads * D, padding = head == a.op.heads - 1 ? ROUND_UP(width, TILE_INPUTS) - width : 0;

@@ -1,11 +1,11 @@
 /* A vision tower's attention: the biases of q and k with 2D RoPE in place, then non-causal FlashAttention-2 with
  * mma.sync and cp.async. For a screenshot it is over half of the tower's arithmetic. A warp takes 32 queries, twice as
  * many as in encoder_attention.cu, so that each key and value that it reads from shared memory serves two MMAs. */
-#include "backend/cuda/ops/encoder_parts.cuh"
-#include "backend/cuda/ops/softmax.cuh"
-#include "backend/cuda/ops/vision.cuh"
+#include "backend/cuda/ops/vision_attention.cuh"
 
-constexpr int THREADS = 128, KEYS = PAGE_TOKENS;
+#include "backend/cuda/ops/encoder_parts.cuh"
+
+constexpr int THREADS = 128, STAGE_KEYS = PAGE_TOKENS;
 constexpr int WARP_TILES = 2; /* of 16 queries */
 constexpr int QUERIES = THREADS / 32 * WARP_TILES * 16;
 
@@ -42,14 +42,14 @@ __global__ void rotate_patches(const __grid_constant__ VisionAttention a) {
 template <int D>
 struct Stages {
     static constexpr int PADDED = ROUND_UP(D, 16);
-    using Tile = SharedTile<KEYS, PADDED>;
+    using Tile = SharedTile<STAGE_KEYS, PADDED>;
 
     Tile keys[2], values[2];
 
     __device__ Tile &queries(int half) { return half ? values[1] : keys[1]; }
 };
 
-static_assert(2 * sizeof(Stages<72>) <= RTX_SHARED_LIMIT && QUERIES == 2 * KEYS);
+static_assert(2 * sizeof(Stages<72>) <= RTX_SHARED_LIMIT && QUERIES == 2 * STAGE_KEYS);
 
 /* A warp's queries, and their running softmax. */
 template <int D>
@@ -70,8 +70,8 @@ struct WarpQueries {
     __device__ __forceinline__ void attend(const Tile &keys, const Tile &values, int n_keys) {
         PageScores scores[WARP_TILES] = {};
 #pragma unroll
-        for (int i = 0; i < STEPS * KEYS / 16; i++) {
-            const int step = i / (KEYS / 16), key = i % (KEYS / 16) * 16;
+        for (int i = 0; i < STEPS * STAGE_KEYS / 16; i++) {
+            const int step = i / (STAGE_KEYS / 16), key = i % (STAGE_KEYS / 16) * 16;
             const Fragment some = keys.right_transposed(key, 16 * step);
 #pragma unroll
             for (int t = 0; t < WARP_TILES; t++) mma(scores[t] + key / 8, queries[t][step], some);
@@ -79,7 +79,7 @@ struct WarpQueries {
 #pragma unroll
         for (int t = 0; t < WARP_TILES; t++) softmax[t].rescale(softmax[t].weigh(scores[t], {n_keys, n_keys}));
 #pragma unroll
-        for (int i = 0; i < KEYS / 16 * STEPS; i++) {
+        for (int i = 0; i < STAGE_KEYS / 16 * STEPS; i++) {
             const int key = i / STEPS * 16, column = i % STEPS * 16;
             const Fragment some = values.right(key, column);
 #pragma unroll
@@ -87,24 +87,6 @@ struct WarpQueries {
                 const Fragment weights = fragment_of(scores[t][key / 8], scores[t][key / 8 + 1]);
                 if (column + 16 <= D) mma(softmax[t].sums + column / 8, weights, some);
                 else mma(softmax[t].sums[column / 8], weights, some.r[0], some.r[1]);
-            }
-        }
-    }
-
-    /* A query's weights sum to 1, so the bias of v is added here, to the result. */
-    __device__ __forceinline__ void store(const VisionAttention &a, int first_row, int head) const {
-        const int column = head * D + lane_id() % 4 * 2;
-#pragma unroll
-        for (int i = 0; i < 2 * WARP_TILES; i++) {
-            const int row = first_row + 8 * i + lane_id() / 4, q = i % 2;
-            const float factor = 1 / lanes_sum<4>(softmax[i / 2].total[q]);
-            if (row >= a.n_rows) continue;
-#pragma unroll
-            for (int n = 0; n < D / 8; n++) {
-                const float *sums = softmax[i / 2].sums[n] + 2 * q;
-                const float2 bias = a.v.bias ? __ldg((const float2 *)(a.v.bias + column + 8 * n)) : float2{};
-                *(unsigned *)a.out.at(row, column + 8 * n) =
-                    pack(fmaf(sums[0], factor, bias.x), fmaf(sums[1], factor, bias.y));
             }
         }
     }
@@ -116,30 +98,32 @@ __global__ __launch_bounds__(THREADS, 2) void attend_image(const __grid_constant
     auto &shared = dynamic_shared<Stages<D>>();
     const int first_query = blockIdx.x * QUERIES, mine = warp_id() * WARP_TILES * 16, head = blockIdx.y;
     const auto start_stage = [&](int first) INLINED {
-        start_tile<D, THREADS>(shared.keys[first / KEYS % 2], a.k.rows, head, first, a.n_rows);
-        start_tile<D, THREADS>(shared.values[first / KEYS % 2], a.v.rows, head, first, a.n_rows);
+        start_tile<D, THREADS>(shared.keys[first / STAGE_KEYS % 2], a.k.rows, head, first, a.n_rows);
+        start_tile<D, THREADS>(shared.values[first / STAGE_KEYS % 2], a.v.rows, head, first, a.n_rows);
     };
     for (int half = 0; half < 2; half++)
-        start_tile<D, THREADS>(shared.queries(half), a.q.rows, head, first_query + half * KEYS, a.n_rows);
+        start_tile<D, THREADS>(shared.queries(half), a.q.rows, head, first_query + half * STAGE_KEYS, a.n_rows);
     start_stage(0);
     copies_wait_all();
     __syncthreads();
     WarpQueries<D> warp;
-    warp.load(shared.queries(mine / KEYS), mine % KEYS);
+    warp.load(shared.queries(mine / STAGE_KEYS), mine % STAGE_KEYS);
 
-    for (int first = 0; first < a.n_rows; first += KEYS) {
+    for (int first = 0; first < a.n_rows; first += STAGE_KEYS) {
         copies_wait_all();
         __syncthreads();
-        if (first + KEYS < a.n_rows) start_stage(first + KEYS);
-        warp.attend(shared.keys[first / KEYS % 2], shared.values[first / KEYS % 2], a.n_rows - first);
+        if (first + STAGE_KEYS < a.n_rows) start_stage(first + STAGE_KEYS);
+        warp.attend(shared.keys[first / STAGE_KEYS % 2], shared.values[first / STAGE_KEYS % 2], a.n_rows - first);
     }
-    warp.store(a, first_query + mine, head);
+#pragma unroll
+    for (int t = 0; t < WARP_TILES; t++) store_head(a, warp.softmax[t], first_query + mine + 16 * t, head);
 }
 
 template <int D>
 static void attend(const Gpu &gpu, const VisionAttention &a) {
     gpu.launch(rotate_patches<D>, {a.n_rows, THREADS}, a);
-    gpu.launch(attend_image<D>, {dim3(DIV_UP(a.n_rows, QUERIES), a.op.heads), THREADS, sizeof(Stages<D>)}, a);
+    if (gpu.has_wgmma && D >= 64) attend_image_hopper(gpu, a);
+    else gpu.launch(attend_image<D>, {dim3(DIV_UP(a.n_rows, QUERIES), a.op.heads), THREADS, sizeof(Stages<D>)}, a);
 }
 
 void vision_attention(const Gpu &gpu, const VisionAttention &a) {
