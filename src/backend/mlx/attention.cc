@@ -27,11 +27,17 @@ struct PositionList {
 };
 } // namespace
 
+/* With fewer pairs in a sequence, MLX's CUDA build launches rope with a deeper block of threads than CUDA allows. Such
+ * a row is repeated until it has them. */
+constexpr int LEAST_CUDA_PAIRS = 16;
+
 /* Applies RoPE to x [rows, heads, 1, dim]. MLX has no M-RoPE, so x is turned by each axis's positions, and every pair
  * is taken from the result for its own axis. */
 array Pass::roped(const attention_op &op, const array &x, const Arrays &at) {
+    const int copies = on_cuda() ? DIV_UP(LEAST_CUDA_PAIRS, (int)std::bit_floor((unsigned)op.rope_pairs)) : 1;
+    const array longer = mx::concatenate(Arrays(copies, x), 2);
     const auto by = [&](int axis) {
-        return mx::fast::rope(x, 2 * op.rope_pairs, false, {}, 1, at[axis], plan.periods(op));
+        return cut(mx::fast::rope(longer, 2 * op.rope_pairs, false, {}, 1, at[axis], plan.periods(op)), 2, 0, 1);
     };
     if (at.size() == 1) return by(0);
     std::vector<int> axes(x.shape(-1));
