@@ -128,6 +128,13 @@ static void run_images(struct driver *d) {
     }
 }
 
+/* It has several blocks of queries, and enough tiles of keys to go round the ring of Hopper's kernel. */
+static void run_large_image(struct driver *d) {
+    drive_prompt(d, 0, MAX_TEXT, MAX_TEXT / TOWER_MERGES);
+}
+
+const struct workload large_image = {
+    run_large_image, 1, {.slots = 1, .context = MAX_TEXT, .rows = MAX_TEXT, .out_rows = MAX_TEXT / TOWER_MERGES}, 0};
 const struct workload whole_images = {run_images, 5, {.slots = 5, .context = 140, .rows = 140, .out_rows = 35}, 0};
 const struct workload texts_alone = {run_texts_alone, 9, {.slots = 9, .context = 129, .rows = 129, .out_rows = 129}, 0};
 const struct workload texts_packed = {

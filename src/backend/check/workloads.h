@@ -24,7 +24,7 @@ extern const struct workload many_draws, few_draws, like_draws, narrow_drafts, b
 
 /* Whole texts, for encoders. The first two must give the same bits. From encoder.c. */
 extern const struct workload texts_alone, texts_packed, long_texts;
-extern const struct workload whole_images; /* for vision towers */
+extern const struct workload whole_images, large_image; /* for vision towers */
 
 /* These two run a span in a batch of its own, with every row sampled. */
 void prompt_step(struct driver *d, int sequence, int n_rows);

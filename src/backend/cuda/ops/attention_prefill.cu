@@ -14,7 +14,7 @@ __global__ __launch_bounds__(THREADS) void attend_rows(const __grid_constant__ A
                                                        Partials out) {
     const QueryGroup group = {a, (int)blockIdx.x, span.first_row, span.n_rows, span.pos};
     const int first = (gridDim.y - 1 - blockIdx.y) * MANY_QUERIES;
-    const auto softmax = attend_many_queries<D, Q8>(span.slot, group, first, blockIdx.z, gridDim.z);
+    const auto softmax = attend_many_queries<D, Q8, /* SPREAD */ true>(span.slot, group, first, blockIdx.z, gridDim.z);
     if (gridDim.z == 1) group.store_outputs(a, softmax, first + 16 * warp_id());
     else group.store_partials(out, softmax, first + 16 * warp_id(), blockIdx.z, gridDim.z, 0, span.first_row);
 }

@@ -1,7 +1,7 @@
 /* A page's keys and values on their way through shared memory to mma.sync, for a block of four warps: one part loads
- * while the other is used. start() commits a group of copies. Once a thread's own have come it calls prepare(), and
- * after a __syncthreads() the part can be multiplied. Positions from the context's end on hold anything in a page, so
- * their values are zeroed. */
+ * while the other is used. start() commits a group of copies, and start_quarter() starts some of them. Once a thread's
+ * own have come it calls prepare(), and after a __syncthreads() the part can be multiplied. Positions from the
+ * context's end on hold anything in a page, so their values are zeroed. */
 #pragma once
 
 #include "backend/cuda/ops/softmax.cuh"
@@ -61,6 +61,20 @@ struct KvTiles {
         copies_commit();
     }
 
+    /* Starts the copies of 16 positions of a dense page, and does not commit them. */
+    __device__ __forceinline__ void start_quarter(const Context<false> &context, KvPart part, const Page &page,
+                                                  int quarter) {
+        constexpr int PER_ROW = D / 8;
+        const int first = threadIdx.x / PER_ROW, column = threadIdx.x % PER_ROW * 8;
+        const bf16 *from = (const bf16 *)context.block<kv_block_bytes(D, false)>(part, page, 0) + first * D + column;
+#pragma unroll
+        for (int i = 16 * quarter; i < 16 * quarter + 16; i += THREADS / PER_ROW) {
+            if (part == VALUES)
+                copy_or_zero_start(&tiles[part].at[first + i][column], from + i * D, first + i < page.n_keys);
+            else if (page.n_keys > 0) copy_start(&tiles[part].at[first + i][column], from + i * D);
+        }
+    }
+
     __device__ void prepare(KvPart, int) {}
 
     /* Adds up the scores of the keys from `first` on. `queries(k)` is the left operand for 16 columns from k on. */
@@ -75,9 +89,10 @@ struct KvTiles {
     }
 
     /* Adds the weighted values' columns from `first` on to the sums. */
-    template <int OCTETS>
-    __device__ __forceinline__ void add_values(float (&sums)[OCTETS][4], int first, const PageScores &weights) const {
-        add_weighted(sums, weights, tiles[VALUES], first);
+    template <int OCTETS, class F = NoOtherWork>
+    __device__ __forceinline__ void add_values(float (&sums)[OCTETS][4], int first, const PageScores &weights,
+                                               F between = {}) const {
+        add_weighted(sums, weights, tiles[VALUES], first, between);
     }
 };
 
@@ -99,6 +114,15 @@ struct KvTiles<D, true> {
 
     template <class C>
     __device__ void start(const C &context, KvPart part, const Page &page) {
+        if (page.n_keys > 0) {
+#pragma unroll
+            for (int quarter = 0; quarter < 4; quarter++) start_quarter(context, part, page, quarter);
+        }
+        copies_commit();
+    }
+
+    template <class C>
+    __device__ __forceinline__ void start_quarter(const C &context, KvPart part, const Page &page, int quarter) {
         constexpr int PIECE = BLOCK_BYTES % 16 ? 4 : 16, PER_ROW = D / PIECE, STEP = THREADS / PER_ROW;
         const auto block = [&](int i) {
             return context.template block<BLOCK_BYTES>(part, page,
@@ -107,17 +131,16 @@ struct KvTiles<D, true> {
         const int first = threadIdx.x / PER_ROW, column = threadIdx.x % PER_ROW * PIECE;
         if (page.n_keys > 0) {
 #pragma unroll
-            for (int i = 0; i < PAGE_TOKENS; i += STEP) {
+            for (int i = 16 * quarter; i < 16 * quarter + 16; i += STEP) {
                 const char *from = block(first / INDEX_BLOCK + i / INDEX_BLOCK) + first % INDEX_BLOCK * D + column;
                 bf16 *to = &codes[part].at[first + i][column / 2];
                 PIECE == 16 ? copy_start(to, from) : copy_float_start((float *)to, (const float *)from);
             }
-            if (threadIdx.x < PAGE_BLOCKS * BLOCK_PAIRS)
+            if (quarter == 0 && threadIdx.x < PAGE_BLOCKS * BLOCK_PAIRS)
                 copy_float_start((float *)stored_scales[part] + threadIdx.x,
                                  (const float *)(block(threadIdx.x / BLOCK_PAIRS) + INDEX_BLOCK * D) +
                                      threadIdx.x % BLOCK_PAIRS);
         }
-        copies_commit();
     }
 
     /* Lays out the two scales that this thread copied. */
@@ -153,8 +176,9 @@ struct KvTiles<D, true> {
         }
     }
 
-    template <int OCTETS>
-    __device__ __forceinline__ void add_values(float (&sums)[OCTETS][4], int first, const PageScores &weights) const {
+    template <int OCTETS, class F = NoOtherWork>
+    __device__ __forceinline__ void add_values(float (&sums)[OCTETS][4], int first, const PageScores &weights,
+                                               F between = {}) const {
 #pragma unroll
         for (int key = 0; key < PAGE_TOKENS; key += 32) {
             const Fragment left[2] = {fragment_of(weights[key / 8], weights[key / 8 + 1]),
@@ -162,6 +186,7 @@ struct KvTiles<D, true> {
             KvScales scales[4];
 #pragma unroll
             for (int n = 0; n < OCTETS; n += 2) {
+                between(key / 32 * OCTETS / 2 + n / 2, PAGE_TOKENS / 32 * OCTETS / 2);
 #pragma unroll
                 for (int i = 0; i < 4; i++)
                     if (8 * n % KV_GROUP == 0)

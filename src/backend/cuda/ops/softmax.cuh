@@ -38,8 +38,9 @@ struct Softmax {
     float sums[COLUMNS / 8][4] = {};
 
     /* Turns a page's scores into weights, and returns what each query's sums must now be multiplied by. Query q sees
-     * the first seen[q] keys of the page, and seen[0] is the smaller. The scores are over `unit`. */
-    template <int OCTETS>
+     * the first seen[q] keys of the page, and seen[0] is the smaller. The scores are over `unit`. If QUERIES is 1,
+     * query 1 is not wanted, and its sums become anything. */
+    template <int QUERIES = 2, int OCTETS>
     __device__ float2 weigh(float (&scores)[OCTETS][4], const int (&seen)[2], float unit = 1) {
         const float scale = 1.44269504f / sqrtf(D) * unit;
         if (seen[0] < 8 * OCTETS) {
@@ -47,9 +48,9 @@ struct Softmax {
             for (int i = 0; i < 4 * OCTETS; i++)
                 if (i / 4 * 8 + lane_id() % 4 * 2 + i % 2 >= seen[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
         }
-        float fade[2];
+        float fade[2] = {1, 1};
 #pragma unroll
-        for (int q = 0; q < 2; q++) {
+        for (int q = 0; q < QUERIES; q++) {
             float top = -INFINITY, sum = 0;
 #pragma unroll
             for (int n = 0; n < OCTETS; n++) top = fmaxf(top, fmaxf(scores[n][2 * q], scores[n][2 * q + 1]));
@@ -82,15 +83,22 @@ struct Softmax {
     }
 };
 
-/* Adds the weighted values' columns from `first` on to the sums. */
-template <int OCTETS, int D>
+struct NoOtherWork {
+    __device__ void operator()(int, int) const {}
+};
+
+/* Adds the weighted values' columns from `first` on to the sums. `between(step, steps)` comes before each step. */
+template <int OCTETS, int D, class F = NoOtherWork>
 DEVICE void add_weighted(float (&sums)[OCTETS][4], const PageScores &weights, const SharedTile<PAGE_TOKENS, D> &values,
-                         int first) {
+                         int first, F between = {}) {
 #pragma unroll
     for (int key = 0; key < PAGE_TOKENS; key += 16) {
         const Fragment left = fragment_of(weights[key / 8], weights[key / 8 + 1]);
 #pragma unroll
-        for (int n = 0; n < OCTETS; n += 2) mma(sums + n, left, values.right(key, first + 8 * n));
+        for (int n = 0; n < OCTETS; n += 2) {
+            between(key / 16 * OCTETS / 2 + n / 2, PAGE_TOKENS / 16 * OCTETS / 2);
+            mma(sums + n, left, values.right(key, first + 8 * n));
+        }
     }
 }
 
