@@ -28,3 +28,5 @@ add_test(NAME backend_test_simulated_gpu COMMAND backend_test --small)
 add_test(NAME expert_cache_test_simulated_gpu COMMAND expert_cache_test)
 set_tests_properties(backend_test_simulated_gpu expert_cache_test_simulated_gpu PROPERTIES
   ENVIRONMENT "LD_LIBRARY_PATH=${folder};RIDGE_TEST_DEVICE=cuda")
+add_test(NAME backend_test_simulated_int8 COMMAND backend_test --small _K)
+set_tests_properties(backend_test_simulated_int8 PROPERTIES ENVIRONMENT "LD_LIBRARY_PATH=${folder};RIDGE_TEST_DEVICE=cuda/int8")

@@ -258,6 +258,22 @@ void combine_mma(Lane *lanes) {
             memcpy(lanes[lane].words + 2 * half, &c[lane / 4 + 8 * half][lane % 4 * 2], 2 * sizeof(float));
 }
 
+void combine_mma_int8(Lane *lanes) {
+    int8_t a[16][32], b[8][32];
+    for (int lane = 0; lane < 32; lane++) {
+        const int g = lane / 4, t = lane % 4;
+        for (int r = 0; r < 4; r++) memcpy(&a[g + r % 2 * 8][4 * t + r / 2 * 16], lanes[lane].words + r, 4);
+        for (int r = 0; r < 2; r++) memcpy(&b[g][4 * t + 16 * r], lanes[lane].words + 4 + r, 4);
+    }
+    for (int lane = 0; lane < 32; lane++) {
+        for (int i = 0; i < 4; i++) {
+            int sum = 0;
+            for (int k = 0; k < 32; k++) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+            lanes[lane].words[i] = sum;
+        }
+    }
+}
+
 template <bool TRANSPOSE>
 void combine_ldmatrix(Lane *lanes) {
     const uint16_t *rows[32];

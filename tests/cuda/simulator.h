@@ -74,6 +74,7 @@ void copies_wait(int pending_groups); /* -1 also waits for copies that are in no
 void combine_ballot(Lane *lanes);
 void combine_max(Lane *lanes);
 void combine_mma(Lane *lanes);
+void combine_mma_int8(Lane *lanes);
 template <bool TRANSPOSE>
 void combine_ldmatrix(Lane *lanes);
 void combine_movmatrix(Lane *lanes);

@@ -16,9 +16,17 @@
 
 enum { THREADS = 2, EXIT_SKIPPED = 77 };
 
-static const char *const all_devices[] = {
-    "cpu/portable",         "cpu/avx2", "cpu/avxvnni", "cpu/avx512", "cpu/simulated-avxvnni",
-    "cpu/simulated-avx512", "cpu/neon", "cpu/i8mm",    "cuda",       "cuda/sm80"};
+static const char *const all_devices[] = {"cpu/portable",
+                                          "cpu/avx2",
+                                          "cpu/avxvnni",
+                                          "cpu/avx512",
+                                          "cpu/simulated-avxvnni",
+                                          "cpu/simulated-avx512",
+                                          "cpu/neon",
+                                          "cpu/i8mm",
+                                          "cuda",
+                                          "cuda/sm80",
+                                          "cuda/int8"};
 
 static bool opens(const char *device, const char *otherwise) {
     struct error err;

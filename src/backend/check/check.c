@@ -37,8 +37,17 @@ static const struct guarantee *guarantee_of(const char *device) {
     return p;
 }
 
+/* Whether CUDA uses int8 depends on the card. */
+static struct arithmetic arithmetic_of(const char *device) {
+    struct arithmetic arithmetic = guarantee_of(device)->arithmetic;
+    struct backend *b = strncmp(device, "cuda", 4) == 0 ? backend_open(device, 1, &(struct error){0}) : NULL;
+    arithmetic.int8_inputs |= b && b->int8_prefill;
+    backend_close(b);
+    return arithmetic;
+}
+
 double check_tolerance(const struct program *p, const char *device, int draft_step) {
-    return tolerance_of(p, guarantee_of(device)->arithmetic, KV_BF16, draft_step).logits;
+    return tolerance_of(p, arithmetic_of(device), KV_BF16, draft_step).logits;
 }
 
 /* Returns the settings of the run that `got` is compared with. */
@@ -60,8 +69,8 @@ static void judge(const struct check *check, const struct run *run, const struct
                   struct check_result *result) {
     struct tolerance tolerances[1 + BACKEND_MAX_DRAFT];
     int steps = run->program->dflash.block ? BLOCK_DRAWS : run->drafting ? run->workload->limits.draft : 0;
-    for (int step = 0; step <= steps; step++)
-        tolerances[step] = tolerance_of(run->program, guarantee_of(run->device)->arithmetic, run->kv, step);
+    struct arithmetic arithmetic = arithmetic_of(run->device);
+    for (int step = 0; step <= steps; step++) tolerances[step] = tolerance_of(run->program, arithmetic, run->kv, step);
     switch (check->judge) {
     case AGAINST_REF: judge_logits(got, wanted, tolerances, result); break;
     case SAME_BITS: judge_logits(got, wanted, NULL, result); break;

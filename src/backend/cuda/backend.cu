@@ -135,8 +135,9 @@ static const backend_calls calls = {
 
 /* Fills in all of `gpu` but its index, and returns what it is, for people. */
 static std::string open_card(Cuda &c, Gpu &gpu, const backend_options &options) {
-    const bool baseline = options.kernels && !strcmp(options.kernels, "sm80");
-    if (options.kernels && !baseline) throw Failure("the only kernels to choose are sm80");
+    const bool baseline = options.kernels;
+    if (baseline && strcmp(options.kernels, "sm80") && strcmp(options.kernels, "int8"))
+        throw Failure("the only kernels to choose are sm80 and int8");
     cudaDeviceProp card;
     check(cudaGetDeviceProperties(&card, gpu.use().index), "reading the GPU's properties");
     if (card.major < 8) throw Failure(std::string(card.name) + " is too old: Ridge needs compute capability 8.0");
@@ -153,9 +154,12 @@ static std::string open_card(Cuda &c, Gpu &gpu, const backend_options &options) 
         kernels_version(); /* a build for older cards runs on Hopper too, but without its instructions */
     gpu.has_pdl = compiled >= 90 && !baseline;
     gpu.has_wgmma = gpu.has_pdl && card.major == 9;
+    /* GeForce cards alone halve the rate of bf16 with f32 sums. Timing the two would let the text vary between runs. */
+    gpu.prefers_int8 = baseline ? !strcmp(options.kernels, "int8") : strstr(card.name, "GeForce") != nullptr;
+    c.int8_prefill |= gpu.prefers_int8;
     check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "creating a stream");
     return std::string(card.name) + ", sm" + std::to_string(compiled) + " kernels" +
-           (baseline ? " within sm80 limits" : "");
+           (baseline ? " within sm80 limits" : "") + (gpu.prefers_int8 ? ", int8 prefill" : "");
 }
 
 static void open_cards(Cuda &c, const backend_options &options) {

@@ -16,7 +16,7 @@ enum {
     INDEX_ROWS = 512,
     PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK,
     CHUNK = 64,
-    LEAST_GROUP_ROWS = 64,
+    LEAST_GROUP_ROWS = 16,
     SLICE_TOKENS = 1024,
     OPERAND_BLOCK = 512,
     OPERAND_PADDED = OPERAND_BLOCK + 32,
@@ -249,7 +249,7 @@ static void add_state(struct footprint *size, const struct program *p, const str
 
 /* The most that any one op needs. */
 struct needs {
-    size_t inputs, gates, sums, queries, partials, partial_sums, budget, channels, value_heads;
+    size_t inputs, features, gates, sums, queries, partials, partial_sums, budget, channels, value_heads;
     size_t experts, choices, expert_width, rank, ple_width;
 };
 
@@ -263,6 +263,7 @@ static void add_needs(struct needs *needs, const struct program *p, int index, s
     if (p->encoder) raise_to(&needs->sums, p->values[index].width);
     if (op->kind == OP_LINEAR && op->linear.swiglu) {
         raise_to(&needs->gates, node.up.outputs);
+        raise_to(&needs->features, op->linear.parts[0]->rows);
     } else if (op->kind == OP_MOE) {
         raise_to(&needs->sums, op->moe.n_experts + 1);
         raise_to(&needs->experts, op->moe.n_experts + 1);
@@ -325,9 +326,14 @@ static size_t attention_bytes(const struct needs *n, size_t rows, size_t pages) 
            take(3 * (any_rows + (size_t)DECODE_ROWS * (INDEX_BLOCK - 1)), sizeof(int));
 }
 
+static size_t most_pairs(const struct needs *n, size_t rows) {
+    size_t routed = n->experts ? rows * (n->choices - 1) : 0;
+    return n->experts ? ROUND_UP(rows, 8) + routed + 7 * MIN(n->experts, routed) : 0;
+}
+
 static size_t moe_bytes(const struct needs *n, const struct program *p, size_t rows) {
     size_t routed = n->experts ? rows * (n->choices - 1) : 0, used = MIN(n->experts, routed);
-    size_t pairs = n->experts ? ROUND_UP(rows, 8) + routed + 7 * used : 0;
+    size_t pairs = most_pairs(n, rows);
     size_t groups = n->experts ? DIV_UP(rows, LEAST_GROUP_ROWS) + routed / LEAST_GROUP_ROWS + used : 0;
     return rows_of(MAX(pairs, DECODE_ROWS * n->choices), n->expert_width, BF16) + 2 * take(n->experts, sizeof(int)) +
            rows_of(n->experts, rows, sizeof(int)) + take(3 * rows * n->choices, sizeof(int)) +
@@ -350,7 +356,9 @@ static size_t scratch_bytes(const struct needs *n, const struct program *p, cons
                      rows_of(sum_rows, n->sums, F32) + rows_of(any_rows, (size_t)2 * MAX_HC_STREAMS, F32);
     if (program_merges(p)) streams += take(cuda_pixel_bytes(p, limits->rows), 1);
     if (p->hc_streams > 1) streams += rows_of(any_rows, p->hc_streams, F32) + MAX_HC_STREAMS * take(p->hc_streams, F32);
-    size_t gemm = rows_of(rows, n->inputs, BF16) + rows_of(DECODE_ROWS, n->gates, F32);
+    size_t gemm =
+        rows_of(rows, n->inputs, BF16) + rows_of(DECODE_ROWS, n->gates, F32) +
+        MAX(rows_of(rows, MAX(n->inputs, n->features), BF16), rows_of(most_pairs(n, rows), n->expert_width, BF16));
     size_t chunks = DIV_UP(rows + CHUNK - 1, CHUNK);
     size_t deltanet = rows_of(chunks * CHUNK, n->channels, BF16) + take(chunks * n->value_heads, CHUNK_PLAN_BYTES);
     struct value output = p->values[p->stages[STAGE_FINAL_NORM].out];

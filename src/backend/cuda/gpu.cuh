@@ -67,6 +67,7 @@ struct Gpu {
     int threads;                            /* of the host, for loading */
     size_t card_shared_limit, shared_limit; /* for one block: what the card allows, and what is to be used */
     bool has_wgmma;                         /* it is Hopper itself, whose warpgroup MMA later cards lack */
+    bool prefers_int8;                      /* prefill multiplies integer codes as int8 */
     bool has_pdl;                           /* it has dependent launch */
 
     /* Makes it the thread's current device, which it must be for all but copies, waits and frees. */

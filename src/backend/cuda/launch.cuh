@@ -36,8 +36,8 @@ void launch_encoder(const Gpu &gpu, const Plan &plan, int index, const Prefill &
 /* Returns a prefill feature as a GEMM's inputs. Only SwiGLU's are not plain rows. */
 inline PackedRows packed_feature(const Gpu &gpu, const Plan &plan, int value, int n_rows) {
     const Operand rows = plan.feature(plan.prefill, value);
-    if (cuda_is_packed(&plan.source, value)) return {(uint4 *)rows.first, n_rows};
-    return pack_rows(gpu, rows, plan.source.values[value].width, {plan.packed, n_rows});
+    if (cuda_is_packed(&plan.source, value)) return {(uint4 *)rows.first, n_rows, plan.quantized};
+    return pack_rows(gpu, rows, plan.source.values[value].width, plan.packed_rows(n_rows));
 }
 
 /* Launches any op of a vision tower, for the image of the span. */

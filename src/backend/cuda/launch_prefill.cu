@@ -16,7 +16,7 @@ struct Launcher {
     const Node &node;
     const Prefill &prefill;
     const int n_rows = prefill.pass.n_rows;
-    const PackedRows packed = {plan.packed, n_rows};
+    const PackedRows packed = plan.packed_rows(n_rows);
 
     template <class F>
     void for_each_chunk(F f) const {
@@ -127,7 +127,7 @@ void launch_prefill(const Gpu &gpu, const Plan &plan, int index, const Prefill &
         break;
     case OP_HYPER_CONNECTION:
         hyper_connection_prefill(gpu, hyper_connection_of(plan, plan.prefill, node), plan.stream, launcher.n_rows,
-                                 {plan.normalized, plan.hc_gates, plan.sums, plan.hc_hidden, plan.packed});
+                                 {plan.normalized, plan.hc_gates, plan.sums, plan.hc_hidden, launcher.packed});
         break;
     case OP_PLE_LOOKUP:
         copy_rows(gpu, Operand::plain(plan.ple_rows), launcher.n_rows, plan.ple_rows.stride,

@@ -12,8 +12,9 @@ static_assert(CUDA_TOWER_WIDTH == VisionNorm::MAX_WIDTH);
 static void launch_vision_linear(const Gpu &gpu, const Plan &plan, const Node &node, int n_rows) {
     const linear_op &op = node.linear;
     const Node &before = plan.nodes[op.in];
-    const PackedRows in = pack_rows(gpu, plan.feature(plan.prefill, op.in), node.weights.inputs, {plan.packed, n_rows},
-                                    before.kind == OP_LINEAR ? before.linear.gelu : GELU_NONE);
+    const PackedRows in =
+        pack_rows(gpu, plan.feature(plan.prefill, op.in), node.weights.inputs, plan.packed_rows(n_rows),
+                  before.kind == OP_LINEAR ? before.linear.gelu : GELU_NONE);
     if (op.residual != NO_VALUE) return gemm(gpu, node.weights, in, GemmOutput::added_to(plan.stream, op.bias));
     if (node.out == plan.stage(STAGE_FINAL_NORM).out)
         return gemm(gpu, node.weights, in, GemmOutput::of(plan.sums, op.bias));

@@ -75,7 +75,7 @@ struct Plan {
 
     /* These serve prefill. */
     Rows<float> stream;
-    uint4 *packed;                   /* a GEMM's inputs */
+    uint4 *packed, *quantized;       /* a GEMM's inputs */
     Rows<bf16> normalized, hc_gates; /* of a hyper-connection */
     Values<bf16> prefill;
     ChunkScratch chunks;
@@ -118,6 +118,7 @@ struct Plan {
         const bool projected = source.values[value].kind == VALUE_PROJECTION;
         return projected ? Operand::plain(projection(prefill, {value, 0})) : feature(prefill, value);
     }
+    PackedRows packed_rows(int n_rows) const { return {packed, n_rows, quantized}; }
     Rows<float> encoder_stream(int value) const { return encoder_streams[source.values[value].buffer]; }
 
   private:

@@ -5,7 +5,7 @@
 namespace {
 /* The most that any one op needs. */
 struct Needs {
-    size_t inputs = 0, gates = 0, sums = 0;
+    size_t inputs = 0, features = 0, gates = 0, sums = 0;
     size_t queries = 0, partials = 0, partial_sums = 0, budget = 0, channels = 0, value_heads = 0;
     size_t experts = 0, choices = 0, expert_width = 0, rank = 0;
 
@@ -15,6 +15,7 @@ struct Needs {
         if (packs_inputs) raise(inputs, std::max(node.weights.inputs, node.up.inputs));
         if (node.kind == OP_LINEAR && node.linear.swiglu) {
             raise(gates, node.up.outputs);
+            raise(features, node.linear.parts[0]->rows);
         } else if (node.kind == OP_MOE) {
             raise(sums, node.moe.n_experts + 1); /* routing reads the shared gate's logit even if there is none */
             raise(experts, node.moe.n_experts + 1);
@@ -110,6 +111,8 @@ void Plan::lay_out_scratch(Arena &arena) {
 
     gemv_gates = arena.take_rows<float>(DECODE_ROWS, needs.gates);
     packed = (uint4 *)arena.take_rows<bf16>(rows, needs.inputs).first;
+    quantized = (uint4 *)arena.take<bf16>(std::max(rows * ROUND_UP(std::max(needs.inputs, needs.features), 64),
+                                                   pairs * ROUND_UP(needs.expert_width, 64)));
     chunks = {arena.take_rows<bf16>(most_chunks(rows) * CHUNK, needs.channels),
               arena.take<ChunkPlan>(most_chunks(rows) * needs.value_heads)};
     moe = {arena.take<int>(needs.experts),

@@ -1,83 +1,31 @@
-/* Plans a GEMM, and runs it with mma.sync where hopper/gemm.cu does not apply. */
+/* Divides a GEMM into items, and chooses its kernel. All those in bf16 give a row the same bits, and so do those in
+ * int8. */
+#include "backend/cuda/ops/gemm_int8.cuh"
 #include "backend/cuda/ops/gemm_parts.cuh"
 
-constexpr int BAND = PANEL / (LOADERS / 32); /* tile rows of a warp */
-constexpr int OCTETS = MMA_GROUP_ROWS / OCTET;
-constexpr int MMA_MAX_STAGES = 8, MMA_BLOCKS_AN_SM = 2;
-
-DEVICE void multiply_stage(const char *stage, const Fragment (&weights)[BAND][4], int n_rows,
-                           float (&sums)[BAND][OCTETS][4]) {
-#pragma unroll
-    for (int o = 0; o < OCTETS; o += 2) {
-        if (o * OCTET >= n_rows) break;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int place = PackedRows::place(lane_id() / 16 * OCTET + lane_id() % 8, 2 * i + lane_id() / 8 % 2);
-            const Fragment inputs =
-                load_matrices<false>((const bf16 *)((const uint4 *)stage + o * OCTET * PackedRows::PIECES + place));
-#pragma unroll
-            for (int m = 0; m < BAND; m++) mma(sums[m] + o, weights[m][i], inputs);
-        }
-    }
-}
-
-/* A block takes one item. The number of stages is 2, 4 or 8. */
-template <class Formats>
-__global__ __launch_bounds__(LOADERS, MMA_BLOCKS_AN_SM) void multiply_panels(const __grid_constant__ GemmLaunch g) {
-    char *const memory = &dynamic_shared<char>();
-    pdl_wait();
-    pdl_trigger();
-    const GemmItem item = g.item(blockIdx.x);
-    if (!item.n_rows) return;
-    TileLoader<Formats> tiles(g, item);
-    const InputLoader<MMA_GROUP_ROWS> inputs(g, item);
-    load_codebooks<Formats>(g, memory);
-    const auto stage = [&](int column) { return memory + (column & (g.stages - 1)) * g.stage_bytes; };
-    const Tiles m = g.matrix(item.expert);
-    const char *codebook = memory + g.codebook_at(item.expert);
-    const int columns = m.columns(), my_tiles = g.tiles_at + warp_id() * BAND * g.tile_stride;
-    float sums[BAND][OCTETS][4] = {};
-#pragma unroll 1
-    for (int column = 1 - g.stages; column < columns; column++) {
-        g.stages == 8 ? copies_wait<6>() : g.stages == 4 ? copies_wait<2>() : copies_wait<0>();
-        __syncthreads();
-        if (const int ahead = column + g.stages - 1; ahead < columns)
-            tiles.start(stage(ahead)), inputs.start(stage(ahead), g.in.column(ahead));
-        copies_commit();
-        if (column < 0) continue;
-        Fragment weights[BAND][4];
-        dequantize_tiles<Formats, BAND>(m, stage(column) + my_tiles, g.tile_stride, column, codebook, weights);
-        multiply_stage(stage(column), weights, item.n_rows, sums);
-    }
-#pragma unroll
-    for (int i = 0; i < BAND; i++) store_sums<Formats>(g, item, item.panel * PANEL + warp_id() * BAND + i, sums[i]);
+/* SwiGLU fills a tile column of its packed rows for every PANEL tile rows, with zeros if need be. */
+static int count_panels(const GroupedGemm &g, int panel) {
+    return g.out.kind == GemmOutput::SWIGLU ? ROUND_UP(g.shared.rows(), PANEL) / panel : DIV_UP(g.shared.rows(), panel);
 }
 
 static void launch(const Gpu &gpu, GemmLaunch g) {
-    constexpr int SWIZZLE_BYTES = 1024; /* wgmma's inputs start at a multiple of this */
-    g.tiles_at = ROUND_UP(g.most_rows, ROW_STEP) * TILE_INPUTS * sizeof(bf16);
-    g.tile_stride = std::max(g.routed.sizes.bytes(1), g.shared.sizes.bytes(1));
-    g.stage_bytes = ROUND_UP(g.tiles_at + PANEL * g.tile_stride, SWIZZLE_BYTES);
-    if (gpu.has_wgmma) {
-        g.stages =
-            std::min<int>(WGMMA_MAX_STAGES, (gpu.shared_limit - WGMMA_SHARED_BYTES - g.shared_bytes()) / g.stage_bytes);
-        return gemm_hopper(gpu, g);
-    }
-    for (g.stages = MMA_MAX_STAGES; g.stages > 2 && g.shared_bytes() * MMA_BLOCKS_AN_SM > (int)gpu.shared_limit;)
-        g.stages /= 2;
-    with_formats(is_default(g.routed) && is_default(g.shared), [&](auto formats) {
-        gpu.launch_pdl(multiply_panels<decltype(formats)>, {g.n_items, LOADERS, (size_t)g.shared_bytes()}, g);
-    });
+    const bool int8 =
+        gpu.prefers_int8 && has_integer_codes(AnyFormat{}, g.routed) && has_integer_codes(AnyFormat{}, g.shared);
+    if (int8) g.in = quantize_rows(gpu, g.in, g.shared.inputs);
+    if (g.panel == FEW_PANEL) gemm_few(gpu, g, int8);
+    else if (gpu.has_wgmma) gemm_hopper(gpu, g);
+    else gemm_many(gpu, g, int8);
 }
 
 void grouped_gemm(const Gpu &gpu, const GroupedGemm &grouped) {
-    const int n_panels = DIV_UP(grouped.shared.rows(), PANEL);
-    launch(gpu, {grouped, n_panels, n_panels * grouped.n_groups});
+    const int panel = grouped.most_rows <= FEW_ROWS ? FEW_PANEL : PANEL;
+    const int n_panels = count_panels(grouped, panel);
+    launch(gpu, {grouped, panel, n_panels, n_panels * grouped.n_groups});
 }
 
 /* Divides a dense GEMM into items of at most so many rows, and returns their time, counted in rows. */
 static int divide(GemmLaunch &g, int most_rows, int at_once) {
-    constexpr int LEAST_ROWS = 48, EXTRA_ROWS = 16; /* fewer rows wait for dequantization, and each item has its ends */
+    constexpr int LEAST_ROWS = 32, EXTRA_ROWS = 32; /* what an item's dequantization and its ends cost */
     const auto time = [&](int rows) { return std::max(ROUND_UP(rows, ROW_STEP), LEAST_ROWS) + EXTRA_ROWS; };
     g.most_rows = most_rows;
     g.n_groups = DIV_UP(g.in.n_rows, most_rows);
@@ -89,11 +37,16 @@ static int divide(GemmLaunch &g, int most_rows, int at_once) {
 }
 
 void gemm(const Gpu &gpu, const Tiles &weights, PackedRows in, const GemmOutput &out) {
-    GemmLaunch g = {{.routed = weights, .shared = weights, .in = in, .out = out}, DIV_UP(weights.rows(), PANEL)};
+    GemmLaunch g = {{.routed = weights, .shared = weights, .in = in, .out = out}};
     g.routed.codebook_bytes = 0;
-    const int at_once = gpu.n_sms * (gpu.has_wgmma ? 1 : MMA_BLOCKS_AN_SM);
-    int best = std::min(gemm_group_rows(gpu), ROUND_UP(in.n_rows, ROW_STEP));
-    for (int rows = best - ROW_STEP; rows > 0; rows -= ROW_STEP)
+
+    /* The kernel for few rows reads the weights again for each FEW_ROWS, but its blocks are the soonest done. */
+    const int few_items = DIV_UP(in.n_rows, FEW_ROWS) * count_panels(g, FEW_PANEL);
+    const bool few = in.n_rows <= FEW_ROWS || few_items <= gpu.n_sms;
+    g.panel = few ? FEW_PANEL : PANEL, g.n_panels = count_panels(g, g.panel);
+    const int at_once = few ? 1 : gpu.n_sms * (gpu.has_wgmma ? 1 : MMA_BLOCKS_AN_SM);
+    int best = std::min(few ? FEW_ROWS : gpu.has_wgmma ? WGMMA_ROWS : MMA_ROWS, ROUND_UP(in.n_rows, ROW_STEP));
+    for (int rows = best - ROW_STEP; !few && rows > 0; rows -= ROW_STEP)
         if (divide(g, rows, at_once) < divide(g, best, at_once)) best = rows;
     divide(g, best, at_once);
     launch(gpu, g);

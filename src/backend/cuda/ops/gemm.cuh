@@ -14,6 +14,7 @@ struct PackedRows {
 
     uint4 *first;
     int n_rows;
+    uint4 *quantized; /* room for as many again, where the GEMM may put them in int8 */
 
     __device__ uint4 *column(int index) const { return first + (size_t)index * n_rows * PIECES; }
     DEVICE unsigned place(unsigned row, unsigned piece) { return row * PIECES + (piece ^ row % 8); }
@@ -65,11 +66,12 @@ struct alignas(16) RowGroup {
     int first_source; /* its place among a GroupedGemm's `sources` */
 };
 
-/* A block multiplies at most so many rows at a time, with mma.sync and with wgmma. */
-constexpr int MMA_GROUP_ROWS = 128, WGMMA_GROUP_ROWS = 256;
+/* A block multiplies at most so many rows at a time, in the kernel for few rows, with mma.sync and with wgmma. A
+ * group's are gathered, which takes room for more tile columns. */
+constexpr int FEW_ROWS = 32, MMA_ROWS = 128, WGMMA_ROWS = 256, WGMMA_GROUP_ROWS = 160;
 
 inline int gemm_group_rows(const Gpu &gpu) {
-    return gpu.has_wgmma ? WGMMA_GROUP_ROWS : MMA_GROUP_ROWS;
+    return gpu.has_wgmma ? WGMMA_GROUP_ROWS : MMA_ROWS;
 }
 
 struct GroupedGemm {

@@ -1,10 +1,10 @@
-/* Packs rows for a GEMM, perhaps after RMSNorm or GELU. A block takes a row, and a thread one piece at a time. */
+/* Packs rows for a GEMM, perhaps after RMSNorm or GELU, and quantizes them for its int8 arithmetic. */
 #include "backend/cuda/ops/encoder_parts.cuh"
-#include "backend/cuda/ops/gemm.cuh"
+#include "backend/cuda/ops/gemm_int8.cuh"
 
 constexpr int THREADS = 256;
 
-/* `pair(input)` is two of the row's inputs, as bf16. */
+/* A block takes a row, and a thread one piece at a time. `pair(input)` is two of the row's inputs, as bf16. */
 template <class F>
 DEVICE void pack_row(int width, PackedRows to, F pair) {
 #pragma unroll 2
@@ -42,6 +42,45 @@ __global__ void pack_normalized_rows(Rows<float> from, int width, const float *w
         const float2 values = *(const float2 *)(x + input), weights = __ldg((const float2 *)(weight + input));
         return pack(values.x * factor * weights.x, values.y * factor * weights.y);
     });
+}
+
+/* A thread takes half of a row's tile column. A sum that is not finite makes the scale NaN. */
+__global__ void quantize_packed_rows(PackedRows rows) {
+    const int index = blockIdx.x * THREADS + threadIdx.x, row = min(index / 2, rows.n_rows - 1), half = index % 2;
+    pdl_wait();
+    pdl_trigger();
+    float2 x[4][4]; /* by word and piece */
+    float largest = 0, sums[2] = {};
+#pragma unroll
+    for (int piece = 0; piece < 4; piece++) {
+        const uint4 words = rows.column(blockIdx.y)[rows.place(row, 4 * half + piece)];
+#pragma unroll
+        for (int t = 0; t < 4; t++) {
+            const float2 pair = x[t][piece] = unpack((&words.x)[t]);
+            largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y))), sums[t / 2] += pair.x + pair.y;
+        }
+    }
+    const float sum = sums[0] + sums[1], scale = __uint_as_float(__float_as_uint(fmaf(sum, 0, largest / 127)) & ~3);
+    const float inverse = largest > 1e-30f ? 1 / scale : 0;
+    const auto code_pair = [&](float2 pair) {
+        return permute_bytes(__float_as_uint(fmaf(pair.x, inverse, MAGIC)),
+                             __float_as_uint(fmaf(pair.y, inverse, MAGIC)), 0x40);
+    };
+    const auto word = [&](int t, int j) {
+        return permute_bytes(code_pair(x[t][2 * j]), code_pair(x[t][2 * j + 1]), 0x5410);
+    };
+    const auto other = [](float mine) { return __shfl_xor_sync(ALL_LANES, mine, 1); };
+    const float4 first = {scale, other(scale), sum, other(sum)}, second = {other(sums[1]), sums[1]};
+    if (index / 2 != row) return;
+    uint4 *to = rows.quantized + (rows.column(blockIdx.y) - rows.first);
+    for (int j = 0; j < 2; j++) to[rows.place(row, 2 * half + j)] = {word(0, j), word(1, j), word(2, j), word(3, j)};
+    (float4 &)to[rows.place(row, half ? LATE_SUMS_PIECE : SCALES_PIECE)] = half ? second : first;
+}
+
+PackedRows quantize_rows(const Gpu &gpu, PackedRows from, int width) {
+    gpu.launch_pdl(quantize_packed_rows, {dim3(DIV_UP(2 * from.n_rows, THREADS), DIV_UP(width, TILE_INPUTS)), THREADS},
+                   from);
+    return {from.quantized, from.n_rows};
 }
 
 PackedRows pack_rows(const Gpu &gpu, Operand from, int width, PackedRows to, enum gelu gelu) {

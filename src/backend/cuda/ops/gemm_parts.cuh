@@ -1,4 +1,4 @@
-/* What the GEMM's kernels share: how its results are divided among blocks, the stages of their pipeline, and the
+/* What the GEMM's kernels share: how its results are divided among blocks, how inputs are gathered, and the
  * epilogue. As in the GEMV, weights are the MMA's 16-row operand, so rows can be taken 16 at a time with little waste.
  */
 #pragma once
@@ -7,6 +7,7 @@
 #include "backend/cuda/ops/gemm.cuh"
 
 constexpr int PANEL = 8;       /* the tile rows that a block multiplies */
+constexpr int FEW_PANEL = 4;   /* and with FEW_ROWS */
 constexpr int ROW_STEP = 16;   /* it multiplies a multiple of so many rows */
 constexpr int LOADERS = 128;   /* threads that fill its stages */
 constexpr int RASTER_ROWS = 4; /* blocks that run together cover so many groups of rows, so that those stay in L2 */
@@ -18,40 +19,53 @@ struct GemmItem : RowGroup {
 
 /* A GEMM as its kernels take it. A dense one has only a shared expert, and no list of groups. */
 struct GemmLaunch : GroupedGemm {
-    int n_panels, n_items;
+    int panel, n_panels, n_items;
 
     /* In a dense GEMM, the items of the last wave are each cut into `parts` by rows, to keep all SMs busy. */
     int n_whole, parts;
 
-    /* Shared memory has the ring of stages, and then any codebooks. A stage has one tile column: the inputs, and then
-     * PANEL tiles, each behind its header. */
-    int stages, stage_bytes, tiles_at, tile_stride;
-
     __device__ const Tiles &matrix(int expert) const { return expert < n_routed ? routed : shared; }
-    __host__ __device__ int codebook_at(int expert) const {
-        return stages * stage_bytes + (expert < n_routed ? shared.codebook_bytes : 0);
+
+    /* Returns a tile row of an item's panel. Those past the matrix's last repeat that one. */
+    __device__ const char *tile_row(const GemmItem &item, int index) const {
+        const Tiles &m = matrix(item.expert);
+        const int64_t offset = item.expert >= n_routed ? 0
+                               : offsets               ? __ldcg(offsets + item.expert)
+                                                       : (int64_t)item.expert * m.rows() * m.row_bytes();
+        return (const char *)((intptr_t)m.row(min(item.panel * panel + index, m.rows() - 1)) + offset);
     }
-    __host__ __device__ int shared_bytes() const { return codebook_at(-1) + routed.codebook_bytes; }
+
+    __host__ __device__ int part_rows() const { return ROUND_UP(DIV_UP(most_rows, parts), ROW_STEP); }
+    int largest_item() const { return groups || n_whole ? most_rows : part_rows(); }
+    int input_bytes() const { return largest_item() * TILE_INPUTS * sizeof(bf16); } /* a tile column */
+    int tile_bytes(int n) const { return std::max(routed.sizes.bytes(n), shared.sizes.bytes(n)); }
+    bool all_default() const { return is_default(routed) && is_default(shared); }
+
+    /* In shared memory, the routed experts' codebook follows the other. */
+    __host__ __device__ int codebook_bytes() const { return shared.codebook_bytes + routed.codebook_bytes; }
+    __device__ int codebook_at(int expert) const { return expert < n_routed ? shared.codebook_bytes : 0; }
 
     /* An item past the last has no rows. */
     __device__ GemmItem item(int index) const {
         if (index >= n_items) return {};
         if (groups) {
-            const int4 g = __ldcg((const int4 *)groups + index / n_panels);
+            const int4 g = ((const int4 *)groups)[index / n_panels];
             return {{g.x, g.y, g.z, g.w}, index % n_panels};
         }
         const int cut = max(index - n_whole, 0), whole = index - cut + cut / parts;
         const int first_group = whole / (RASTER_ROWS * n_panels) * RASTER_ROWS, rest = whole % (RASTER_ROWS * n_panels);
         const int height = min(RASTER_ROWS, n_groups - first_group), start = (first_group + rest % height) * most_rows;
-        const int rows = index < n_whole ? most_rows : ROUND_UP(DIV_UP(most_rows, parts), ROW_STEP);
+        const int rows = index < n_whole ? most_rows : part_rows();
         const int first = start + cut % parts * rows,
                   end = min(start + min((cut % parts + 1) * rows, most_rows), in.n_rows);
         return {{0, first, max(end - first, 0)}, rest / height};
     }
 };
 
-/* The kernel for Hopper, which takes one SM and WGMMA_SHARED_BYTES besides its stages. */
-constexpr int WGMMA_MAX_STAGES = 16, WGMMA_SHARED_BYTES = 2 * WGMMA_MAX_STAGES * sizeof(uint64_t);
+constexpr int MMA_BLOCKS_AN_SM = 2; /* of gemm_many() */
+
+void gemm_few(const Gpu &gpu, const GemmLaunch &g, bool int8);
+void gemm_many(const Gpu &gpu, const GemmLaunch &g, bool int8);
 void gemm_hopper(const Gpu &gpu, const GemmLaunch &g);
 
 /* By a whole block, which must then wait at a barrier. */
@@ -62,84 +76,37 @@ DEVICE void load_codebooks(const GemmLaunch &g, char *memory) {
     load_codebook(g.shared, memory + g.codebook_at(g.n_routed), blockDim.x);
 }
 
-/* What one of LOADERS threads copies of a panel's tiles. Tile rows past the matrix's last repeat that one. */
-template <class Formats>
-class TileLoader {
-    static constexpr int SHARERS = LOADERS / PANEL;
-
-    TileSizes sizes;
-    TileAddress next;
-    int mine, to;
-
-  public:
-    __device__ TileLoader(const GemmLaunch &g, const GemmItem &item) : mine(16 * (threadIdx.x % SHARERS)) {
-        const Tiles &m = g.matrix(item.expert);
-        sizes = Formats::sizes(m);
-        const size_t row_bytes = sizes.bytes(m.columns());
-        const int64_t offset = item.expert >= g.n_routed ? 0
-                               : g.offsets               ? __ldcg(g.offsets + item.expert)
-                                                         : item.expert * m.rows() * row_bytes;
-        const int row = min(item.panel * PANEL + (int)threadIdx.x / SHARERS, m.rows() - 1);
-        next =
-            TileAddress::of((const char *)((intptr_t)m.data + offset) + row * row_bytes + mine, sizes, 0, 0, nullptr);
-        to = g.tiles_at + threadIdx.x / SHARERS * g.tile_stride + mine;
-    }
-
-    /* Starts copying the next tile column. */
-    __device__ void start(char *stage) {
-        if (mine < sizes.header) copy_start(stage + to, next.header);
-#pragma unroll
-        for (int at = 0; at < sizes.tile; at += 16 * SHARERS)
-            if (at + mine < sizes.tile) copy_start(stage + to + sizes.header + at, next.tile + at);
-        next.advance(sizes);
-    }
-};
-
-/* What one of LOADERS threads copies of a group's inputs. */
-template <int MOST_ROWS>
+/* What one of THREADS threads copies of a group's inputs: the first `n_pieces` of each row. */
+template <int MOST_ROWS, int THREADS>
 class InputLoader {
-    static constexpr int STEP = LOADERS / PackedRows::PIECES;
+    static constexpr int STEP = THREADS / PackedRows::PIECES;
 
+    const int first = threadIdx.x % THREADS / PackedRows::PIECES, piece = threadIdx.x % PackedRows::PIECES;
+    const int n_rows;                  /* from the thread's first on */
     unsigned places[MOST_ROWS / STEP]; /* in a tile column */
-    int n_rows;                        /* from the thread's first on */
 
   public:
-    __device__ InputLoader(const GemmLaunch &g, const GemmItem &item) {
-        const int first = threadIdx.x / PackedRows::PIECES;
-        n_rows = item.n_rows - first;
+    __device__ InputLoader(const GemmLaunch &g, const GemmItem &item, int n_pieces = PackedRows::PIECES)
+        : n_rows(piece < n_pieces ? item.n_rows - first : 0) {
 #pragma unroll
         for (int i = 0; i < MOST_ROWS / STEP; i++) {
             const int row = min(i * STEP + first, item.n_rows - 1);
             places[i] = g.sources ? __ldcg(g.sources + item.first_source + row) : item.first_row + row;
         }
 #pragma unroll
-        for (int i = 0; i < MOST_ROWS / STEP; i++)
-            places[i] = PackedRows::place(places[i], threadIdx.x % 8 ^ first % 8);
+        for (int i = 0; i < MOST_ROWS / STEP; i++) places[i] = PackedRows::place(places[i], piece);
     }
 
     __device__ void start(char *stage, const uint4 *column) const {
 #pragma unroll
-        for (int i = 0; i < MOST_ROWS / STEP; i++)
-            if (i * STEP < n_rows) copy_start((uint4 *)stage + i * LOADERS + threadIdx.x, column + places[i]);
+        for (int i = 0; i < MOST_ROWS / STEP; i++) {
+            const int octets = i * STEP / OCTET * OCTET; /* the swizzle repeats with them */
+            uint4 *to =
+                (uint4 *)stage + octets * PackedRows::PIECES + PackedRows::place(first + i * STEP - octets, piece);
+            if (i * STEP < n_rows) copy_start(to, column + places[i]);
+        }
     }
 };
-
-/* Dequantizes N of a stage's tiles, which lie `stride` bytes apart. */
-template <class Formats, int N>
-DEVICE void dequantize_tiles(const Tiles &m, const char *first, int stride, int column, const char *codebook,
-                             Fragment (*weights)[4]) {
-    Formats::visit(m, [&](auto format) INLINED {
-        using F = decltype(format);
-#pragma unroll
-        for (int n = 0; n < N; n++) {
-            const char *header = first + n * stride;
-            const typename F::Share share(
-                {header, header + F::sizes(m).header, column % SUPERBLOCK_TILES, m.group, codebook});
-#pragma unroll
-            for (int i = 0; i < 4; i++) weights[n][i] = share.operand(i);
-        }
-    });
-}
 
 /* Stores a warp's sums for one tile row, which are placed as WarpSums says. Rows past the item's had any inputs, and
  * are left out. */

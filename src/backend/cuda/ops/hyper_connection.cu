@@ -131,8 +131,7 @@ void hyper_connection_prefill(const Gpu &gpu, const HyperConnection &hc, Rows<fl
                               const HyperConnectionScratch &scratch) {
     normalize(gpu, stream, n_rows, hc.gains.hc_streams, hc.gains.width, hc.norm, hc.epsilon, scratch.normalized);
     const auto multiply = [&](const Tiles &weights, Rows<bf16> in, auto out) {
-        gemm(gpu, weights, pack_rows(gpu, Operand::plain(in), weights.inputs, {scratch.packed, n_rows}),
-             GemmOutput::of(out));
+        gemm(gpu, weights, pack_rows(gpu, Operand::plain(in), weights.inputs, scratch.packed), GemmOutput::of(out));
     };
     multiply(hc.down, scratch.normalized, scratch.sums);
     gpu.launch(activate_rows, {n_rows, THREADS}, hc, scratch);

@@ -26,7 +26,7 @@ struct HyperConnectionScratch {
     Rows<bf16> normalized, gates; /* as wide as the stream */
     Rows<float> sums;             /* of down */
     Rows<bf16> hidden;            /* between down and up */
-    uint4 *packed;
+    PackedRows packed;
 };
 
 void hyper_connection_prefill(const Gpu &gpu, const HyperConnection &hc, Rows<float> stream, int n_rows,

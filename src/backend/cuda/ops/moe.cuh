@@ -152,8 +152,6 @@ void moe_decode(const Gpu &gpu, const DecodeMoe &x, const std::vector<ExpertStac
 
 /* In prefill the pairs are sorted by expert, and each expert's start at a multiple of 8. */
 struct MoeScratch {
-    static constexpr int LEAST_GROUP_ROWS = 64; /* the lowest limit on the rows of a group */
-
     struct Pair : Choice {
         int place; /* among its expert's */
     };
@@ -168,7 +166,7 @@ struct MoeScratch {
     static int most_pairs(int rows, int n_experts, int n_active) {
         return ROUND_UP(rows, 8) + rows * n_active + 7 * std::min(n_experts, rows * n_active);
     }
-    static int most_groups(int rows, int n_experts, int n_active, int group_rows = LEAST_GROUP_ROWS) {
+    static int most_groups(int rows, int n_experts, int n_active, int group_rows = FEW_ROWS / 2) {
         return DIV_UP(rows, group_rows) + rows * n_active / group_rows + std::min(n_experts, rows * n_active);
     }
 };

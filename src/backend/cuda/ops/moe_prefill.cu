@@ -75,11 +75,12 @@ void moe_prefill(const Gpu &gpu, const Moe &x, const std::vector<ExpertStack> &s
     const int n_rows = in.n_rows, n_shared = x.choices > x.n_active ? n_rows : 0;
 
     /* Smaller groups leave room for more stages, which experts with few rows need to keep the memory busy. */
-    const int usual_rows = ROUND_UP(2 * DIV_UP(n_rows * x.n_active, x.n_experts), SIZE_STEP);
-    const int group_rows = std::clamp(usual_rows, scratch.LEAST_GROUP_ROWS, gemm_group_rows(gpu));
+    const int mean = DIV_UP(n_rows * x.n_active, x.n_experts), usual_rows = ROUND_UP(2 * mean, SIZE_STEP);
+    const int group_rows = std::min(usual_rows, mean <= FEW_ROWS ? FEW_ROWS : gemm_group_rows(gpu));
     const int most = scratch.most_groups(n_rows, x.n_experts, x.n_active, group_rows),
               shared = DIV_UP(n_shared, group_rows);
-    const PackedRows hidden = {(uint4 *)x.hidden.first, scratch.most_pairs(n_rows, x.n_experts, x.n_active)};
+    const PackedRows hidden = {(uint4 *)x.hidden.first, scratch.most_pairs(n_rows, x.n_experts, x.n_active),
+                               in.quantized};
     gpu.launch_pdl(route_rows, {DIV_UP(n_rows, THREADS / 32), THREADS}, x, n_rows, scratch);
     gpu.launch_pdl(list_groups, {1, ROUND_UP(x.n_experts + 1, 32)}, x.n_experts, n_shared, group_rows, most, scratch);
     for (const ExpertStack &stack : stacks) {

@@ -110,6 +110,14 @@ DEVICE void mma(float (&c)[4], const Fragment &a, unsigned b0, unsigned b1) {
         : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1));
 }
 
+/* c[16 x 8] += a[16 x 32] b[32 x 8], in int8 */
+DEVICE void mma(int (&c)[4], const Fragment &a, unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
+        : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
+        : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1), "r"(c[0]), "r"(c[1]), "r"(c[2]),
+          "r"(c[3]));
+}
+
 /* ldmatrix: each lane gives the address of one row of four 8 x 8 matrices. */
 template <bool TRANSPOSE>
 DEVICE Fragment load_matrices(const bf16 *p) {

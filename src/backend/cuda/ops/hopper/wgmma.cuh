@@ -6,6 +6,9 @@
 
 constexpr int WARPGROUP_THREADS = 128;
 
+/* The high half of a SwizzledTile's descriptor: the 128-byte swizzle, and 1,024 bytes from row 0 to row 8. */
+constexpr uint64_t SWIZZLED_HIGH_BITS = 1ull << 62 | 1024ull / 16 << 32;
+
 /* A bf16 matrix in shared memory with the 128-byte swizzle: panels of 64 columns, in each row of which the 16-byte
  * pieces are permuted by the row's number. */
 template <int ROWS, int COLUMNS>
@@ -16,10 +19,9 @@ struct alignas(1024) SwizzledTile {
 
     /* The matrix descriptor of the block that starts at a row, a multiple of 8, and a column, a multiple of 16. */
     __device__ uint64_t descriptor(int row, int column) const {
-        constexpr uint64_t SWIZZLE_128 = 1ull << 62, PANEL_STRIDE = sizeof pieces[0] / 16,
-                           EIGHT_ROWS_STRIDE = 1024 / 16;
+        constexpr uint64_t PANEL_STRIDE = sizeof pieces[0] / 16;
         const unsigned start = shared_address(this) / 16 + column / 64 * PANEL_STRIDE + row * 8 + column % 64 / 8;
-        return SWIZZLE_128 | EIGHT_ROWS_STRIDE << 32 | PANEL_STRIDE << 16 | start;
+        return SWIZZLED_HIGH_BITS | PANEL_STRIDE << 16 | start;
     }
 };
 
@@ -112,9 +114,11 @@ DEVICE void wgmma(float (&c)[OCTETS][4], const Fragment &a, uint64_t b) {
                      : FRAGMENT_OPERANDS(a), "l"(b));
 }
 
-/* c[64 x N] = a[64 x 16] b[N x 16]', plus c if `add`, for any multiple of 16. It leaves the rest of `c` alone. */
+/* c[64 x N] = a[64 x 16] b[N x 16]', plus c if `add`, for any multiple of 16. It leaves the rest of `c` alone.
+ * `low` is the low half of b's descriptor. */
 template <int N>
-DEVICE void wgmma_transposed(float (&c)[32][4], const Fragment &a, uint64_t b, bool add) {
+DEVICE void wgmma_transposed(float (&c)[32][4], const Fragment &a, unsigned low, bool add) {
+    const uint64_t b = SWIZZLED_HIGH_BITS | low;
 #define SHAPE(n)                                                                                                       \
     if constexpr (N == n)                                                                                              \
         asm volatile(                                                                                                  \
@@ -122,7 +126,9 @@ DEVICE void wgmma_transposed(float (&c)[32][4], const Fragment &a, uint64_t b, b
             : OPERANDS_128(c, 0), OPERANDS_128(c, 16)                                                                  \
             : FRAGMENT_OPERANDS(a), "l"(b), "r"(int(add)));
     SHAPE(16)
-    SHAPE(32) SHAPE(48) SHAPE(64) SHAPE(80) SHAPE(96) SHAPE(112) SHAPE(128) SHAPE(144) SHAPE(160) SHAPE(176) SHAPE(192)
-        SHAPE(208) SHAPE(224) SHAPE(240) SHAPE(256)
+    SHAPE(32)
+    SHAPE(48)
+    SHAPE(64) SHAPE(80) SHAPE(96) SHAPE(112) SHAPE(128) SHAPE(144) SHAPE(160) SHAPE(176) SHAPE(192) SHAPE(208)
+        SHAPE(224) SHAPE(240) SHAPE(256)
 #undef SHAPE
 }

@@ -68,6 +68,12 @@ DEVICE void mma(float (&c)[4], const Fragment &a, unsigned b0, unsigned b1) {
     memcpy(c, simulator::exchange(&mine, sizeof mine, simulator::combine_mma) + lane_id(), sizeof c);
 }
 
+DEVICE void mma(int (&c)[4], const Fragment &a, unsigned b0, unsigned b1) {
+    const simulator::Lane mine = {{a.r[0], a.r[1], a.r[2], a.r[3], b0, b1}};
+    const simulator::Lane &products = simulator::exchange(&mine, sizeof mine, simulator::combine_mma_int8)[lane_id()];
+    for (int i = 0; i < 4; i++) c[i] += products.words[i];
+}
+
 template <bool TRANSPOSE>
 DEVICE Fragment load_matrices(const bf16 *p) {
     return bits_as<Fragment>(simulator::exchange(&p, sizeof p, simulator::combine_ldmatrix<TRANSPOSE>)[lane_id()]);
