@@ -102,7 +102,9 @@ struct engine *engine_open(struct backend *backend, const struct program *progra
     struct memory_plan plan;
     if (!plan_and_compile(backend, program, *options, &plan, err)) return NULL;
     struct limits limits = plan.limits;
-    struct slots *slots = slots_create(backend, program, &plan, &options->cache, err);
+    struct cache_options cache = options->cache; /* its host tier was sized before any weights took that memory */
+    if (limits_move_weights(&limits)) cache.host_bytes = MIN(cache.host_bytes, platform_free_memory() / 2);
+    struct slots *slots = slots_create(backend, program, &plan, &cache, err);
     if (!slots) return NULL;
     warn_of_no_reuse(options, &limits);
     if (options->encoder) options->encoder->room = plan.encoder_room;

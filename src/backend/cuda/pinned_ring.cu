@@ -49,22 +49,30 @@ void PinnedRing::offer(HostCopy copy) {
     offered.notify_one();
 }
 
+void PinnedRing::wait_until_filled(size_t nth) {
+    std::unique_lock<std::mutex> held(lock);
+    filled.wait(held, [&] { return pieces[nth % PIECES].filled; });
+}
+
 void PinnedRing::send_next(cudaStream_t stream) {
     const Piece &piece = pieces[n_sent % PIECES];
-    std::unique_lock<std::mutex> held(lock);
-    filled.wait(held, [&] { return piece.filled; });
-    held.unlock();
+    wait_until_filled(n_sent);
     check(cudaMemcpyAsync(piece.copy.to, bytes_of(n_sent++), piece.copy.bytes, cudaMemcpyHostToDevice, stream),
           "copying weights to the GPU");
     check(cudaEventRecord(piece.sent.get(), stream), "copying weights to the GPU");
 }
 
 void PinnedRing::copy(const std::vector<HostCopy> &copies, cudaStream_t stream) {
-    for (const HostCopy &whole : copies) {
-        for (size_t at = 0; at < whole.bytes; at += PIECE_BYTES) {
-            if (n_offered - n_sent == PIECES / 2) send_next(stream);
-            offer({whole.to + at, whole.from + at, std::min(+PIECE_BYTES, whole.bytes - at)});
+    try {
+        for (const HostCopy &whole : copies) {
+            for (size_t at = 0; at < whole.bytes; at += PIECE_BYTES) {
+                if (n_offered - n_sent == PIECES / 2) send_next(stream);
+                offer({whole.to + at, whole.from + at, std::min(+PIECE_BYTES, whole.bytes - at)});
+            }
         }
+        while (n_sent < n_offered) send_next(stream);
+    } catch (...) {
+        while (n_sent < n_offered) wait_until_filled(n_sent++); /* the caller may now free what the helpers read */
+        throw;
     }
-    while (n_sent < n_offered) send_next(stream);
 }

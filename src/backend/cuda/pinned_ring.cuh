@@ -45,6 +45,7 @@ class PinnedRing {
     char *bytes_of(size_t nth) const { return memory.get() + nth % PIECES * PIECE_BYTES; }
     void fill_pieces();
     void offer(HostCopy copy);
+    void wait_until_filled(size_t nth);
     void send_next(cudaStream_t stream);
     void close();
 };

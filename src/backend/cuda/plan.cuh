@@ -86,8 +86,6 @@ struct Plan {
 
     uint8_t *pixels; /* of a vision tower's image */
 
-    ~Plan() { link.reset(); } /* its threads may be reading the weights */
-
     /* With a GPU it allocates, and uploads the weights. Without one it only measures. */
     Plan(const program &source, const limits &bounds, op_range layers, const Gpu *gpu = nullptr);
 
