@@ -47,7 +47,7 @@ endif()
 
 target_link_libraries(library_test ridge_library)
 
-foreach(name grammar_bench draft_costs dump_logits time_tower mlx_conversion)
+foreach(name grammar_bench draft_costs dump_logits time_tower mlx_conversion device_error)
   add_executable(${name} EXCLUDE_FROM_ALL bench/${name}.c)
   target_link_libraries(${name} ridge_core)
   add_dependencies(tests ${name})

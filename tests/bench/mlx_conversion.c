@@ -3,24 +3,10 @@
  *
  *     mlx_conversion TEXT TOKENS ORIGINAL QUANTIZED...
  */
-#include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "divergence.h"
 
-#include "base/file.h"
-#include "engine/logprobs.h"
-#include "engine/score.h"
-#include "llm/processor.h"
 #include "model/model.h"
 #include "weights/mlx_layout.h"
-
-static struct error err;
-
-static void check(bool ok) {
-    if (ok) return;
-    fprintf(stderr, "%s\n", err.text);
-    exit(1);
-}
 
 /* Has a matrix run as floats, after converting it if asked to. A tied head meets its matrix again, as floats. */
 static void widen(struct program *p, const struct matrix *matrix, bool convert) {
@@ -44,41 +30,15 @@ static float *score(const char *path, bool convert, const struct tokens *text, i
     widen(p, p->embedding, convert);
     for (const struct op *op = p->ops; op < p->ops + p->n_ops; op++)
         for (int i = 0; op->kind == OP_LINEAR && i < op->linear.n_parts; i++) widen(p, op->linear.parts[i], convert);
-    struct backend *cpu = backend_open("cpu", 1, &err);
-    check(cpu);
-    struct scorer *scorer = scorer_open(cpu, p, text->n, KV_CHOOSE_BF16, &err);
-    check(scorer);
-    size_t n = *width = p->n_tokens;
-    float *all = allocate(text->n * n, sizeof *all);
-    for (int pos = 0; pos < text->n; pos += SCORE_ROWS) {
-        int rows = MIN(SCORE_ROWS, text->n - pos);
-        const float *logits = scorer_run(scorer, text->ids + pos, pos, rows, &err);
-        check(logits);
-        for (int row = 0; row < rows; row++) {
-            double total = log_sum_exp(logits + row * n, *width);
-            for (size_t i = 0; i < n; i++) all[(pos + row) * n + i] = (float)(logits[row * n + i] - total);
-        }
-    }
-    scorer_close(scorer);
-    backend_close(cpu);
+    float *all = log_probabilities(p, "cpu", text);
+    *width = p->n_tokens;
     model_free(model);
     return all;
 }
 
-static double divergence(const float *from, const float *to, int rows, int width) {
-    double sum = 0;
-    for (size_t i = 0; i < (size_t)rows * width; i++) sum += expf(from[i]) * (from[i] - to[i]);
-    return sum / rows;
-}
-
 int main(int argc, char **argv) {
     check(argc > 4 || fail(&err, "usage: mlx_conversion TEXT TOKENS ORIGINAL QUANTIZED..."));
-    struct buf file = {.cap = SIZE_MAX};
-    struct tokens text = {0};
-    struct tokenizer *tokenizer = processor_load_tokenizer(argv[3], &err);
-    check(tokenizer && file_read(argv[1], &file, &err) &&
-          tokenizer_encode(tokenizer, buf_str(&file), true, &text, &err));
-    text.n = MIN(text.n, (int)strtol(argv[2], NULL, 10));
+    struct tokens text = read_tokens(argv[1], argv[2], argv[3]);
     int width;
     float *original = score(argv[3], false, &text, &width);
     for (int i = 4; i < argc; i++) {
@@ -92,6 +52,4 @@ int main(int argc, char **argv) {
     }
     free(original);
     free(text.ids);
-    buf_free(&file);
-    tokenizer_free(tokenizer);
 }

@@ -34,10 +34,10 @@ static void launch_vision_norm(const Gpu &gpu, const Plan &plan, const Node &nod
 }
 
 static void launch_vision_attention(const Gpu &gpu, const Plan &plan, const Node &node, int n_rows) {
-    const auto unbiased = [&](view v) { return Unbiased{plan.projection(plan.prefill, v)}; };
+    const auto rows = [&](view v) { return plan.projection(plan.prefill, v); };
     const attention_op &op = node.attention;
-    vision_attention(gpu, {op, plan.rope, n_rows, unbiased(op.q), unbiased(op.k), unbiased(op.v),
-                           plan.feature(plan.prefill, node.out)});
+    vision_attention(gpu,
+                     {op, plan.rope, n_rows, rows(op.q), rows(op.k), rows(op.v), plan.feature(plan.prefill, node.out)});
 }
 
 void launch_vision(const Gpu &gpu, const Plan &plan, int index, const span &s) {

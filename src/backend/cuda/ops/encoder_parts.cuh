@@ -9,12 +9,6 @@ DEVICE float activate(enum gelu gelu, float x) {
     return 0.5f * x * (1 + odd);
 }
 
-/* Returns x plus the four elements of a bias from `column` on. The bias may be null. */
-DEVICE float4 plus_bias(float4 x, const float *bias, int column) {
-    const float4 b = bias ? __ldg((const float4 *)(bias + column)) : float4{};
-    return {x.x + b.x, x.y + b.y, x.z + b.z, x.w + b.w};
-}
-
 DEVICE float4 unpack_four(uint2 four) {
     return {unpack(four.x).x, unpack(four.x).y, unpack(four.y).x, unpack(four.y).y};
 }

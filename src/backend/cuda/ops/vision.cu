@@ -54,9 +54,9 @@ __global__ __launch_bounds__(VisionNorm::MAX_WIDTH / 4) void normalize_patches(V
     if (real) x = {x.x - mean, x.y - mean, x.z - mean, x.w - mean};
     x = x * rsqrtf(block_sum(dot(x, x)) / n.width + n.epsilon);
     if (!real) return;
-    const float4 w = __ldg((const float4 *)(n.weight + column));
+    const float4 w = __ldg((const float4 *)(n.weight + column)), b = __ldg((const float4 *)(n.bias + column));
     *(uint2 *)n.out.at(row / n.merges, row % n.merges * n.width + column) =
-        pack_four(plus_bias({x.x * w.x, x.y * w.y, x.z * w.z, x.w * w.w}, n.bias, column));
+        pack_four({x.x * w.x + b.x, x.y * w.y + b.y, x.z * w.z + b.z, x.w * w.w + b.w});
 }
 
 void embed_positions(const Gpu &gpu, const Image &image, Rows<float> grid, int grid_side, int width,

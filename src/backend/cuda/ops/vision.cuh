@@ -29,18 +29,12 @@ struct VisionNorm {
 
 void vision_norm(const Gpu &gpu, const VisionNorm &norm, int n_rows);
 
-/* Columns of a GEMM's result that still lack their bias. */
-struct Unbiased {
-    Rows<bf16> rows;
-    const float *bias;
-};
-
 /* 2D RoPE turns the whole of each head, and overwrites q and k. */
 struct VisionAttention {
     attention_op op;
     const int3 *places;
     int n_rows;
-    Unbiased q, k, v;
+    Rows<bf16> q, k, v;
     Operand out;
 };
 

@@ -1,4 +1,4 @@
-/* A vision tower's attention: the biases of q and k with 2D RoPE in place, then non-causal FlashAttention-2 with
+/* A vision tower's attention: 2D RoPE in place, then non-causal FlashAttention-2 with
  * mma.sync and cp.async. For a screenshot it is over half of the tower's arithmetic. A warp takes 32 queries, twice as
  * many as in encoder_attention.cu, so that each key and value that it reads from shared memory serves two MMAs. */
 #include "backend/cuda/ops/vision_attention.cuh"
@@ -22,11 +22,10 @@ __global__ void rotate_patches(const __grid_constant__ VisionAttention a) {
     __syncthreads();
     for (int i = threadIdx.x; i < 2 * a.op.heads * PER_HEAD; i += THREADS) {
         const bool is_key = i >= a.op.heads * PER_HEAD;
-        const Unbiased &from = is_key ? a.k : a.q;
+        const Rows<bf16> &from = is_key ? a.k : a.q;
         const int column = (i / PER_HEAD - is_key * a.op.heads) * D + i % PER_HEAD * 4;
-        uint2 *first = (uint2 *)(from.rows[row] + column), *second = first + PER_HEAD;
-        const float4 x = plus_bias(unpack_four(*first), from.bias, column);
-        const float4 y = plus_bias(unpack_four(*second), from.bias, column + PAIRS);
+        uint2 *first = (uint2 *)(from[row] + column), *second = first + PER_HEAD;
+        const float4 x = unpack_four(*first), y = unpack_four(*second);
         const float4 c = cosines[i % PER_HEAD], s = sines[i % PER_HEAD];
         const auto turned = [&](float4 own, float4 other) {
             return pack_four({fmaf(own.x, c.x, other.x * s.x), fmaf(own.y, c.y, other.y * s.y),
@@ -98,11 +97,11 @@ __global__ __launch_bounds__(THREADS, 2) void attend_image(const __grid_constant
     auto &shared = dynamic_shared<Stages<D>>();
     const int first_query = blockIdx.x * QUERIES, mine = warp_id() * WARP_TILES * 16, head = blockIdx.y;
     const auto start_stage = [&](int first) INLINED {
-        start_tile<D, THREADS>(shared.keys[first / STAGE_KEYS % 2], a.k.rows, head, first, a.n_rows);
-        start_tile<D, THREADS>(shared.values[first / STAGE_KEYS % 2], a.v.rows, head, first, a.n_rows);
+        start_tile<D, THREADS>(shared.keys[first / STAGE_KEYS % 2], a.k, head, first, a.n_rows);
+        start_tile<D, THREADS>(shared.values[first / STAGE_KEYS % 2], a.v, head, first, a.n_rows);
     };
     for (int half = 0; half < 2; half++)
-        start_tile<D, THREADS>(shared.queries(half), a.q.rows, head, first_query + half * STAGE_KEYS, a.n_rows);
+        start_tile<D, THREADS>(shared.queries(half), a.q, head, first_query + half * STAGE_KEYS, a.n_rows);
     start_stage(0);
     copies_wait_all();
     __syncthreads();

@@ -4,7 +4,7 @@
 #include "backend/cuda/ops/softmax.cuh"
 #include "backend/cuda/ops/vision.cuh"
 
-/* Writes a warp's 16 queries. A query's weights sum to 1, so the bias of v is added here, to the result. */
+/* Writes a warp's 16 queries. */
 template <int D>
 DEVICE void store_head(const VisionAttention &a, const Softmax<D, D> &softmax, int first_row, int head) {
     const int column = head * D + lane_id() % 4 * 2;
@@ -16,9 +16,7 @@ DEVICE void store_head(const VisionAttention &a, const Softmax<D, D> &softmax, i
 #pragma unroll
         for (int n = 0; n < D / 8; n++) {
             const float *sums = softmax.sums[n] + 2 * q;
-            const float2 bias = a.v.bias ? __ldg((const float2 *)(a.v.bias + column + 8 * n)) : float2{};
-            *(unsigned *)a.out.at(row, column + 8 * n) =
-                pack(fmaf(sums[0], factor, bias.x), fmaf(sums[1], factor, bias.y));
+            *(unsigned *)a.out.at(row, column + 8 * n) = pack(sums[0] * factor, sums[1] * factor);
         }
     }
 }

@@ -76,7 +76,7 @@ static void launch(const Gpu &gpu, const VisionAttention &a) {
             rows.first, D,
             {{(size_t)a.n_rows, rows.stride * sizeof(bf16), box}, {(size_t)a.op.heads, D * sizeof(bf16), 1}});
     };
-    const HeadMaps maps = {map(a.q.rows, 64), map(a.k.rows, TILE_KEYS), map(a.v.rows, TILE_KEYS)};
+    const HeadMaps maps = {map(a.q, 64), map(a.k, TILE_KEYS), map(a.v, TILE_KEYS)};
     const dim3 grid(DIV_UP(a.n_rows, CONSUMERS * 64), a.op.heads);
     gpu.launch(attend_image_warpgroups<D>, {grid, THREADS, sizeof(ImageShared<D>)}, maps, a);
 }
