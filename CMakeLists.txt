@@ -72,6 +72,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
     set_source_files_properties(src/backend/cpu/avxvnni.c PROPERTIES COMPILE_OPTIONS "${avx2_flags};-mavxvnni")
     set_property(SOURCE src/backend/cpu/avxvnni.c src/backend/cpu/kernels.c PROPERTY COMPILE_DEFINITIONS RIDGE_AVXVNNI)
   endif()
+  include(CheckCSourceCompiles)
+  check_c_source_compiles([[int main(void) { __asm__("tilerelease"); }]] assembler_has_amx)
+  if(assembler_has_amx AND CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT RIDGE_SANITIZE) # slow to compile, too
+    set_property(SOURCE src/backend/cpu/avx512.c src/backend/cpu/kernels.c APPEND PROPERTY COMPILE_DEFINITIONS RIDGE_AMX)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(no_spills $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>) # that pass hoists loads until the registers run out
   set_property(SOURCE src/backend/cpu/neon.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod ${no_spills})

@@ -61,9 +61,11 @@ target_link_libraries(route_cost ridge_server)
 find_path(SIMDE_INCLUDE simde/x86/avx512/dpbusd.h)
 if(SIMDE_INCLUDE AND avx2_flags AND NOT APPLE AND NOT RIDGE_SANITIZE) # sanitized, the simulation takes minutes
   set(simulated_sets unit/simulated_avx512.c unit/simulated_avxvnni.c)
-  target_sources(backend_test PRIVATE ${simulated_sets} unit/simulated_devices.c)
+  add_library(simulated_kernels OBJECT EXCLUDE_FROM_ALL ${simulated_sets} unit/simulated_devices.c)
   set_source_files_properties(${simulated_sets} PROPERTIES COMPILE_OPTIONS "${avx2_flags};-O1;-Wno-psabi")
-  target_link_options(backend_test PRIVATE LINKER:--wrap=kernels_choose)
+  target_link_options(simulated_kernels INTERFACE LINKER:--wrap=kernels_choose)
+  target_link_libraries(backend_test simulated_kernels)
+  target_link_libraries(cpu_formats_test simulated_kernels)
 endif()
 
 if(TARGET ridge-mlx)

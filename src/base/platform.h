@@ -41,6 +41,11 @@ struct system_state platform_system_state(void);
 enum arm_feature { ARM_DOT_PRODUCT, ARM_I8MM };
 bool platform_has_arm_feature(enum arm_feature feature); /* defined on AArch64 only */
 
+/* Asks the system to let all threads of this process use AMX, and returns whether they may. From then on a signal's
+ * frame has room for the tiles, so sigaltstack() refuses a stack of less than about 12 KB. It fails if a thread already
+ * has so small a one. Defined for Linux on x86-64 only. */
+bool platform_enable_amx(void);
+
 const char *platform_gpu(void); /* the --device for the kind of GPU that this machine has, "cuda" or "mlx"; or NULL */
 int platform_count_gpus(void);  /* starts the driver, so it is not for a process that forks */
 uint64_t platform_entropy(void);

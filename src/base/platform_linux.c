@@ -20,6 +20,9 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 /* Returns the rest of the first line of a kernel file that starts with `label`, which the caller frees; or NULL. */
 static char *find_line(const char *folder, const char *name, const char *label) {
@@ -170,6 +173,16 @@ void platform_cpu_name(char *out, size_t size) {
 #ifdef __aarch64__
 bool platform_has_arm_feature(enum arm_feature feature) {
     return feature == ARM_I8MM ? getauxval(AT_HWCAP2) & HWCAP2_I8MM : getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+#endif
+
+#ifdef __x86_64__
+/* Linux grants the request only if XCR0 enables the tiles' state. Older headers lack these constants. */
+bool platform_enable_amx(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18, AMX_TILE_INT8 = 1 << 24 | 1 << 25 };
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & AMX_TILE_INT8) == AMX_TILE_INT8 &&
+           syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
 }
 #endif
 

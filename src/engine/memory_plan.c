@@ -274,7 +274,8 @@ static int usual_chunk_rows(const struct planner *p, bool serving) {
     int best = p->backend->chunk_rows;
     if (p->program->encoder) return MAX(p->options->context, MAX(best, LEAST_ENCODER_ROWS));
     bool shorter = p->streamed_ops || (serving && !p->expert_slots);
-    return p->options->chunk_rows ? p->options->chunk_rows : shorter ? DIV_UP(best, 4) : best;
+    int brief = MIN(DIV_UP(best, 4), p->backend->chunk_grain == 1 ? PAGE_TOKENS : best); /* a CPU's rows are slow */
+    return p->options->chunk_rows ? p->options->chunk_rows : shorter ? brief : best;
 }
 
 /* Returns the least that an engine is given of each extra that the user has not set. */

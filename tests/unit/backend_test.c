@@ -20,8 +20,10 @@ static const char *const all_devices[] = {"cpu/portable",
                                           "cpu/avx2",
                                           "cpu/avxvnni",
                                           "cpu/avx512",
+                                          "cpu/amx",
                                           "cpu/simulated-avxvnni",
                                           "cpu/simulated-avx512",
+                                          "cpu/simulated-amx",
                                           "cpu/neon",
                                           "cpu/i8mm",
                                           "cuda",
@@ -46,8 +48,13 @@ static void name_the_check(int number) {
     _exit(128 + number);
 }
 
-/* Returns the number of failures. */
-static int run_check(int index, const char *const *devices, int n) {
+/* Returns the number of failures. The emulated AMX is slow, so among other devices it gets only the small checks. */
+static int run_check(int index, const char *const *opened, int n_opened) {
+    const char *devices[COUNT(all_devices)];
+    int n = 0;
+    for (int i = 0; i < n_opened; i++)
+        if (n_opened == 1 || check_size(index) == CHECK_SMALL || strcmp(opened[i], "cpu/simulated-amx") != 0)
+            devices[n++] = opened[i];
     struct check_result results[COUNT(all_devices)];
     int failures = 0;
     running = check_name(index);

@@ -6,12 +6,10 @@
 #include "backend/cpu/kernels.h"
 #include "base/random.h"
 
-enum { BATCH = 27, WIDTH = BUNDLE_PANELS * MAX_HEIGHT };
+enum { BATCH = 53, WIDTH = BUNDLE_PANELS * MAX_HEIGHT };
 
 struct batch_of_rows {
     float x[BATCH][MAX_COLS];
-    struct block blocks[BATCH * MAX_COLS / BLOCK];
-    struct outliers outliers[BATCH];
     float sums[BATCH][WIDTH];
 };
 
@@ -22,27 +20,26 @@ static struct panels repack(const struct kernels *k, const struct matrix *m) {
     return p;
 }
 
-static struct quantized rows_from(struct batch_of_rows *b, const struct panels *p, int row) {
-    return (struct quantized){b->blocks + row * (p->cols / BLOCK), b->outliers + row};
-}
-
 /* Fills the sums, and checks that they have the same bits in batches of any size, and from a lone panel. */
 static void multiply(const struct kernels *k, const struct panels *p, struct batch_of_rows *b) {
     static float again[BATCH][WIDTH];
+    struct quantized in = quantized_for(k, p->layout, p->layout, p->cols);
+    in.at = allocate(BATCH, in.stride);
     for (int row = 0; row < BATCH; row++) {
         float x[MAX_COLS];
-        k->quantize(rows_from(b, p, row), memcpy(x, b->x[row], sizeof x), p->cols, has_byte_codes(p->layout));
+        k->quantize(quantized_from(in, row), memcpy(x, b->x[row], sizeof x), p->cols);
     }
-    k->multiply_codes(p->layout, panels_bundle(p, 0), rows_from(b, p, 0), BATCH, (struct sums){b->sums[0], WIDTH});
-    for (int n = 1; n <= 9; n++) {
-        k->multiply_codes(p->layout, panels_bundle(p, 0), rows_from(b, p, n), n, (struct sums){again[0], WIDTH});
+    k->multiply_codes(p->layout, panels_bundle(p, 0), quantized_from(in, 0), BATCH, (struct sums){b->sums[0], WIDTH});
+    for (int n = 1; n <= BATCH / 2; n += n < 13 ? 1 : 4) {
+        k->multiply_codes(p->layout, panels_bundle(p, 0), quantized_from(in, n), n, (struct sums){again[0], WIDTH});
         for (int row = 0; row < n; row++) assert_memory_equal(again[row], b->sums[n + row], sizeof(float) * p->rows);
         struct bundle lone = panels_bundle(p, 0);
         lone.n = 1;
-        k->multiply_codes(p->layout, lone, rows_from(b, p, 0), n, (struct sums){again[0], WIDTH});
+        k->multiply_codes(p->layout, lone, quantized_from(in, 0), n, (struct sums){again[0], WIDTH});
         for (int row = 0; row < n; row++)
             assert_memory_equal(again[row], b->sums[row], sizeof(float) * MIN(p->rows, k->panel));
     }
+    free(in.at);
 }
 
 /* Activations are at most 1, apart from outliers, and their step at most 4/253. Rounding to that errs by a deviation of
@@ -72,7 +69,7 @@ static void check_against_oracle(const struct kernels *k, const struct matrix *m
 }
 
 static const struct kernels *next_set(int *at) {
-    const char *const names[] = {"portable", "avx2", "avxvnni", "avx512", "neon", "i8mm"};
+    const char *const names[] = {"portable", "avx2", "avxvnni", "avx512", "amx", "simulated-amx", "neon", "i8mm"};
     const struct kernels *k = NULL;
     while (!k && *at < COUNT(names)) k = kernels_choose(names[(*at)++], &(struct error){0});
     return k;
@@ -126,16 +123,71 @@ static void check_extremes(const struct kernels *k, struct layout layout) {
 static void extreme_codes_do_not_overflow(void **state) {
     const struct kernels *k;
     for (int at = 0; (k = next_set(&at));) {
-        for (int bits = 2; bits <= 8; bits += bits == 6 ? 2 : 1)
-            check_extremes(k, (struct layout){bits, 32, DTYPE_F16});
-        check_extremes(k, (struct layout){8, 32, DTYPE_F16, CODING_SYMMETRIC});
+        for (int group = 32; group <= 64; group *= 2) {
+            for (int bits = 2; bits <= 8; bits += bits == 6 ? 2 : 1)
+                check_extremes(k, (struct layout){bits, group, DTYPE_F16});
+            check_extremes(k, (struct layout){8, group, DTYPE_F16, CODING_SYMMETRIC});
+        }
         check_extremes(k, (struct layout){4, 32, DTYPE_F16, CODING_IQ4});
+    }
+}
+
+/* Returns the sum of the squared errors with which the rows reach weights in groups of 64, as an identity matrix shows
+ * them. `other` is the layout of another matrix that shares the rows. */
+static double rounding_of(const struct kernels *k, struct layout other, float x[][64], int rows) {
+    enum { COLS = 64 };
+    const struct layout layout = {4, COLS, DTYPE_F16};
+    uint8_t codes[COLS][COLS / 2] = {0};
+    uint16_t ones[COLS], zeros[COLS] = {0};
+    for (int i = 0; i < COLS; i++) codes[i][i / 2] = i % 2 ? 0x10 : 1, ones[i] = f16_narrow(1);
+    struct panels p = repack(k, &(struct matrix){COLS, COLS, layout, MATRIX_MEMORY, layout, {codes, ones, zeros}});
+    struct quantized in = quantized_for(k, layout, other, COLS);
+    in.at = allocate(in.stride, 1);
+    double squares = 0;
+    for (int row = 0; row < rows; row++) {
+        float copy[COLS], got[WIDTH];
+        k->quantize(in, memcpy(copy, x[row], sizeof copy), COLS);
+        for (int i = 0; i < p.bundles; i++)
+            k->multiply_codes(layout, panels_bundle(&p, i), in, 1, (struct sums){got + i * BUNDLE_PANELS * k->panel});
+        for (int col = 0; col < COLS; col++) squares += pow(got[col] - x[row][col], 2);
+    }
+    free(in.at);
+    free(p.data);
+    return squares;
+}
+
+/* AMX's blocks of 64 with a zero point must lose no more than blocks of 32 without, on normal values and on the long
+ * tails of their products. The 3% are for the luck of the rounding: its deviation is 0.5% on so many values. */
+static void no_set_rounds_activations_more_than_blocks_of_32(void **state) {
+    enum { N = 1000 };
+    static float x[N][64];
+    for (int factors = 1; factors <= 2; factors++) {
+        double expected = 0;
+        for (int block = 0; block < 2 * N; block++) {
+            float *values = x[block / 2] + block % 2 * BLOCK, peak = 0;
+            for (int i = 0; i < BLOCK; i++) {
+                values[i] = 1;
+                for (int j = 2 * factors * i; j < 2 * factors * (i + 1); j += 2)
+                    values[i] *= sqrtf(-2 * logf(1 - random_uniform(block, j))) *
+                                 cosf(2 * (float)M_PI * random_uniform(block, j + 1));
+                peak = fmaxf(peak, fabsf(values[i]));
+            }
+            for (int i = 0; i < BLOCK; i++) expected += pow(remainder(values[i], peak / 127.0), 2);
+        }
+        const struct kernels *k;
+        for (int at = 0; (k = next_set(&at));) {
+            for (int group = 32; group <= 64; group *= 2) {
+                double got = rounding_of(k, (struct layout){4, group, DTYPE_F16}, x, N);
+                if (!(got <= 1.03 * expected)) fail_msg("%s: %g, where blocks of 32 give %g", k->name, got, expected);
+            }
+        }
     }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_format_multiplies_as_its_maker_reads_it),
                                        cmocka_unit_test(panels_take_at_most_5_percent_more_than_the_file),
-                                       cmocka_unit_test(extreme_codes_do_not_overflow)};
+                                       cmocka_unit_test(extreme_codes_do_not_overflow),
+                                       cmocka_unit_test(no_set_rounds_activations_more_than_blocks_of_32)};
     return cmocka_run_group_tests(tests, open_oracle, close_oracle);
 }

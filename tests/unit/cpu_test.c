@@ -2,6 +2,7 @@
 #include "test.h"
 
 #include <float.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -50,6 +51,48 @@ static void a_team_does_each_task_once(void **state) {
     }
 }
 
+enum { IDLE_TURNS = 3 };
+
+struct idle_tally {
+    struct idle_work work;
+    atomic_int turns[TEAM_SIZE], out_of_order, finished;
+};
+
+static bool count_turn(const struct idle_work *work, int thread, int turn) {
+    struct idle_tally *t = (struct idle_tally *)work;
+    t->out_of_order += t->turns[thread]++ != turn;
+    t->finished += turn == IDLE_TURNS - 1;
+    return turn < IDLE_TURNS - 1;
+}
+
+/* A helper that sleeps through a loop does not see the work, so loops go on until all have. */
+static void helpers_do_their_idle_work_once(void **state) {
+    struct error err;
+    struct team *team = team_create(TEAM_SIZE, &err);
+    assert_non_null(team);
+    struct idle_tally idle = {{count_turn}};
+    team_set_idle_work(team, &idle.work);
+    for (int job = 0; job < 5000 && (job < 10 || idle.finished < TEAM_SIZE - 1); job++)
+        team_run(team, MAX_TASKS, count_tasks, &(struct tally){.delay = 1000}), usleep(1000);
+    team_free(team);
+    assert_int_equal(idle.out_of_order, 0);
+    for (int thread = 0; thread < TEAM_SIZE; thread++) assert_int_equal(idle.turns[thread], thread ? IDLE_TURNS : 0);
+}
+
+/* AMX's tiles would not fit a signal's frame on this stack, so Linux refuses them. It must be the first test to choose
+ * kernels, since a process that has them cannot set such a stack. */
+static void a_small_signal_stack_rules_out_amx(void **state) {
+    static char stack[8192];
+    stack_t before;
+    if (sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, &before) != 0) skip();
+    struct error err;
+    const struct kernels *named = kernels_choose("amx", &err), *best = kernels_choose(NULL, &err);
+    sigaltstack(&before, NULL);
+    assert_null(named);
+    assert_non_null(best);
+    assert_string_not_equal(best->name, "amx");
+}
+
 enum { ROWS = BUNDLE_PANELS * 8, COLS = 4096, GROUP = 64 };
 
 /* The relative error of a product whose weights are zero wherever x is large, so that the small ones alone count. */
@@ -72,9 +115,11 @@ static double error_beside_outliers(const struct kernels *k, int n_outliers) {
     struct panels p = panels_shape(&m, 1, k->panel);
     p.data = allocate(panels_bytes(&p), 1);
     panels_fill(&p, &m, 1);
-    struct quantized input = {(struct block[COLS / BLOCK]){0}, &(struct outliers){0}};
-    k->quantize(input, x, COLS, has_byte_codes(layout));
+    struct quantized input = quantized_for(k, layout, layout, COLS);
+    input.at = allocate(input.stride, 1);
+    k->quantize(input, x, COLS);
     k->multiply_codes(layout, panels_bundle(&p, 0), input, 1, (struct sums){.at = sums});
+    free(input.at);
     free(p.data);
     for (int row = 0; row < ROWS; row++) wrong += pow(sums[row] - exact[row], 2), right += pow(exact[row], 2);
     return sqrt(wrong / right);
@@ -191,7 +236,9 @@ static void the_product_probe_multiplies(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_small_signal_stack_rules_out_amx),
         cmocka_unit_test(a_team_does_each_task_once),
+        cmocka_unit_test(helpers_do_their_idle_work_once),
         cmocka_unit_test(outliers_do_not_drown_their_blocks),
         cmocka_unit_test(unknown_kernels_are_refused),
         cmocka_unit_test(the_bandwidth_probe_reads_everything),

@@ -1,4 +1,4 @@
-/* The AVX-512 kernels, compiled through SIMDe for AVX2 so that processors without AVX-512 test them too. */
+/* The AVX-512 and AMX kernels, compiled through SIMDe for AVX2 so that processors without AVX-512 test them too. */
 #include <immintrin.h>
 
 #define __mmask64 __mmask64 /* or SIMDe 0.8 gives Clang a second typedef, of another type */
@@ -11,6 +11,7 @@
 #include <simde/x86/avx512/shuffle.h>
 
 #include "backend/cpu/kernels.h"
+#include "simulated_amx.h"
 
 /* What SIMDe 0.7 lacks. */
 #undef _mm512_reduce_add_ps
@@ -75,6 +76,8 @@ static __attribute__((noinline)) simde__m512i dot_twos(simde__m512i sums, simde_
 #undef _mm512_dpwssd_epi32
 #define _mm512_dpwssd_epi32 dot_twos
 
+#define RIDGE_AMX
 #define UNROLLED
+#define amx_kernels simulated_amx_kernels
 #define avx512_kernels simulated_avx512_kernels
 #include "backend/cpu/avx512.c" /* NOLINT(bugprone-suspicious-include) */

@@ -138,28 +138,26 @@ static struct partial *partial_at(const struct attention *a, char *partials, int
     return (struct partial *)(partials + a->partial_bytes * query);
 }
 
-/* Applies QK-norm and RoPE to the rows' queries and keys, and appends their keys and values to the KV pages. */
+/* Applies QK-norm and RoPE to the rows' queries and keys, and appends their keys and values to the KV pages. A task is
+ * one KV head of one row. */
 static void prepare_rows(void *context, int first, int end, int thread) {
     const struct attention *a = context;
     const struct attention_op *op = a->op;
     const struct cpu *c = a->cpu;
     struct thread_scratch local = thread_scratch_of(a, thread);
-    int d = op->head_dim, heads = a->ctx->node->op->kind == OP_APPEND_KV ? 0 : op->heads;
-    for (int row = first; row < end; row++) {
-        int position = c->rows[row].position, at = position % PAGE_TOKENS;
-        rope_cos_sin(op, c->rows[row].span, position, local.cos_sin);
-        for (int head = 0; head < heads; head++) {
+    int d = op->head_dim, queries = a->ctx->node->op->kind == OP_APPEND_KV ? 0 : a->group;
+    for (int task = first; task < end; task++) {
+        int row = task / op->kv_heads, kv_head = task % op->kv_heads, position = c->rows[row].position;
+        if (task == first || !kv_head) rope_cos_sin(op, c->rows[row].span, position, local.cos_sin);
+        for (int i = 0, head = kv_head * a->group; i < queries; i++, head++) {
             cpu_normalize(c, local.head, cpu_view(c, op->q, row) + head * (d << op->gated), op->q_norm, d);
             rope_rotate(op, local.cos_sin, local.head);
-            kv_store_query(&a->kv, queries_of(a, head / a->group, row) + head % a->group * a->kv.query_bytes,
-                           local.head);
+            kv_store_query(&a->kv, queries_of(a, kv_head, row) + i * a->kv.query_bytes, local.head);
         }
-        for (int head = 0; head < op->kv_heads; head++) {
-            cpu_normalize(c, local.head, cpu_view(c, op->k, row) + head * d, op->k_norm, d);
-            rope_rotate(op, local.cos_sin, local.head);
-            kv_store(&a->kv, kv_page_at(a, c->rows[row].span, position, head), at, local.head,
-                     cpu_view(c, op->v, row) + head * d);
-        }
+        cpu_normalize(c, local.head, cpu_view(c, op->k, row) + kv_head * d, op->k_norm, d);
+        rope_rotate(op, local.cos_sin, local.head);
+        kv_store(&a->kv, kv_page_at(a, c->rows[row].span, position, kv_head), position % PAGE_TOKENS, local.head,
+                 cpu_view(c, op->v, row) + kv_head * d);
     }
 }
 
@@ -312,7 +310,7 @@ static struct tile tile_at(const struct attention *a, int span, int row) {
 
 void cpu_append_kv(struct op_context *ctx) {
     struct attention a = describe(ctx, ARENA_AT(ctx->cpu->shared));
-    team_run(a.cpu->team, a.cpu->n_rows, prepare_rows, &a);
+    team_run(a.cpu->team, a.cpu->n_rows * a.op->kv_heads, prepare_rows, &a);
     index_add_keys(&a.index);
 }
 

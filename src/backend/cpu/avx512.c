@@ -1,13 +1,22 @@
-/* The SIMD kernels for AVX-512 with VNNI. Only this file is compiled for those instructions. */
+/* The SIMD kernels for AVX-512 with VNNI, without and with AMX. Only this file is compiled for those instructions. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
 enum { LANES = 16, FLOAT_TILE = 8, CODE_TILE = 6, INT16_TILE = 12, SHORT_SUMS = 0, BYTE_ZERO = 0 };
 #define OWN_GATHER
+#ifdef __AVX512F__ /* and not emulated */
+#define IN_REGISTER "+v"
+#endif
 
 #include "backend/cpu/simd/set.h"
 
 const struct kernels avx512_kernels = KERNEL_SET("avx512");
+
+#ifdef RIDGE_AMX
+#include "backend/cpu/simd/amx.h"
+
+const struct kernels amx_kernels = KERNEL_SET_WITH("amx", 2 * AMX_ROWS, multiply_codes_amx, quantize_amx);
+#endif
 
 INLINE floats fused(floats a, floats b, floats c) {
     return _mm512_fmadd_ps(a, b, c);

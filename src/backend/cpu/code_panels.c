@@ -23,7 +23,7 @@ const struct code_format *code_format_of(struct layout layout) {
 
 size_t code_panel_bytes(struct layout layout, int height, int cols) {
     struct code_format f = *code_format_of(layout);
-    size_t steps = DIV_UP(cols, STEP_COLS), spans = ((steps - 1) >> span_shift(f, layout.group)) + 1;
+    size_t steps = DIV_UP(cols, STEP_COLS), spans = steps ? ((steps - 1) >> span_shift(f, layout.group)) + 1 : 0;
     return height * (spans * header_bytes(f, layout.coding == CODING_AFFINE) + steps * step_bytes(f));
 }
 

@@ -50,13 +50,15 @@ struct code_format {
 };
 
 /* clang-format off */
-#define CODE_FORMATS(X) \
+#define PLAIN_CODE_FORMATS(X) \
     X(PLAIN_2, 2, 4, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1) \
     X(PLAIN_3, 3, 4, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1) \
     X(PLAIN_4, 4, 4, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1) \
     X(PLAIN_5, 5, 5, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1) \
     X(PLAIN_6, 6, 6, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1) \
-    X(PLAIN_8, 8, 8, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1) \
+    X(PLAIN_8, 8, 8, 32, SCALES_IN_HEADER,   CODING_AFFINE,      0, 1)
+#define CODE_FORMATS(X) \
+    PLAIN_CODE_FORMATS(X) \
     X(IQ4_NL,  4, 8, 32, SCALES_IN_HEADER,   CODING_IQ4,       128, 1) \
     X(MXFP4,   4, 5, 32, SCALES_IN_HEADER,   CODING_E2M1,       16, 0.5f) \
     X(NVFP4,   4, 6, 16, SCALES_E4M3,        CODING_E2M1,       32, 0.5f) \

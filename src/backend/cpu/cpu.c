@@ -7,8 +7,12 @@
 #include "base/platform.h"
 #include "base/shared.h"
 
-enum { CHUNK_ROWS = 256 };  /* weights are read once for each patch of rows, so longer chunks save nothing */
-enum { STATE_VERSION = 4 }; /* raise it with any change to pages, snapshots or rounding */
+/* A dense model's weights are read once for each patch of rows, so longer chunks save it nothing. Experts are read once
+ * for each chunk, which takes a large team longer than its arithmetic: 512 rows prefill the 35B-A3B a sixth faster than
+ * 256 on 14 Xeon cores. */
+enum { CHUNK_ROWS = 256, LONG_CHUNK_ROWS = 512, LONG_CHUNK_THREADS = 8 };
+
+enum { STATE_VERSION = 5 }; /* raise it with any change to pages, snapshots or rounding */
 
 static const struct op_calls *const op_calls[] = {
     [OP_EMBED] = &cpu_embed,
@@ -224,11 +228,12 @@ struct backend *cpu_open(const struct backend_options *options, struct error *er
     struct team *team = kernels ? team_create(options->threads, err) : NULL;
     if (!team) return NULL;
     struct cpu *c = allocate(1, sizeof *c);
-    *c = (struct cpu){{&calls, "cpu", .kv_type = "f16", .chunk_rows = CHUNK_ROWS, .serving_slots = 16,
-                       .saves_concurrently = true, .chunk_grain = 1, .shares_weights = true},
+    *c = (struct cpu){{&calls, "cpu", .kv_type = "f16", .serving_slots = 16, .saves_concurrently = true,
+                       .chunk_grain = 1, .shares_weights = true},
                       kernels,
                       team,
                       .threads = options->threads};
+    c->base.chunk_rows = c->threads < LONG_CHUNK_THREADS ? CHUNK_ROWS : LONG_CHUNK_ROWS;
     snprintf(c->base.state_format, sizeof c->base.state_format, "cpu/%s %d", kernels->name, STATE_VERSION);
     char chip[96];
     platform_cpu_name(chip, sizeof chip);

@@ -16,14 +16,22 @@ struct needs {
 
 enum { NODE_MATRICES = 7 }; /* MoE has the most */
 
+/* Has waiting threads prefetch the weights of their first tasks in a matmul of a few rows (matmul.h). */
+struct weights_prefetch {
+    struct idle_work work;
+    const struct cpu *cpu;
+    const struct panels *weights, *gates;
+};
+
 /* An op as compiled. */
 struct node {
     const struct op *op;
     const struct op_calls *calls;
     size_t page_at, state_at, snapshot_at; /* where its share starts */
     struct panels panels[NODE_MATRICES];
-    const float *taps; /* a convolution's: [CONV_TAPS, channels] */
-    char *weights;     /* an encoder's op lays its weights out from here, in place of `panels` */
+    const float *taps;                /* a convolution's: [CONV_TAPS, channels] */
+    char *weights;                    /* an encoder's op lays its weights out from here, in place of `panels` */
+    struct weights_prefetch prefetch; /* a linear op's */
 };
 
 /* A row of the batch. */

@@ -10,8 +10,9 @@ struct hyper_connection {
     struct matmul down, up; /* down gives the low rank, and then each stream's injection logit */
 };
 
-static struct matmul lay_out_matmul(struct arena *a, const struct matrix *m, size_t rows, size_t outputs) {
-    struct matmul p = {.in = input_lay_out(a, m, rows), .stride = outputs};
+static struct matmul lay_out_matmul(const struct cpu *c, struct arena *a, const struct matrix *m, size_t rows,
+                                    size_t outputs) {
+    struct matmul p = {.in = input_lay_out(c, a, m, rows), .stride = outputs};
     p.out = arena_take(a, rows * outputs, sizeof(float));
     return p;
 }
@@ -20,8 +21,8 @@ static struct hyper_connection lay_out(const struct cpu *c, const struct op *op,
     size_t rows = cpu_most_rows(c, op->out), all = op->hyper_connection.down->cols;
     struct hyper_connection m = {c, op, c->program->values[op->out].width, arena_take(a, rows * all, sizeof(float))};
     m.down =
-        lay_out_matmul(a, op->hyper_connection.down, rows, op->hyper_connection.down->rows + c->program->hc_streams);
-    m.up = lay_out_matmul(a, op->hyper_connection.up, rows, all);
+        lay_out_matmul(c, a, op->hyper_connection.down, rows, op->hyper_connection.down->rows + c->program->hc_streams);
+    m.up = lay_out_matmul(c, a, op->hyper_connection.up, rows, all);
     return m;
 }
 

@@ -25,8 +25,7 @@ INLINE void dot_pairs(struct code_format f, const struct decoder *d, const struc
             codes[2 + half] = vzip2q_u32(quads[0][half], quads[1][half]) ^ (center_of(f) ? 0x80808080 : 0);
         }
         UNROLLED for (int row = 0; row < rows; row += 2) {
-            const struct block *block = &x.block[row * x.stride];
-            int8x16_t pair = vcombine_s8(vld1_s8(block->codes + col), vld1_s8(block[x.stride].codes + col));
+            int8x16_t pair = vcombine_s8(vld1_s8(block_codes(x, row) + col), vld1_s8(block_codes(x, row + 1) + col));
             UNROLLED for (int i = 0; i < 4; i++) dots[2 * row + i] =
                 vmmlaq_s32(dots[2 * row + i], pair, (int8x16_t)codes[i]);
         }

@@ -19,8 +19,14 @@ static bool has_avxvnni(void) {
 #define AVXVNNI_NAME ""
 #endif
 
+#ifdef RIDGE_AMX
+#define AMX_NAME "amx, "
+#else
+#define AMX_NAME ""
+#endif
+
 #if defined(__x86_64__)
-#define KERNEL_NAMES "avx512, " AVXVNNI_NAME "avx2 or portable"
+#define KERNEL_NAMES AMX_NAME "avx512, " AVXVNNI_NAME "avx2 or portable"
 #define HAS(feature) __builtin_cpu_supports(feature)
 #elif defined(__aarch64__)
 #define KERNEL_NAMES "i8mm, neon or portable"
@@ -30,12 +36,18 @@ static bool has_avxvnni(void) {
 #endif
 
 const struct kernels *kernels_choose(const char *name, struct error *err) {
+#if defined(__x86_64__)
+    bool has_avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512vnni");
+#endif
     const struct {
         const struct kernels *set;
         bool runs;
     } best_first[] = {
 #if defined(__x86_64__)
-        {&avx512_kernels, HAS("avx512f") && HAS("avx512bw") && HAS("avx512vnni")},
+#ifdef RIDGE_AMX /* the permission changes the whole process, so it is not asked for in vain */
+        {&amx_kernels, has_avx512 && (!name || !strcmp(name, amx_kernels.name)) && platform_enable_amx()},
+#endif
+        {&avx512_kernels, has_avx512},
 #ifdef RIDGE_AVXVNNI
         {&avxvnni_kernels, HAS("avx2") && HAS("fma") && has_avxvnni()},
 #endif

@@ -12,7 +12,8 @@ enum {
     BLOCK = 32,        /* activations to a scale */
     MAX_OUTLIERS = 16, /* in a row */
     STATE_BLOCK = 32,  /* columns of DeltaNet state that are stored, and worked on, together */
-    WHOLE_TILES = 24,  /* a number of rows that is a whole number of tiles in every set's matmuls */
+    WHOLE_TILES = 24,  /* a number of rows that is a whole number of register tiles in every set's matmuls */
+    MATMUL_ROWS = 256, /* the most in one call of a matmul by weights */
 };
 
 /* Where a matmul puts its results: [rows, the bundle's rows], with `stride` floats from row to row. */
@@ -21,32 +22,11 @@ struct sums {
     size_t stride;
 };
 
-/* Activations for an integer matmul: x = scale * code.
- *
- * AVX2 multiplies bytes into 16-bit sums, one for columns 0 and 1 of each four and one for columns 2 and 3. Weights
- * that take a whole byte would overflow those, so for them the scale is raised until no pair of codes adds up to more
- * than 128, and no two pairs that share a sum have magnitudes that add up to more than 255. On normal values that makes
- * the step 1.3 times as large. */
-struct block {
-    int8_t codes[BLOCK];
-    float scale;
-    float sums[3];       /* of x as rounded: over each half of the block, and over all of it */
-    int outliers_before; /* in the row's earlier blocks */
-    uint32_t
-        centering[7]; /* both 16-bit sums of codes: times -16 for the block, -32 for halves and -128 for quarters */
-};
-
-/* A row's few activations that are so large that their blocks would lose the others. They are multiplied as floats. */
-struct outliers {
-    int n;
-    int cols[MAX_OUTLIERS]; /* ascending */
-    float values[MAX_OUTLIERS];
-};
-
-/* Rows of quantized activations for an integer matmul. */
+/* Rows of quantized activations for an integer matmul, in a form that only the set knows (simd/blocks.h). */
 struct quantized {
-    struct block *blocks;      /* [rows, cols / BLOCK], with zeros for the outliers */
-    struct outliers *outliers; /* [rows] */
+    char *at;
+    size_t stride;         /* the set's quantized_bytes() */
+    int range_bits, group; /* the largest and the smallest among the matrices that the rows will meet */
 };
 
 /* sums += x times 8-bit keys or values (kv_page.h). A panel has, for each two columns, those two codes of each row. */
@@ -69,7 +49,8 @@ struct state_update {
 
 struct kernels {
     const char *name;
-    int panel; /* rows of weights that are interleaved (panels.h): two vectors' worth */
+    int panel;     /* rows of weights that are interleaved (panels.h): two vectors' worth */
+    int task_rows; /* in a task of a matmul by weights: a whole number of its tiles */
 
     /* These two multiply x[rows, cols] by the weights. The first adds to the sums. The second sets them, and takes a
      * whole bundle or one panel. */
@@ -78,8 +59,10 @@ struct kernels {
     void (*multiply_codes)(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums);
     void (*dequantize_row)(struct layout layout, const char *panel, int cols, int row, float *out);
 
-    /* Quantizes one row, and overwrites x. `for_bytes` is has_byte_codes() of any matrix that the row will meet. */
-    void (*quantize)(struct quantized out, float *x, int n, bool for_bytes);
+    size_t (*quantized_bytes)(int cols); /* of a row */
+
+    /* Quantizes one row, and overwrites x. */
+    void (*quantize)(struct quantized out, float *x, int n);
 
     float (*dot)(const float *a, const float *b, int n);
     float (*largest)(const float *x, int n); /* skips NaNs; -inf if none is left */
@@ -100,7 +83,22 @@ struct kernels {
     struct encoder_kernels encoder;
 };
 
-extern const struct kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, neon_kernels, i8mm_kernels;
+extern const struct kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, amx_kernels, neon_kernels,
+    i8mm_kernels;
+
+/* Returns the form of the rows that two matrices with those layouts can share, without their memory. */
+static inline struct quantized quantized_for(const struct kernels *k, struct layout a, struct layout b, int cols) {
+    if (!multiplies_integers(a)) a = b;
+    if (!multiplies_integers(b)) b = a;
+    return (struct quantized){NULL, k->quantized_bytes(cols),
+                              MAX(code_format_of(a)->range_bits, code_format_of(b)->range_bits), MIN(a.group, b.group)};
+}
+
+/* Returns the rows from that one on. */
+static inline struct quantized quantized_from(struct quantized x, int row) {
+    x.at += row * x.stride;
+    return x;
+}
 
 /* Returns the set of that name, or for NULL the best that this processor runs. */
 const struct kernels *kernels_choose(const char *name, struct error *err);

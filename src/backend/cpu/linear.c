@@ -64,7 +64,7 @@ static void select_run(struct op_context *ctx) {
 
 static struct input lay_out_input(const struct cpu *c, const struct op *op, struct arena *a) {
     const struct linear_op *l = &op->linear;
-    return input_lay_out_swiglu(a, l->parts[0], l->parts[l->swiglu], cpu_most_rows(c, op->out));
+    return input_lay_out_swiglu(c, a, l->parts[0], l->parts[l->swiglu], cpu_most_rows(c, op->out));
 }
 
 static struct needs linear_needs(const struct cpu *c, const struct op *op) {
@@ -85,6 +85,15 @@ static void linear_load(const struct cpu *c, struct node *node, struct arena *we
     if (from >= 0) node->panels[0] = c->nodes[from].panels[0];
     else node->panels[0] = matmul_repack(c, weights, l->parts + l->swiglu, l->n_parts - l->swiglu);
     if (l->swiglu) node->panels[1] = matmul_repack(c, weights, l->parts, 1);
+    node->prefetch = matmul_prefetch(c, &node->panels[0], &node->panels[1]);
+}
+
+/* With few rows, memory is the limit, and would stand idle whenever the team waits: for a loop's last task, or for an
+ * op that reads little. So from now on, waiting threads prefetch the weights of the next linear op. */
+static void prefetch_next_linear(const struct cpu *c, const struct node *node) {
+    const struct node *next = node + 1, *end = c->nodes + c->program->n_ops;
+    while (next < end && next->op->kind != OP_LINEAR) next++;
+    team_set_idle_work(c->team, next < end && c->n_rows <= c->kernels->task_rows ? &next->prefetch.work : NULL);
 }
 
 static void linear_run(struct op_context *ctx) {
@@ -100,6 +109,7 @@ static void linear_run(struct op_context *ctx) {
                        .stride = c->program->values[op->out].width};
     if (program_is_draft_lm_head(c->program, op->out)) p.weights.rows = c->n_tokens;
     matmul_prepare(c, &p, cpu_row(c, op->linear.in, 0), op->linear.norm);
+    prefetch_next_linear(c, ctx->node);
     matmul_run(c, &p, 1);
 }
 

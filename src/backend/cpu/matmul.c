@@ -1,10 +1,13 @@
 /* The CPU's matmul driver: quantizes the activations, and divides the output into patches for the threads. */
 #include "backend/cpu/matmul.h"
 
-/* A patch of a result is one bundle's outputs for up to PATCH_ROWS rows, which share the work of decoding it. A task is
- * TASK_ROWS of those rows, and a thread that takes several of a patch's tasks does them as one. So patches stay whole
+/* A patch of a result is one bundle's outputs for some rows, which share the work of decoding it. A task is the set's
+ * `task_rows` of those rows, and a thread that takes several of a patch's tasks does them as one. So patches stay whole
  * while there is much left to do, and tasks cost about the same however many rows an expert has. */
-enum { TASK_ROWS = WHOLE_TILES, PATCH_ROWS = 8 * TASK_ROWS, ROWS_AHEAD = 8 };
+enum { PATCH_TASKS = 8, ROWS_AHEAD = 8 };
+
+/* Spreads a panel's sums for all rows over the sets of the L1 cache. */
+enum { SUMS_PADDING = 2 * CACHE_LINE / sizeof(float) };
 
 struct patch {
     int first_row, rows, first_panel, panels;
@@ -19,13 +22,13 @@ void cpu_add_to_stream(const struct cpu *c, float *stream, int row, int at, cons
     }
 }
 
-struct input input_lay_out_swiglu(struct arena *a, const struct matrix *gate, const struct matrix *up, size_t rows) {
+struct input input_lay_out_swiglu(const struct cpu *c, struct arena *a, const struct matrix *gate,
+                                  const struct matrix *up, size_t rows) {
     struct input in = {gate->cols, .has_floats = !multiplies_integers(gate->layout) || !multiplies_integers(up->layout),
                        .has_codes = multiplies_integers(gate->layout) || multiplies_integers(up->layout)};
     if (in.has_codes) {
-        in.for_bytes = has_byte_codes(gate->layout) || has_byte_codes(up->layout);
-        in.quantized.blocks = arena_take(a, rows * DIV_UP(in.cols, BLOCK), sizeof(struct block));
-        in.quantized.outliers = arena_take(a, rows, sizeof(struct outliers));
+        in.quantized = quantized_for(c->kernels, gate->layout, up->layout, in.cols);
+        in.quantized.at = arena_take(a, rows, in.quantized.stride);
     }
     if (in.has_floats) {
         in.stride = in.cols + CACHE_LINE / sizeof(float);
@@ -34,23 +37,19 @@ struct input input_lay_out_swiglu(struct arena *a, const struct matrix *gate, co
     return in;
 }
 
-struct input input_lay_out(struct arena *a, const struct matrix *m, size_t rows) {
-    return input_lay_out_swiglu(a, m, m, rows);
+struct input input_lay_out(const struct cpu *c, struct arena *a, const struct matrix *m, size_t rows) {
+    return input_lay_out_swiglu(c, a, m, m, rows);
 }
 
 struct input input_from(struct input in, int row) {
     if (in.has_floats) in.floats += row * in.stride;
-    if (!in.has_codes) return in;
-    in.quantized.blocks += (size_t)row * DIV_UP(in.cols, BLOCK);
-    in.quantized.outliers += row;
+    if (in.has_codes) in.quantized = quantized_from(in.quantized, row);
     return in;
 }
 
 void input_copy(struct input to, struct input from) {
     if (to.has_floats) memcpy(to.floats, from.floats, sizeof(float) * to.cols);
-    if (!to.has_codes) return;
-    memcpy(to.quantized.blocks, from.quantized.blocks, sizeof(struct block) * DIV_UP(to.cols, BLOCK));
-    *to.quantized.outliers = *from.quantized.outliers;
+    if (to.has_codes) memcpy(to.quantized.at, from.quantized.at, to.quantized.stride);
 }
 
 void input_set(const struct cpu *c, struct input in, const float *x, const float *norm, int thread) {
@@ -59,11 +58,12 @@ void input_set(const struct cpu *c, struct input in, const float *x, const float
     if (!in.has_codes) return;
     if (in.has_floats) memcpy(in.floats, row, sizeof *row * in.cols);
     for (int pad = in.cols; pad % BLOCK; pad++) row[pad] = 0;
-    c->kernels->quantize(in.quantized, row, ROUND_UP(in.cols, BLOCK), in.for_bytes);
+    c->kernels->quantize(in.quantized, row, ROUND_UP(in.cols, BLOCK));
 }
 
 size_t matmul_thread_bytes(int cols) {
-    size_t floats = MAX(ROUND_UP(cols, BLOCK), 2 * PATCH_ROWS * BUNDLE_PANELS * MAX_HEIGHT); /* a row, later a patch */
+    size_t floats = MAX(ROUND_UP(cols, BLOCK),
+                        2 * MATMUL_ROWS * (BUNDLE_PANELS * MAX_HEIGHT + SUMS_PADDING)); /* a row, later a patch */
     return ROUND_UP(sizeof(float) * floats, CACHE_LINE);
 }
 
@@ -95,7 +95,7 @@ static void multiply(const struct kernels *k, const struct panels *p, struct inp
                      struct sums sums) {
     struct input x = input_from(in, patch.first_row);
     struct bundle w = panels_bundle(p, patch.first_panel / BUNDLE_PANELS);
-    w.at += patch.first_panel % BUNDLE_PANELS * w.stride, w.n = patch.panels;
+    w.at = panels_at(p, patch.first_panel), w.n = patch.panels;
     if (multiplies_integers(p->layout)) return k->multiply_codes(p->layout, w, x.quantized, patch.rows, sums);
     memset(sums.at, 0, sizeof(float) * patch.rows * sums.stride);
     k->multiply_floats(p->layout, w, x.floats, x.stride, patch.rows, sums);
@@ -106,8 +106,8 @@ static void add(float *out, const float *a, const float *b, int n) {
 }
 
 static void compute_patch(const struct cpu *c, const struct matmul *p, struct patch patch, float *sums) {
-    int width = patch.panels * p->weights.height, at = patch.first_panel * p->weights.height;
-    int n = MIN(width, p->weights.rows - at);
+    int at = patch.first_panel * p->weights.height, n = MIN(patch.panels * p->weights.height, p->weights.rows - at);
+    int width = patch.panels * p->weights.height + SUMS_PADDING;
     float *out = p->out + patch.first_row * p->stride, *gates = sums + patch.rows * width;
     if (p->gates.data) multiply(c->kernels, &p->gates, p->in, patch, (struct sums){gates, width});
     multiply(c->kernels, &p->weights, p->in, patch, (struct sums){sums, width});
@@ -125,6 +125,7 @@ struct computing {
     const struct matmul *matmuls;
     int n;
     int panels; /* in a patch: a bundle's, or just one */
+    int task_rows;
 };
 
 static int patches_across(const struct computing *ctx, const struct matmul *p) {
@@ -142,12 +143,15 @@ static const struct matmul *find_matmul(const struct computing *ctx, int task) {
 /* Returns the part of a patch that up to `tasks` of the matmul's tasks cover, from `task` on. The rows are cut into
  * bands of about equal height. Tasks go down a patch, then on to the next in its band, and then to the next band. */
 static struct patch patch_at(const struct computing *ctx, const struct matmul *p, int task, int tasks) {
-    int height = DIV_UP(p->rows, TASK_ROWS), band = DIV_UP(height, DIV_UP(p->rows, PATCH_ROWS)); /* in tasks */
+    int height = DIV_UP(p->rows, ctx->task_rows), band = DIV_UP(height, DIV_UP(height, PATCH_TASKS)); /* in tasks */
     int across = patches_across(ctx, p), top = task / (band * across) * band;
     task -= top * across;
     band = MIN(band, height - top);
-    int row = (top + task % band) * TASK_ROWS, rows = MIN(tasks, band - task % band) * TASK_ROWS;
-    return (struct patch){row, MIN(rows, p->rows - row), task / band * ctx->panels, ctx->panels};
+    int row = (top + task % band) * ctx->task_rows, rows = MIN(tasks, band - task % band) * ctx->task_rows;
+    int panel = task / band * ctx->panels;
+    if (ctx->panels == 1 && across == BUNDLE_PANELS * p->weights.bundles) /* in the order of memory */
+        panel = panel % p->weights.bundles * BUNDLE_PANELS + panel / p->weights.bundles;
+    return (struct patch){row, MIN(rows, p->rows - row), panel, ctx->panels};
 }
 
 static void compute_patches(void *context, int first, int end, int thread) {
@@ -156,24 +160,53 @@ static void compute_patches(void *context, int first, int end, int thread) {
         const struct matmul *p = find_matmul(ctx, task);
         struct patch patch = patch_at(ctx, p, task - p->first_task, end - task);
         compute_patch(ctx->cpu, p, patch, (float *)cpu_thread_scratch(ctx->cpu, thread));
-        task += DIV_UP(patch.rows, TASK_ROWS);
+        task += DIV_UP(patch.rows, ctx->task_rows);
     }
 }
 
 /* Gives each matmul its first task, and returns how many there are in all. */
 static int number_tasks(const struct computing *ctx, struct matmul *matmuls) {
     int tasks = 0;
+    assert(PATCH_TASKS * ctx->task_rows <= MATMUL_ROWS);
     for (struct matmul *p = matmuls; p < matmuls + ctx->n; p++) {
         p->first_task = tasks;
-        tasks += DIV_UP(p->rows, TASK_ROWS) * patches_across(ctx, p);
+        tasks += DIV_UP(p->rows, ctx->task_rows) * patches_across(ctx, p);
     }
     return tasks;
 }
 
-/* A core reads a lone panel more slowly than a bundle, so bundles are divided only if there are too few to go round. */
+/* Returns the number of tasks. A core reads a lone panel more slowly than a bundle, so bundles are divided only if
+ * there are too few to go round. */
+static int divide_into_tasks(struct computing *ctx, struct matmul *matmuls) {
+    const struct cpu *c = ctx->cpu;
+    ctx->panels = BUNDLE_PANELS, ctx->task_rows = c->kernels->task_rows;
+    int tasks = number_tasks(ctx, matmuls);
+    if (tasks >= (c->threads < LARGE_TEAM ? 2 : 3) * c->threads) return tasks;
+    ctx->panels = 1;
+    return number_tasks(ctx, matmuls);
+}
+
 void matmul_run(const struct cpu *c, struct matmul *matmuls, int n) {
-    struct computing ctx = {c, matmuls, n, BUNDLE_PANELS};
-    int tasks = number_tasks(&ctx, matmuls);
-    if (tasks < 2 * c->threads) ctx.panels = 1, tasks = number_tasks(&ctx, matmuls);
-    team_run(c->team, tasks, compute_patches, &ctx);
+    struct computing ctx = {c, matmuls, n};
+    team_run(c->team, divide_into_tasks(&ctx, matmuls), compute_patches, &ctx);
+}
+
+/* Prefetches one piece of the weights of a thread's own tasks, a panel after another. */
+static bool prefetch_piece(const struct idle_work *work, int thread, int turn) {
+    enum { PIECE_BYTES = 2048, PIECES = 256 }; /* a quarter of a Xeon's L2 cache in all */
+    const struct weights_prefetch *w = (const struct weights_prefetch *)work;
+    struct matmul p = {.rows = 1, *w->weights};
+    struct computing ctx = {w->cpu, &p, 1};
+    int own = team_own_tasks(w->cpu->team, divide_into_tasks(&ctx, &p));
+    int pieces = (int)DIV_UP(p.weights.step, PIECE_BYTES), panel = turn / pieces, matrices = w->gates->data ? 2 : 1;
+    int task = panel / (ctx.panels * matrices);
+    if (task >= own || turn >= PIECES) return false;
+    const struct panels *from = panel / ctx.panels % matrices == matrices - 1 ? w->weights : w->gates;
+    const char *at = panels_at(from, patch_at(&ctx, &p, thread * own + task, 1).first_panel + panel % ctx.panels);
+    for (int i = 0; i < PIECE_BYTES; i += CACHE_LINE) __builtin_prefetch(at + turn % pieces * PIECE_BYTES + i, 0, 2);
+    return true;
+}
+
+struct weights_prefetch matmul_prefetch(const struct cpu *c, const struct panels *weights, const struct panels *gates) {
+    return (struct weights_prefetch){{prefetch_piece}, c, weights, gates};
 }

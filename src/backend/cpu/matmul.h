@@ -8,15 +8,16 @@
 /* Rows of activations as the kernels take them: as floats, quantized, or both for a SwiGLU that needs both. */
 struct input {
     int cols;
-    bool has_floats, has_codes, for_bytes;
+    bool has_floats, has_codes;
     size_t stride; /* of floats: a cache line more than a row, so that the rows of a tile fall in different sets */
     float *floats;
     struct quantized quantized;
 };
 
 /* Takes room for the input of one matrix, or of a SwiGLU's two. */
-struct input input_lay_out(struct arena *a, const struct matrix *m, size_t rows);
-struct input input_lay_out_swiglu(struct arena *a, const struct matrix *gate, const struct matrix *up, size_t rows);
+struct input input_lay_out(const struct cpu *c, struct arena *a, const struct matrix *m, size_t rows);
+struct input input_lay_out_swiglu(const struct cpu *c, struct arena *a, const struct matrix *gate,
+                                  const struct matrix *up, size_t rows);
 
 struct input input_from(struct input in, int row); /* the rows from there on */
 
@@ -47,6 +48,9 @@ void matmul_prepare(const struct cpu *c, const struct matmul *p, const float *x,
 
 /* Computes `n` matmuls in one parallel loop. */
 void matmul_run(const struct cpu *c, struct matmul *matmuls, int n);
+
+/* `gates` are as in struct matmul. Both must last as long as the team. */
+struct weights_prefetch matmul_prefetch(const struct cpu *c, const struct panels *weights, const struct panels *gates);
 
 /* Adds `n` results, from column `at` on, to a row of the residual: to each hyper-connection stream, times its gain. */
 void cpu_add_to_stream(const struct cpu *c, float *stream, int row, int at, const float *y, int n);

@@ -33,22 +33,22 @@ struct moe {
     struct matmul *matmuls;         /* [n_experts + 1] */
 };
 
-static struct mlp_rows lay_out_mlp_rows(struct arena *a, struct expert e, size_t rows) {
-    struct mlp_rows s = {.in = input_lay_out_swiglu(a, e.gate, e.up, rows)};
+static struct mlp_rows lay_out_mlp_rows(const struct cpu *c, struct arena *a, struct expert e, size_t rows) {
+    struct mlp_rows s = {.in = input_lay_out_swiglu(c, a, e.gate, e.up, rows)};
     s.features = arena_take(a, rows * e.gate->rows, sizeof(float));
-    s.middle = input_lay_out(a, e.down, rows);
+    s.middle = input_lay_out(c, a, e.down, rows);
     s.results = arena_take(a, rows * e.down->rows, sizeof(float));
     return s;
 }
 
 static struct moe lay_out(const struct cpu *c, const struct moe_op *op, struct arena *a) {
     size_t rows = c->limits.rows;
-    struct moe e = {c, .op = op, .router_in = input_lay_out(a, op->router, rows)};
+    struct moe e = {c, .op = op, .router_in = input_lay_out(c, a, op->router, rows)};
     e.logits = arena_take(a, rows * (op->n_experts + 1), sizeof(float));
     e.choices = arena_take(a, rows * op->n_active, sizeof *e.choices);
-    if (op->shared_gate) e.shared = lay_out_mlp_rows(a, op->shared, rows);
+    if (op->shared_gate) e.shared = lay_out_mlp_rows(c, a, op->shared, rows);
     else e.shared.results = arena_take(a, rows * op->router->cols, sizeof(float)); /* where a row's sum is formed */
-    e.routed = lay_out_mlp_rows(a, *op->routed, rows * op->n_active);
+    e.routed = lay_out_mlp_rows(c, a, *op->routed, rows * op->n_active);
     e.starts = arena_take(a, op->n_experts + 1, sizeof *e.starts);
     e.matmuls = arena_take(a, op->n_experts + 1, sizeof *e.matmuls);
     return e;

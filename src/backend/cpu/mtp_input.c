@@ -15,7 +15,7 @@ static struct mtp_input lay_out(const struct cpu *c, const struct op *op, struct
     size_t rows = (size_t)c->limits.rows * c->program->hc_streams;
     struct mtp_input j = {.pairs = arena_take(a, rows * op->mtp_input.fc->cols, sizeof(float))};
     j.h = arena_take(a, (size_t)c->threads * c->program->values[op->out].width, sizeof(float));
-    j.in = input_lay_out(a, op->mtp_input.fc, rows);
+    j.in = input_lay_out(c, a, op->mtp_input.fc, rows);
     return j;
 }
 

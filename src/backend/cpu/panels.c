@@ -23,11 +23,6 @@ struct panels panels_shape(const struct matrix *const *parts, int n_parts, int h
     return p;
 }
 
-static char *panel_of(const struct panels *p, int row) {
-    int panel = row / p->height;
-    return p->data + p->step * (panel % BUNDLE_PANELS * p->bundles + panel / BUNDLE_PANELS);
-}
-
 /* Returns where a row's 16-bit float lies among those of its panel. */
 static int half_index(const struct panels *p, int row) {
     int lanes = p->height / 2;
@@ -75,7 +70,8 @@ static void fill_piece(void *context, int piece) {
         if (from < to) matrix_read(m, from - start, to - from, layout_skip(p->layout, rows, (from - first) * cols));
     }
     for (int row = 0; row < n; row += p->height)
-        interleave(p, layout_skip(p->layout, rows, row * cols), row_scales + row, panel_of(p, first + row));
+        interleave(p, layout_skip(p->layout, rows, row * cols), row_scales + row,
+                   panels_at(p, (first + row) / p->height));
     free(row_scales);
 }
 
@@ -85,7 +81,7 @@ void panels_fill(const struct panels *p, const struct matrix *const *parts, int 
 }
 
 void panels_row(const struct kernels *k, const struct panels *p, int row, float *out) {
-    const char *at = panel_of(p, row);
+    const char *at = panels_at(p, row / p->height);
     struct layout layout = p->layout;
     int lane = row % p->height, place = half_index(p, lane);
     if (multiplies_integers(layout)) return k->dequantize_row(layout, at, p->cols, lane, out);

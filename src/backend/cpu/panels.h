@@ -38,16 +38,15 @@ static inline bool multiplies_integers(struct layout layout) {
     return layout.group && layout.coding != CODING_E4M3;
 }
 
-/* Whether its codes take a whole byte once they are decoded. */
-static inline bool has_byte_codes(struct layout layout) {
-    return multiplies_integers(layout) && code_format_of(layout)->range_bits == 8;
-}
-
 /* For the rows of `parts` one after another, without data yet. That must start out zeroed. */
 struct panels panels_shape(const struct matrix *const *parts, int n_parts, int height);
 
 static inline size_t panels_bytes(const struct panels *p) {
     return p->step * p->bundles * BUNDLE_PANELS;
+}
+
+static inline char *panels_at(const struct panels *p, int panel) {
+    return p->data + p->step * (panel % BUNDLE_PANELS * p->bundles + panel / BUNDLE_PANELS);
 }
 
 static inline struct bundle panels_bundle(const struct panels *p, int index) {

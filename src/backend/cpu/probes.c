@@ -19,7 +19,7 @@ static double best_seconds(struct team *team, int tasks, team_body *body, void *
     return best;
 }
 
-/* 525 MB of bf16, to be well past any cache. Streams that lie a power of two apart would contend for it. */
+/* 525 MB of bf16, to be well past most caches. Streams that lie a power of two apart would contend for it. */
 enum { COLS = 1024, ROWS = 250 * 1024 + 128 };
 
 struct read_probe {
@@ -62,24 +62,22 @@ double cpu_read_bandwidth(struct backend *b) {
 }
 
 /* One bundle of 4-bit weights and its inputs, which stay in each core's cache. */
-enum { MATMUL_ROWS = WHOLE_TILES, MATMUL_COLS = 512, MATMULS_A_THREAD = 512 };
+enum { PROBE_ROWS = 4 * WHOLE_TILES, PROBE_COLS = 512, MATMULS_A_THREAD = 128 };
 
 struct matmul_probe {
     const struct kernels *kernels;
     struct panels ones;
-    struct block blocks[MATMUL_ROWS][MATMUL_COLS / BLOCK];
-    struct outliers outliers[MATMUL_ROWS];
+    struct quantized x;
     atomic_bool wrong;
 };
 
 static void multiply(void *context, int first, int end, int thread) {
     struct matmul_probe *p = context;
-    float sums[MATMUL_ROWS][BUNDLE_PANELS * MAX_HEIGHT];
+    float sums[PROBE_ROWS][BUNDLE_PANELS * MAX_HEIGHT];
     for (int i = first; i < end; i++) {
-        p->kernels->multiply_codes(p->ones.layout, panels_bundle(&p->ones, 0),
-                                   (struct quantized){p->blocks[0], p->outliers}, MATMUL_ROWS,
+        p->kernels->multiply_codes(p->ones.layout, panels_bundle(&p->ones, 0), p->x, PROBE_ROWS,
                                    (struct sums){sums[0], COUNT(sums[0])});
-        if (fabsf(sums[i % MATMUL_ROWS][0] - MATMUL_COLS) > 1) p->wrong = true;
+        if (fabsf(sums[i % PROBE_ROWS][0] - PROBE_COLS) > 1) p->wrong = true;
     }
 }
 
@@ -93,17 +91,21 @@ static void fill_with_ones(const struct panels *ones) {
 double cpu_multiply_rate(struct backend *b) {
     const struct cpu *c = (struct cpu *)b;
     const struct matrix *shape =
-        &(struct matrix){BUNDLE_PANELS * c->kernels->panel, MATMUL_COLS, .layout = layout_default(4)};
+        &(struct matrix){BUNDLE_PANELS * c->kernels->panel, PROBE_COLS, .layout = layout_default(4)};
     struct matmul_probe p = {c->kernels, panels_shape(&shape, 1, c->kernels->panel)};
     p.ones.data = allocate(panels_bytes(&p.ones), 1);
     fill_with_ones(&p.ones);
-    for (int row = 0; row < MATMUL_ROWS; row++) {
-        float x[MATMUL_COLS];
-        for (int i = 0; i < MATMUL_COLS; i++) x[i] = 1;
-        c->kernels->quantize((struct quantized){p.blocks[row], &p.outliers[row]}, x, MATMUL_COLS, false);
+    p.x = quantized_for(c->kernels, shape->layout, shape->layout, PROBE_COLS);
+    char *room = allocate(PROBE_ROWS * p.x.stride + CACHE_LINE, 1);
+    p.x.at = room + -(uintptr_t)room % CACHE_LINE;
+    for (int row = 0; row < PROBE_ROWS; row++) {
+        float x[PROBE_COLS];
+        for (int i = 0; i < PROBE_COLS; i++) x[i] = 1;
+        c->kernels->quantize(quantized_from(p.x, row), x, PROBE_COLS);
     }
     int matmuls = MATMULS_A_THREAD * c->threads;
     double seconds = best_seconds(c->team, matmuls, multiply, &p);
+    free(room);
     free(p.ones.data);
-    return p.wrong ? 0 : 2.0 * matmuls * MATMUL_ROWS * MATMUL_COLS * shape->rows / seconds;
+    return p.wrong ? 0 : 2.0 * matmuls * PROBE_ROWS * PROBE_COLS * shape->rows / seconds;
 }

@@ -28,12 +28,22 @@ struct signal {
  * that is empty they steal from the others. */
 enum { QUEUE_THREADS = 8 };
 
+struct member {
+    char before[128];
+    atomic_long claimed; /* the last loop whose run for this thread was taken, counted as own_loops does */
+    const struct idle_work *idle_work;
+    int turn; /* of that, or -1 once it is done */
+};
+
 struct team {
     /* The current loop. It is read only by a thread that holds one of its tasks, and so cannot change meanwhile. */
     team_body *body; /* NULL tells the helpers to leave */
     void *context;
-    int n;
+    int n, own_tasks;
 
+    atomic_long own_loops; /* how many have had runs for each thread */
+    _Atomic(const struct idle_work *) idle_work;
+    struct member *members; /* [threads] */
     int threads, n_helpers, n_queues;
     atomic_int next_thread;
     pthread_t *helpers;
@@ -118,12 +128,21 @@ static void run_tasks(team_body *body, void *context, int first, int end, int th
 
 /* Returns the first of the current loop's tasks that a queue holds. */
 static int queue_start(const struct team *t, int queue) {
-    return (int)((int64_t)t->n * queue / t->n_queues);
+    int first = t->own_tasks * t->threads;
+    return first + (int)((int64_t)(t->n - first) * queue / t->n_queues);
+}
+
+/* Has `thread` do the run that belongs to `owner`, unless it has been taken. Returns how many tasks it did. */
+static int take_own_run(struct team *t, int owner, int thread) {
+    long loop = t->own_loops, last = t->members[owner].claimed;
+    if (last >= loop || !atomic_compare_exchange_strong(&t->members[owner].claimed, &last, loop)) return 0;
+    run_tasks(t->body, t->context, owner * t->own_tasks, (owner + 1) * t->own_tasks, thread);
+    return t->own_tasks;
 }
 
 /* Takes tasks until none is left, and only then counts them as done. Returns false if the team is being freed. */
 static bool work(struct team *t, int thread) {
-    int done = 0;
+    int done = take_own_run(t, thread, thread);
     for (int i = 0; i < t->n_queues; i++) {
         int queue = (thread + i) % t->n_queues;
         struct signal *unclaimed = &t->queues[queue];
@@ -138,23 +157,47 @@ static bool work(struct team *t, int thread) {
             done += n;
         }
     }
+    /* The caller takes any run that is left, and a helper those of the threads that share its queue. */
+    for (int owner = thread % t->n_queues; t->threads >= LARGE_TEAM && owner < t->threads;
+         owner += thread ? t->n_queues : 1)
+        done += take_own_run(t, owner, thread);
     if (done && atomic_fetch_add(&t->finished.value, done) + done > 0) signal_wake(&t->finished);
     return true;
+}
+
+static void wait_for_loop(struct team *t, int thread) {
+    struct signal *queue = &t->queues[thread % t->n_queues];
+    struct member *self = &t->members[thread];
+    const struct idle_work *idle = t->idle_work;
+    if (idle != self->idle_work) self->idle_work = idle, self->turn = 0;
+    while (idle && self->turn >= 0 && queue->value <= 0)
+        self->turn = idle->run(idle, thread, self->turn) ? self->turn + 1 : -1;
+    signal_wait(queue);
 }
 
 static void *help(void *team) {
     struct team *t = team;
     int thread = ++t->next_thread;
-    do signal_wait(&t->queues[thread % t->n_queues]);
+    do wait_for_loop(t, thread);
     while (work(t, thread));
     return NULL;
+}
+
+int team_own_tasks(const struct team *t, int n) {
+    return t->threads < LARGE_TEAM ? 0 : n / (2 * t->threads);
+}
+
+void team_set_idle_work(struct team *t, const struct idle_work *work) {
+    if (t->threads >= LARGE_TEAM) t->idle_work = work;
 }
 
 static void post(struct team *t, int n, team_body *body, void *context) {
     t->body = body;
     t->context = context;
     t->n = n;
+    t->own_tasks = team_own_tasks(t, n);
     t->finished.value = 1 - n;
+    if (t->own_tasks) t->own_loops++;
     for (int i = 0; i < t->n_queues; i++) signal_set(&t->queues[i], queue_start(t, i + 1) - queue_start(t, i));
 }
 
@@ -175,6 +218,7 @@ struct team *team_create(int threads, struct error *err) {
     for (int i = 0; i < n_queues; i++) t->queues[i] = t->finished;
     t->n_queues = n_queues;
     t->threads = threads;
+    t->members = allocate(threads, sizeof *t->members);
     t->helpers = allocate(threads, sizeof *t->helpers);
     for (; t->n_helpers < threads - 1; t->n_helpers++) {
         int problem = thread_start(&t->helpers[t->n_helpers], help, t);
@@ -191,5 +235,6 @@ void team_free(struct team *t) {
     post(t, t->n_queues, NULL, NULL);
     while (t->n_helpers) pthread_join(t->helpers[--t->n_helpers], NULL);
     free(t->helpers);
+    free(t->members);
     free(t);
 }

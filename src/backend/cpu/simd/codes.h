@@ -6,6 +6,7 @@
  * All three ways make the same floating-point operations in the same order. */
 #pragma once
 
+#include "backend/cpu/simd/blocks.h"
 #include "backend/cpu/simd/decode.h"
 
 /* Sanitized code gains nothing from a constant format, and a copy for each would take minutes to compile. */
@@ -15,10 +16,6 @@
 #define FOR_EACH_FORMAT INLINE
 #endif
 
-/* A bundle's decoded codes for so many steps take 64 KB, and stream from the L2 cache. On Zen 3 that is 3 to 5% faster
- * than chunks that fit the L1 cache, since sums are stored and outliers are added after every chunk. */
-enum { CHUNK_STEPS = 512 / PANEL };
-
 /* Up to so many rows are multiplied straight from the panels. On Zen 3, decoding a chunk first costs as much as two
  * more rows, and then saves from 3% of each row (plain 4-bit codes) to 25% (Q6_K). */
 #define DIRECT_ROWS(id)                                                                                                \
@@ -26,6 +23,12 @@ enum { CHUNK_STEPS = 512 / PANEL };
      : (id) == CODES_PLAIN_8 || (id) == CODES_Q4_K || (id) == CODES_IQ4_XS ? 8                                         \
      : (id) == CODES_Q6_K || (id) == CODES_NVFP4                           ? 4                                         \
                                                                            : 0)
+
+/* Returns how far ahead the GEMV prefetches each stream. With panels of 32 rows, a Xeon reads 6% faster from further
+ * ahead than PREFETCH_BYTES, and a lone panel passes several times as fast as one of four. */
+INLINE size_t gemv_ahead(struct bundle w) {
+    return LANES < 16 ? PREFETCH_BYTES : w.n == 1 ? 6912 : 2304;
+}
 
 struct code_matmul {
     struct layout layout;
@@ -35,28 +38,32 @@ struct code_matmul {
     struct sums sums;
 };
 
-/* A tile's rows of activations, at one step. */
-struct activations {
-    const struct block *block; /* the first row's */
-    size_t stride;             /* in blocks */
-};
-
 #ifdef ROW_PAIRS
 /* What dot_group() gives for an even number of rows. */
 INLINE void dot_pairs(struct code_format f, const struct decoder *d, const struct step_reader *w, struct activations x,
                       int rows, int group, ints *dots);
 #endif
 
-/* The columns over which 16-bit sums of centered codes cannot overflow (struct block says why for bytes). */
+/* The columns over which 16-bit sums of centered codes cannot overflow (struct blocks says why for bytes). */
 INLINE int run_cols(struct code_format f) {
     return SHORT_SUMS ? MIN(f.group, f.range_bits == 8 ? 8 : f.range_bits == 6 ? 16 : 32) : f.group;
 }
 
 /* The products of the run from `col` on are added to this. With 16-bit sums it takes off the center times x, and the
  * sums may wrap around on their way to a result that fits. */
-INLINE ints run_start(struct code_format f, const struct block *x, int col) {
+INLINE ints run_start(struct code_format f, const struct blocks *x, int col) {
     if (!SHORT_SUMS || !center_of(f)) return (ints){0};
     return (ints)splat_four((const int8_t *)&x->centering[BLOCK / run_cols(f) - 1 + col / run_cols(f)]);
+}
+
+/* Where sums have 32 bits, a plane of nibbles need not be shifted: whole bytes take the place of the high nibbles.
+ * Their sums are those of the low nibbles and 16 times those of the high ones. */
+INLINE bool dots_packed_nibbles(struct code_format f) {
+    return !SHORT_SUMS && !BYTE_ZERO && f.bits == 4 && f.coding == CODING_AFFINE;
+}
+
+INLINE void separate_nibbles(ints sums[2]) {
+    sums[1] = (sums[1] - sums[0]) >> 4;
 }
 
 /* The sums of (code - center) * x over one group of a step, for two vectors of each row. With has_multipliers(), they
@@ -67,39 +74,45 @@ INLINE void dot_group(struct code_format f, const struct decoder *d, const struc
     if (rows % 2 == 0) return dot_pairs(f, d, w, x, rows, group, dots);
 #endif
     int first = group * f.group, run = run_cols(f);
+    bool packed = rows == 1 && dots_packed_nibbles(f);
     ints sums[2 * CODE_TILE];
     UNROLLED for (int col = first; col < first + f.group; col += 8) {
         words codes[2][2];
-        load_codes(f, d, w, col / 8, codes);
+        if (!packed) load_codes(f, d, w, col / 8, codes);
+        UNROLLED for (int i = 0; i < 2; i++) if (packed) codes[i][1] =
+            in_register(read_plane(w->codes, 8, (unsigned)(col / 4 + i), 0)),
+                                                         codes[i][0] = codes[i][1] & 0x0f0f0f0f;
         UNROLLED for (int i = 0; i < 2 * rows; i++) {
-            const struct block *block = &x.block[i / 2 * x.stride];
             words flip = (words){0} + (!SHORT_SUMS && center_of(f) ? 0x80808080 : 0);
             bool starts = col % run == 0, from_zero = starts && (!SHORT_SUMS || !center_of(f));
-            if (starts) sums[i] = run_start(f, block, col);
-            sums[i] = dot_bytes(sums[i], from_zero, codes[0][i % 2] ^ flip, block->codes, col);
-            sums[i] = dot_bytes(sums[i], false, codes[1][i % 2] ^ flip, block->codes, col + 4);
+            if (starts) sums[i] = run_start(f, blocks_of(x, i / 2), col);
+            sums[i] = dot_bytes(sums[i], from_zero, codes[0][i % 2] ^ flip, block_codes(x, i / 2), col);
+            sums[i] = dot_bytes(sums[i], false, codes[1][i % 2] ^ flip, block_codes(x, i / 2), col + 4);
             if ((col + 8) % run) continue;
             ints wide = widen_sums(sums[i], load_multipliers(f, w, group, i % 2));
             dots[i] = col < (has_multipliers(f) ? 0 : first) + run ? wide : (ints)in_register((words)(wide + dots[i]));
         }
     }
+    if (packed) separate_nibbles(dots);
 }
 
-/* Adds one step of one panel to a tile: scale * x.scale * (codes . x.codes), and bias * the sum of x. */
+/* Adds one step of one panel to a tile: scale * x.scale * (codes . x.codes), and bias * that sum of x. */
 INLINE void add_step(struct code_format f, const struct decoder *d, const struct step_reader *w, struct activations x,
-                     int rows, floats *tile) {
+                     int rows, enum block_sum sum, floats *tile) {
     int groups = STEP_COLS / f.group;
+    bool biased = d->biased && sum != NO_SUM;
     ints dots[2 * CODE_TILE];
     UNROLLED for (int group = 0; group < groups; group++) {
         floats scales[2], biases[2];
         dot_group(f, d, w, x, rows, group, dots);
         if (has_multipliers(f) && group + 1 < groups) continue;
         load_scales(f, d, w, group, scales);
-        if (d->biased) load_biases(f, d, w, group, scales, biases);
+        if (biased) load_biases(f, d, w, group, scales, biases);
         UNROLLED for (int i = 0; i < 2 * rows; i++) {
-            const struct block *block = &x.block[i / 2 * x.stride];
-            tile[i] = fused(to_floats(dots[i]), scales[i % 2] * block->scale, tile[i]);
-            if (d->biased) tile[i] = fused(biases[i % 2], splat(block->sums[f.group == BLOCK ? 2 : group]), tile[i]);
+            tile[i] = fused(to_floats(dots[i]), scales[i % 2] * block_scale(x, i / 2), tile[i]);
+            if (biased)
+                tile[i] =
+                    fused(biases[i % 2], splat(block_sum(x, i / 2, groups > 1 ? SUM_OF_HALF + group : sum)), tile[i]);
         }
     }
 }
@@ -121,36 +134,31 @@ INLINE void add_outlier(struct code_format f, const struct decoder *d, const str
     }
 }
 
-/* The index of a row's first outlier from that step on. */
-INLINE int first_outlier(const struct code_matmul *p, int row, int step) {
-    int steps = DIV_UP(p->w.cols, BLOCK);
-    return step < steps ? p->x.blocks[(size_t)row * steps + step].outliers_before : p->x.outliers[row].n;
-}
-
 /* The GEMV reads the bundle's streams together, as fast as memory gives them, and prefetches just ahead of itself. */
 FOR_EACH_FORMAT void gemv(struct code_format f, struct code_matmul p) {
     const struct decoder d = decoder_for(f, p.layout);
     struct wide_indexes indexes;
-    for (int step = 0, steps = DIV_UP(p.w.cols, BLOCK); step < steps;) {
-        int outlier = first_outlier(&p, 0, step);
-        for (int end = MIN(step + CHUNK_STEPS, steps); step < end; step++) {
+    const struct quantized_row *row = row_of(p.x, 0);
+    for (int step = 0, steps = DIV_UP(p.w.cols, BLOCK), outlier = 0; step < steps;) {
+        struct activations x = activations_at(p.x, 0, (size_t)step);
+        for (int end = MIN(step + CHUNK_STEPS, steps); step < end; step++, x.step++) {
             struct step_place place = place_of(f, &d, (size_t)step);
             NOT_UNROLLED for (int i = 0; i < p.w.n; i++) {
                 const char *panel = p.w.at + i * p.w.stride;
                 UNROLLED for (int at = 0; at < PANEL * (step_bytes(f) + 2); at += CACHE_LINE)
-                    __builtin_prefetch(panel + place.step + PREFETCH_BYTES + at);
+                    __builtin_prefetch(panel + place.step + gemv_ahead(p.w) + at);
                 struct step_reader w = open_step(f, panel, place, &indexes);
                 floats tile[2];
                 load_tile(tile, skip(p.sums, i, 0), (struct shape){1, 1});
-                add_step(f, &d, &w, (struct activations){p.x.blocks + step}, 1, tile);
+                add_step(f, &d, &w, x, 1, !d.paired ? SUM_OF_BLOCK : step % 2 ? SUM_OF_PAIR : NO_SUM, tile);
                 store_tile(skip(p.sums, i, 0), tile, (struct shape){1, 1});
             }
         }
-        for (int end = first_outlier(&p, 0, step); outlier < end; outlier++) {
-            unsigned col = (unsigned)p.x.outliers->cols[outlier];
+        for (; outlier_before(row, outlier, step); outlier++) {
+            unsigned col = (unsigned)row->outlier_cols[outlier];
             NOT_UNROLLED for (int i = 0; i < p.w.n; i++) {
                 struct step_reader w = open_step(f, p.w.at + i * p.w.stride, place_of(f, &d, col / BLOCK), &indexes);
-                add_outlier(f, &d, &w, col % BLOCK, p.x.outliers->values[outlier], p.sums.at + i * PANEL);
+                add_outlier(f, &d, &w, col % BLOCK, row->outliers[outlier], p.sums.at + i * PANEL);
             }
         }
     }
@@ -160,10 +168,12 @@ FOR_EACH_FORMAT void gemv(struct code_format f, struct code_matmul p) {
 struct chunk {
     struct unpacked_step steps[BUNDLE_PANELS][CHUNK_STEPS];
     int first, n;
-    bool biased;
-    const char *ahead; /* how far the bundle has been prefetched, in its first stream */
-    size_t advance;    /* of that, at each prefetch */
-    size_t apart;      /* from stream to stream. A lone panel is prefetched as the four quarters of its chunk */
+    int passes; /* that follow the decoding, and go on with its prefetches */
+    bool biased, paired;
+    uint8_t outliers_done[MATMUL_ROWS]; /* by row: how many lie in earlier chunks */
+    const char *ahead;                  /* how far the bundle has been prefetched, in its first stream */
+    size_t advance;                     /* of that, at each prefetch */
+    size_t apart; /* from stream to stream. A lone panel is prefetched as the four quarters of its chunk */
 };
 
 /* The lines that a pass prefetches from each stream in a step. A lone pass over the panels must cover its format. */
@@ -191,7 +201,7 @@ FOR_EACH_FORMAT void unpack_chunk(struct code_format f, const struct code_matmul
     const struct bundle w = p->w;
     struct wide_indexes indexes;
     const int lines = far_prefetches((struct code_format){.unpacked = true});
-    pace_prefetches(f, &d, p, c, lines * (1 + DIV_UP(p->rows, CODE_TILE)));
+    pace_prefetches(f, &d, p, c, lines * (1 + c->passes));
     const char *ahead = c->ahead;
     const size_t apart = c->apart;
     for (size_t step = 0, first = (size_t)c->first, n = (size_t)c->n, advance = c->advance; step < n; step++) {
@@ -202,11 +212,11 @@ FOR_EACH_FORMAT void unpack_chunk(struct code_format f, const struct code_matmul
             unpack_step(f, &d, &s, &c->steps[i][step]);
         }
     }
-    c->biased = d.biased, c->ahead = ahead;
+    c->biased = d.biased, c->paired = d.paired, c->ahead = ahead;
 }
 
 /* Step `step` of a chunk: from its buffer, or else from that place in the panel. */
-INLINE struct step_reader open_in_chunk(struct code_format f, struct bundle w, const struct chunk *c, int panel,
+INLINE struct step_reader open_in_chunk(struct code_format f, struct bundle w, const struct chunk *c, size_t panel,
                                         size_t step, struct step_place place) {
     if (f.unpacked) return (struct step_reader){&c->steps[panel][step]};
     return open_step(f, w.at + panel * w.stride, place, NULL);
@@ -216,37 +226,46 @@ INLINE struct step_reader open_in_chunk(struct code_format f, struct bundle w, c
 INLINE void gemm_tile(struct code_format f, const struct decoder *d, const struct code_matmul *p, struct chunk *c,
                       int rows, int row) {
     const struct bundle w = p->w;
-    const size_t stride = DIV_UP(w.cols, BLOCK), advance = c->advance, first = (size_t)c->first, n = (size_t)c->n;
+    const size_t advance = c->advance, first = (size_t)c->first, n = (size_t)c->n;
     const char *ahead = c->ahead;
     const size_t apart = c->apart;
     NOT_UNROLLED for (int panel = 0; panel < w.n; panel++) {
         floats tile[2 * CODE_TILE];
-        struct activations x = {p->x.blocks + row * stride + first, stride};
+        struct activations x = activations_at(p->x, row, first);
         struct step_place place = f.unpacked ? (struct step_place){0} : place_of(f, d, first);
         load_tile(tile, skip(p->sums, panel, row), (struct shape){1, rows});
-        NOT_UNROLLED for (size_t step = 0; step < n; step++, x.block++) {
-            ahead = prefetch_far(far_prefetches(f), ahead, advance, apart);
-            struct step_reader reader = open_in_chunk(f, w, c, panel, step, place);
-            add_step(f, d, &reader, x, rows, tile);
-            if (!f.unpacked) place = next_place(f, d, place, first + step + 1);
+        NOT_UNROLLED while (x.step < n) {
+            UNROLLED for (int i = 0; i < 2; i++, x.step++) {
+                if (i && !d->paired) break;
+                ahead = prefetch_far(far_prefetches(f), ahead, advance, apart);
+                struct step_reader reader = open_in_chunk(f, w, c, panel, x.step, place);
+                add_step(f, d, &reader, x, rows, !d->paired ? SUM_OF_BLOCK : i ? SUM_OF_PAIR : NO_SUM, tile);
+                if (!f.unpacked) place = next_place(f, d, place, first + x.step + 1);
+            }
         }
         store_tile(skip(p->sums, panel, row), tile, (struct shape){1, rows});
     }
     c->ahead = ahead;
 }
 
-INLINE void gemm_outliers(struct code_format f, const struct decoder *d, const struct code_matmul *p,
-                          const struct chunk *c, int first_row, int end_row) {
+INLINE void gemm_outliers(struct code_format f, const struct decoder *d, const struct code_matmul *p, struct chunk *c,
+                          int first_row, int end_row) {
+    const struct bundle w = p->w;
+    const int first = c->first, end = first + c->n;
     for (int row = first_row; row < end_row; row++) {
-        const struct outliers *x = &p->x.outliers[row];
-        for (int i = first_outlier(p, row, c->first), end = first_outlier(p, row, c->first + c->n); i < end; i++) {
-            unsigned col = (unsigned)x->cols[i];
+        const struct quantized_row *x = row_of(p->x, row);
+        float *sums = skip(p->sums, 0, row).at;
+        int i = c->outliers_done[row];
+        for (; outlier_before(x, i, end); i++) {
+            unsigned col = (unsigned)x->outlier_cols[i];
+            float value = x->outliers[i];
             struct step_place place = f.unpacked ? (struct step_place){0} : place_of(f, d, col / BLOCK);
-            NOT_UNROLLED for (int panel = 0; panel < p->w.n; panel++) {
-                struct step_reader reader = open_in_chunk(f, p->w, c, panel, col / BLOCK - c->first, place);
-                add_outlier(f, d, &reader, col % BLOCK, x->values[i], skip(p->sums, panel, row).at);
+            NOT_UNROLLED for (size_t panel = 0; panel < (size_t)w.n; panel++) {
+                struct step_reader reader = open_in_chunk(f, w, c, panel, col / BLOCK - first, place);
+                add_outlier(f, d, &reader, col % BLOCK, value, sums + panel * PANEL);
             }
         }
+        c->outliers_done[row] = (uint8_t)i;
     }
 }
 
@@ -265,28 +284,30 @@ FOR_EACH_FORMAT void gemm_chunk(struct code_format f, const struct decoder d, co
 }
 
 /* Each is a function of its own, since compilers take much longer over one that holds them all. */
-#define GEMM(name, has_biases, ...)                                                                                    \
+#define GEMM(name, has_biases, in_pairs, ...)                                                                          \
     static __attribute__((noinline, unused)) void name(const struct code_matmul *p, struct chunk *c) {                 \
-        gemm_chunk((struct code_format){0, __VA_ARGS__, .unpacked = true}, (struct decoder){.biased = (has_biases)},   \
-                   p, c);                                                                                              \
+        gemm_chunk((struct code_format){0, __VA_ARGS__, .unpacked = true},                                             \
+                   (struct decoder){.biased = (has_biases), .paired = (in_pairs)}, p, c);                              \
     }
 
-GEMM(gemm_4_32_biased, true, 4, 32)
-GEMM(gemm_5_32, false, 5, 32)
-GEMM(gemm_5_32_biased, true, 5, 32)
-GEMM(gemm_6_32, false, 6, 32)
-GEMM(gemm_6_32_biased, true, 6, 32)
-GEMM(gemm_8_32, false, 8, 32)
-GEMM(gemm_8_32_biased, true, 8, 32)
-GEMM(gemm_4_16_biased, true, 4, 16)
-GEMM(gemm_6_16, false, 6, 16)
-GEMM(gemm_6_16_e4m3, false, 6, 16, SCALES_E4M3)
-GEMM(gemm_8_16, false, 8, 16)
+GEMM(gemm_4_32_paired, true, true, 4, 32)
+GEMM(gemm_4_32_biased, true, false, 4, 32)
+GEMM(gemm_5_32, false, false, 5, 32)
+GEMM(gemm_5_32_biased, true, false, 5, 32)
+GEMM(gemm_6_32, false, false, 6, 32)
+GEMM(gemm_6_32_biased, true, false, 6, 32)
+GEMM(gemm_8_32, false, false, 8, 32)
+GEMM(gemm_8_32_biased, true, false, 8, 32)
+GEMM(gemm_4_16_biased, true, false, 4, 16)
+GEMM(gemm_6_16, false, false, 6, 16)
+GEMM(gemm_6_16_e4m3, false, false, 6, 16, SCALES_E4M3)
+GEMM(gemm_8_16, false, false, 8, 16)
 
 /* Where sums have 32 bits, the range matters only if it changes the center. The constants drop unused functions. */
 static void multiply_chunk(const struct code_format *f, const struct code_matmul *p, struct chunk *c) {
     bool whole = f->group == STEP_COLS;
-    if (!(SHORT_SUMS || BYTE_ZERO) || !center_of(*f)) (whole ? gemm_4_32_biased : gemm_4_16_biased)(p, c);
+    if (c->paired) gemm_4_32_paired(p, c);
+    else if (!(SHORT_SUMS || BYTE_ZERO) || !center_of(*f)) (whole ? gemm_4_32_biased : gemm_4_16_biased)(p, c);
     else if (SHORT_SUMS && f->scales == SCALES_E4M3) gemm_6_16_e4m3(p, c);
     else if (SHORT_SUMS && f->range_bits == 5) (c->biased ? gemm_5_32_biased : gemm_5_32)(p, c);
     else if (SHORT_SUMS && f->range_bits == 6) (!whole ? gemm_6_16 : c->biased ? gemm_6_32_biased : gemm_6_32)(p, c);
@@ -302,7 +323,9 @@ static void multiply_chunk(const struct code_format *f, const struct code_matmul
     }                                                                                                                  \
     static inline void gemm_##name(const struct code_matmul *p, struct chunk *c) {                                     \
         const struct code_format f = {__VA_ARGS__};                                                                    \
-        gemm_chunk(f, decoder_for(f, p->layout), p, c);                                                                \
+        struct decoder d = decoder_for(f, p->layout);                                                                  \
+        if (d.paired) d.paired = d.biased = true, gemm_chunk(f, d, p, c);                                              \
+        else d.paired = false, gemm_chunk(f, d, p, c);                                                                 \
     }
 #define DECODER_ENTRY(name, ...) {gemv_##name, unpack_chunk_##name, DIRECT_ROWS(CODES_##name) ? gemm_##name : NULL},
 
@@ -315,15 +338,16 @@ static const struct {
 } decoders[N_CODE_FORMATS] = {CODE_FORMATS(DECODER_ENTRY)};
 
 static void multiply_codes(struct layout layout, struct bundle w, struct quantized x, int rows, struct sums sums) {
-    assert(w.n == BUNDLE_PANELS || w.n == 1);
+    assert((w.n == BUNDLE_PANELS || w.n == 1) && rows <= MATMUL_ROWS);
     const struct code_matmul p = {layout, w, x, rows, sums};
     enum code_format_id id = code_format_id_of(layout);
     for (int row = 0; row < rows; row++) memset(skip(sums, 0, row).at, 0, sizeof(float) * w.n * PANEL);
     if (rows == 1) return decoders[id].gemv(&p);
     const struct code_format *f = code_format_of(layout);
     struct chunk c;
+    memset(c.outliers_done, 0, sizeof c.outliers_done);
     for (int steps = DIV_UP(w.cols, BLOCK), first = 0; first < steps; first += c.n) {
-        c.first = first, c.n = MIN(CHUNK_STEPS, steps - first);
+        c.first = first, c.n = MIN(CHUNK_STEPS, steps - first), c.passes = DIV_UP(rows, CODE_TILE);
         if (rows <= DIRECT_ROWS(id)) decoders[id].gemm(&p, &c);
         else decoders[id].unpack_chunk(&p, &c), multiply_chunk(f, &p, &c);
     }
@@ -337,7 +361,7 @@ static void dequantize_row(struct layout layout, const char *panel, int cols, in
     for (int col = 0; col < cols; col += n) {
         int step = col / STEP_COLS, group = col % STEP_COLS / n;
         if (col % (CHUNK_STEPS * STEP_COLS) == 0) {
-            c.first = step, c.n = MIN(CHUNK_STEPS, DIV_UP(cols, STEP_COLS) - step);
+            c.first = step, c.n = MIN(CHUNK_STEPS, DIV_UP(cols, STEP_COLS) - step), c.passes = 0;
             decoders[code_format_id_of(layout)].unpack_chunk(&p, &c);
         }
         const struct unpacked_step *s = &c.steps[0][step % CHUNK_STEPS];

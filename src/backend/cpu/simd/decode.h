@@ -9,6 +9,7 @@ struct decoder {
     enum dtype floats;
     bool stored_biases; /* the headers have biases or dmin */
     bool biased;        /* otherwise every bias is 0 */
+    bool paired;        /* each even step has the biases of the next, so the two are added as one */
     float recenter;     /* what the bias gains, in scales, from centering the codes */
     int span_shift;
     size_t header_bytes;
@@ -64,6 +65,7 @@ INLINE struct decoder decoder_for(struct code_format f, struct layout layout) {
     d.recenter = (float)(center_of(f) - (either ? layout_zero(layout) : f.zero));
     d.biased = d.stored_biases || !center_of(f) || d.recenter != 0;
     d.span_shift = span_shift(f, layout.group);
+    d.paired = either && !center_of(f) && d.span_shift;
     d.header_bytes = (size_t)PANEL * header_bytes(f, d.stored_biases);
     if (f.coding == CODING_CODEBOOK) d.points = code_panel_points(layout.superblock);
     if (f.coding != CODING_IQ4 && f.coding != CODING_E2M1 && f.point_cols != 8) return d;

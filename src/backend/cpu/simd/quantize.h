@@ -4,7 +4,7 @@
  * of 32. Setting aside the 0.4% of activations that are over ten times their row's mean size brings that to 5e-4. */
 #pragma once
 
-#include "backend/cpu/simd/vector.h"
+#include "backend/cpu/simd/blocks.h"
 
 #define OUTLIER_RATIO 10.0f
 
@@ -22,7 +22,7 @@ INLINE float block_peak(const float *x) {
     return lane_max(top);
 }
 
-/* The size that must become 127 so that byte codes cannot overflow 16-bit sums. struct block gives the limits. */
+/* The size that must become 127 so that byte codes cannot overflow 16-bit sums. struct blocks gives the limits. */
 INLINE float block_peak_for_bytes(const float *x) {
     typedef uint64_t pairs __attribute__((vector_size(sizeof(floats))));
     floats top = splat(block_peak(x));
@@ -42,67 +42,83 @@ INLINE uint32_t centering_of(uint32_t sums, uint32_t n, uint32_t center) {
     return ((128 * n - sums) * center & 0xffff) | (128 * n - (sums >> 16)) * center << 16;
 }
 
-INLINE void set_centering(struct block *block) {
+INLINE void set_centering(uint32_t *centering, const int8_t *codes) {
     uint32_t sums[4];
     UNROLLED for (int i = 0; i < 4; i++) {
         uint64_t eight;
-        memcpy(&eight, block->codes + 8 * i, sizeof eight);
+        memcpy(&eight, codes + 8 * i, sizeof eight);
         eight ^= 0x8080808080808080;
         eight = (eight & 0x00ff00ff00ff00ff) + (eight >> 8 & 0x00ff00ff00ff00ff);
         sums[i] = (uint32_t)(eight + (eight >> 32));
-        block->centering[3 + i] = centering_of(sums[i], 4, 128);
+        centering[3 + i] = centering_of(sums[i], 4, 128);
     }
-    UNROLLED for (int i = 0; i < 2; i++) block->centering[1 + i] = centering_of(sums[2 * i] + sums[2 * i + 1], 8, 32);
-    block->centering[0] = centering_of(sums[0] + sums[1] + sums[2] + sums[3], 16, 16);
+    UNROLLED for (int i = 0; i < 2; i++) centering[1 + i] = centering_of(sums[2 * i] + sums[2 * i + 1], 8, 32);
+    centering[0] = centering_of(sums[0] + sums[1] + sums[2] + sums[3], 16, 16);
 }
 
-/* A full list drops its smallest. */
-static void note_outlier(struct outliers *list, int col, float value) {
-    if (list->n == MAX_OUTLIERS) {
+/* Adds to a list of `n` outliers, and returns its new length. A full list drops its smallest. */
+static int note_outlier(struct quantized_row *row, int n, int col, float value) {
+    if (n == MAX_OUTLIERS) {
         int at = 0;
-        for (int i = 0; i < MAX_OUTLIERS; i++) at = fabsf(list->values[i]) < fabsf(list->values[at]) ? i : at;
-        if (fabsf(value) <= fabsf(list->values[at])) return;
-        for (list->n--; at < list->n; at++)
-            list->cols[at] = list->cols[at + 1], list->values[at] = list->values[at + 1];
+        for (int i = 0; i < MAX_OUTLIERS; i++) at = fabsf(row->outliers[i]) < fabsf(row->outliers[at]) ? i : at;
+        if (fabsf(value) <= fabsf(row->outliers[at])) return n;
+        for (n--; at < n; at++)
+            row->outlier_cols[at] = row->outlier_cols[at + 1], row->outliers[at] = row->outliers[at + 1];
     }
-    list->cols[list->n] = col;
-    list->values[list->n++] = value;
+    row->outlier_cols[n] = col;
+    row->outliers[n] = value;
+    return n + 1;
 }
 
-/* Returns the size above which a value is an outlier, which is NaN if any value is. */
-static float take_outliers(struct outliers *list, float *x, int n) {
+INLINE float *scale_of(struct quantized_row *row, unsigned block) {
+    return &row->blocks[block / JOINED_BLOCKS].scales[block % JOINED_BLOCKS];
+}
+
+/* Leaves each block's peak, without the outliers, in place of its scale. Returns the size above which a value is an
+ * outlier, which is NaN if any value is. */
+static float take_outliers(struct quantized_row *row, float *x, int n) {
     floats sums[2] = {0};
-    for (int at = 0; at < n; at += 2 * LANES) sums[0] += magnitudes(x + at), sums[1] += magnitudes(x + at + LANES);
-    float limit = OUTLIER_RATIO * lane_sum(sums[0] + sums[1]) / (float)n;
-    list->n = 0;
     for (int at = 0; at < n; at += BLOCK) {
-        if (block_peak(x + at) <= limit) continue;
-        for (int col = at; col < at + BLOCK; col++)
-            if (fabsf(x[col]) > limit) note_outlier(list, col, x[col]);
+        UNROLLED for (int i = 0; i < BLOCK / LANES; i++) sums[i % 2] += magnitudes(x + at + i * LANES);
+        *scale_of(row, (unsigned)at / BLOCK) = block_peak(x + at);
     }
-    for (int i = 0; i < list->n; i++) x[list->cols[i]] = 0;
+    float limit = OUTLIER_RATIO * lane_sum(sums[0] + sums[1]) / (float)n;
+    int found = 0;
+    for (int i = 0; i < MAX_OUTLIERS; i++) row->outlier_cols[i] = INT32_MAX;
+    for (int at = 0; at < n; at += BLOCK) {
+        if (*scale_of(row, (unsigned)at / BLOCK) <= limit) continue;
+        for (int col = at; col < at + BLOCK; col++)
+            if (fabsf(x[col]) > limit) found = note_outlier(row, found, col, x[col]);
+    }
+    for (int i = 0; i < found; i++) x[row->outlier_cols[i]] = 0;
+    for (int i = 0; i < found; i++) {
+        unsigned block = (unsigned)row->outlier_cols[i] / BLOCK;
+        *scale_of(row, block) = block_peak(x + block * BLOCK);
+    }
     return limit;
 }
 
-static void quantize(struct quantized out, float *x, int n, bool for_bytes) {
-    float limit = take_outliers(out.outliers, x, n);
-    for (int at = 0, outliers = 0; at < n; at += BLOCK) {
-        struct block *block = &out.blocks[at / BLOCK];
-        float peak = SHORT_SUMS && for_bytes ? block_peak_for_bytes(x + at) : block_peak(x + at), inverse = 127 / peak;
+static void quantize(struct quantized out, float *x, int n) {
+    struct quantized_row *row = row_of(out, 0);
+    float limit = take_outliers(row, x, n), before = 0;
+    for (unsigned block = 0; block < (unsigned)n / BLOCK; block++, x += BLOCK) {
+        struct blocks *b = &row->blocks[block / JOINED_BLOCKS];
+        unsigned at = block % JOINED_BLOCKS;
+        float peak = SHORT_SUMS && out.range_bits == 8 ? block_peak_for_bytes(x) : b->scales[at], inverse = 127 / peak;
         floats totals[2] = {0};
         words codes[BLOCK / LANES];
         UNROLLED for (int i = 0; i < BLOCK / LANES; i++) {
-            floats rounded = fused(load(x + at + i * LANES), splat(inverse), splat(ROUNDER));
+            floats rounded = fused(load(x + i * LANES), splat(inverse), splat(ROUNDER));
             codes[i] = (words)rounded;
             totals[2 * i * LANES / BLOCK] += rounded - ROUNDER;
         }
-        store_low_bytes(block->codes, codes);
-        block->scale = peak * (1.0f / 127);
-        UNROLLED for (int half = 0; half < 2; half++) block->sums[half] = block->scale * lane_sum(totals[half]);
-        block->sums[2] = block->sums[0] + block->sums[1];
-        if (SHORT_SUMS) set_centering(block);
-        while (outliers < out.outliers->n && out.outliers->cols[outliers] < at) outliers++;
-        block->outliers_before = outliers;
+        store_low_bytes(b->codes[at], codes);
+        float scale = b->scales[at] = peak * (1.0f / 127), sum = 0;
+        UNROLLED for (int half = 0; half < 2; half++) sum += b->sums[SUM_OF_HALF + half][at] =
+            scale * lane_sum(totals[half]);
+        b->sums[SUM_OF_PAIR][at] = before + sum;
+        b->sums[SUM_OF_BLOCK][at] = before = sum;
+        if (SHORT_SUMS && out.range_bits > 4) set_centering(b->centering, b->codes[at]);
     }
-    if (isnan(limit)) out.blocks[0].scale = NAN; /* codes cannot carry a NaN on to the logits */
+    if (isnan(limit)) row->blocks[0].scales[0] = NAN; /* codes cannot carry a NaN on to the logits */
 }

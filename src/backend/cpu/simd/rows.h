@@ -59,11 +59,14 @@ static void convolve(float *out, const float *const inputs[CONV_TAPS], const flo
 static void recur(float *to, const float *from, int key_dim, struct state_update update, const float *key,
                   const float *query, float out[2][STATE_BLOCK]) {
     floats by_key[STATE_BLOCK / LANES] = {0}, by_query[STATE_BLOCK / LANES] = {0};
+    floats change[STATE_BLOCK / LANES];
+    UNROLLED for (int i = 0; i < STATE_BLOCK / LANES; i++) change[i] = load(update.change + i * LANES);
     for (int row = 0; row < key_dim; row++, from += STATE_BLOCK, to += STATE_BLOCK) {
         floats old_key = splat(update.key[row]), k = splat(key[row]), q = splat(query[row]);
         UNROLLED for (int i = 0; i < STATE_BLOCK / LANES; i++) {
             if (i * sizeof k % CACHE_LINE == 0) __builtin_prefetch(from + i * LANES + STATE_AHEAD);
-            floats s = fused(old_key, load(update.change + i * LANES), load(from + i * LANES) * update.decay);
+            floats s = fused(old_key, LANES > 8 ? change[i] : load(update.change + i * LANES),
+                             load(from + i * LANES) * update.decay);
             store(to + i * LANES, s);
             by_key[i] = fused(s, k, by_key[i]);
             by_query[i] = fused(s, q, by_query[i]);

@@ -8,8 +8,9 @@
 #include "backend/cpu/simd/quantize.h"
 #include "backend/cpu/simd/rows.h"
 
-#define KERNEL_SET(name)                                                                                               \
+#define KERNEL_SET(name) KERNEL_SET_WITH(name, WHOLE_TILES, multiply_codes, quantize)
+#define KERNEL_SET_WITH(name, task_rows, by_codes, quantizer)                                                          \
     {                                                                                                                  \
-        name, PANEL, multiply_floats, multiply_codes, dequantize_row, quantize, dot, largest, exponentials, gate,      \
-            swiglu, convolve, recur, multiply_int8, ENCODER_KERNELS                                                    \
+        name, PANEL, task_rows, multiply_floats, by_codes, dequantize_row, quantized_bytes, quantizer, dot, largest,   \
+            exponentials, gate, swiglu, convolve, recur, multiply_int8, ENCODER_KERNELS                                \
     }
