@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the first token after a 1080p screenshot through `ridge serve` on loopback, and a running stream's longest pause.
+"""Times the first token after a 1080p screenshot through `ridge serve`, and the longest pause of a running stream.
 
 Further options, such as --device and --random-weights, go to the server. Standard library only.
 """

@@ -109,7 +109,6 @@ struct backend {
     bool own_memory;            /* the device's memory is not the host's */
     bool snapshot_points_round; /* a snapshot point inside a span may change how the span rounds */
     int chunk_grain;       /* 0, or a prompt gives the same bits wherever it is cut into chunks at multiples of this */
-    bool int8_prefill;     /* a GPU quantizes the inputs of its GEMMs */
     bool converts_weights; /* to layouts of its own, whose size only footprint() tells */
     bool offloads;         /* it honours `offload`, `expert_slots` and `streamed_ops` in struct limits */
     size_t pinnable_bytes; /* the most of `host` that the last two could ever get on this machine, or 0 if unknown */

@@ -37,12 +37,9 @@ static const struct guarantee *guarantee_of(const char *device) {
     return p;
 }
 
-/* Whether CUDA uses int8 depends on the card. */
 static struct arithmetic arithmetic_of(const char *device) {
     struct arithmetic arithmetic = guarantee_of(device)->arithmetic;
-    struct backend *b = strncmp(device, "cuda", 4) == 0 ? backend_open(device, 1, &(struct error){0}) : NULL;
-    arithmetic.int8_inputs |= b && b->int8_prefill;
-    backend_close(b);
+    arithmetic.int8_inputs |= strstr(device, "/int8") != NULL;
     return arithmetic;
 }
 

@@ -154,9 +154,7 @@ static std::string open_card(Cuda &c, Gpu &gpu, const backend_options &options) 
         kernels_version(); /* a build for older cards runs on Hopper too, but without its instructions */
     gpu.has_pdl = compiled >= 90 && !baseline;
     gpu.has_wgmma = gpu.has_pdl && card.major == 9;
-    /* GeForce cards alone halve the rate of bf16 with f32 sums. Timing the two would let the text vary between runs. */
-    gpu.prefers_int8 = baseline ? !strcmp(options.kernels, "int8") : strstr(card.name, "GeForce") != nullptr;
-    c.int8_prefill |= gpu.prefers_int8;
+    gpu.prefers_int8 = baseline && !strcmp(options.kernels, "int8");
     check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "creating a stream");
     return std::string(card.name) + ", sm" + std::to_string(compiled) + " kernels" +
            (baseline ? " within sm80 limits" : "") + (gpu.prefers_int8 ? ", int8 prefill" : "");

@@ -112,6 +112,10 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned n) {
 }
 inline void __nanosleep(unsigned) {}
 
+inline int __dp4a(int a, int b, int c) {
+    for (int i = 0; i < 32; i += 8) c += (int8_t)(a >> i) * (int8_t)(b >> i);
+    return c;
+}
 inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
     return sum;

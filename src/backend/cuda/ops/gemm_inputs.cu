@@ -44,24 +44,25 @@ __global__ void pack_normalized_rows(Rows<float> from, int width, const float *w
     });
 }
 
-/* A thread takes half of a row's tile column. A sum that is not finite makes the scale NaN. */
+/* A thread takes half of a row's tile column. The sums are of the rounded inputs, so that the errors
+ * of rounding meet the weights themselves, and not their codes. */
 __global__ void quantize_packed_rows(PackedRows rows) {
     const int index = blockIdx.x * THREADS + threadIdx.x, row = min(index / 2, rows.n_rows - 1), half = index % 2;
     pdl_wait();
     pdl_trigger();
-    float2 x[4][4]; /* by word and piece */
-    float largest = 0, sums[2] = {};
+    float2 x[4][4];       /* by word and piece */
+    unsigned largest = 0; /* as integers, a NaN is the largest */
 #pragma unroll
     for (int piece = 0; piece < 4; piece++) {
         const uint4 words = rows.column(blockIdx.y)[rows.place(row, 4 * half + piece)];
 #pragma unroll
         for (int t = 0; t < 4; t++) {
-            const float2 pair = x[t][piece] = unpack((&words.x)[t]);
-            largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y))), sums[t / 2] += pair.x + pair.y;
+            const unsigned pair = (&words.x)[t];
+            x[t][piece] = unpack(pair), largest = max(largest, max(pair << 16 & 0x7fff0000, pair & 0x7fff0000));
         }
     }
-    const float sum = sums[0] + sums[1], scale = __uint_as_float(__float_as_uint(fmaf(sum, 0, largest / 127)) & ~3);
-    const float inverse = largest > 1e-30f ? 1 / scale : 0;
+    const float scale = __uint_as_float(__float_as_uint(__uint_as_float(largest) / 127) & ~3);
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
     const auto code_pair = [&](float2 pair) {
         return permute_bytes(__float_as_uint(fmaf(pair.x, inverse, MAGIC)),
                              __float_as_uint(fmaf(pair.y, inverse, MAGIC)), 0x40);
@@ -69,11 +70,19 @@ __global__ void quantize_packed_rows(PackedRows rows) {
     const auto word = [&](int t, int j) {
         return permute_bytes(code_pair(x[t][2 * j]), code_pair(x[t][2 * j + 1]), 0x5410);
     };
+    uint4 codes[2];
+    int sums[2] = {};
+#pragma unroll
+    for (int n = 0; n < 8; n++) {
+        const int four = (&codes[n / 4].x)[n % 4] = word(n % 4, n / 4);
+        sums[n % 4 / 2] = __dp4a(four, 0x01010101, sums[n % 4 / 2]);
+    }
     const auto other = [](float mine) { return __shfl_xor_sync(ALL_LANES, mine, 1); };
-    const float4 first = {scale, other(scale), sum, other(sum)}, second = {other(sums[1]), sums[1]};
+    const float sum = scale * (sums[0] + sums[1]), late_sum = scale * sums[1];
+    const float4 first = {scale, other(scale), sum, other(sum)}, second = {other(late_sum), late_sum};
     if (index / 2 != row) return;
     uint4 *to = rows.quantized + (rows.column(blockIdx.y) - rows.first);
-    for (int j = 0; j < 2; j++) to[rows.place(row, 2 * half + j)] = {word(0, j), word(1, j), word(2, j), word(3, j)};
+    for (int j = 0; j < 2; j++) to[rows.place(row, 2 * half + j)] = codes[j];
     (float4 &)to[rows.place(row, half ? LATE_SUMS_PIECE : SCALES_PIECE)] = half ? second : first;
 }
 

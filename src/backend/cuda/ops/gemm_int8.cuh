@@ -1,6 +1,6 @@
 /* The GEMM's int8 arithmetic, for GeForce cards, whose tensor cores multiply int8 four times as fast as bf16 with f32
- * sums. Weights keep their codes. Inputs get a scale for each 32, as on the CPU, and each group's integer sums are
- * scaled into the f32 results. */
+ * sums. Weights keep their codes. Inputs get a scale for each 32, and each group's integer sums are scaled into the
+ * f32 results. */
 #pragma once
 
 #include "backend/cuda/ops/dequantize.cuh"
