@@ -4,7 +4,7 @@
 #include "backend/cuda/ops/deltanet_prefill.cuh"
 #include "backend/cuda/ops/hopper/ring.cuh"
 #include "backend/cuda/ops/hopper/tensor_map.cuh"
-#include "backend/cuda/ops/hopper/wgmma_shapes.cuh"
+#include "backend/cuda/ops/hopper/wgmma.cuh"
 
 constexpr int CONSUMERS = DELTANET_DIM / 64, THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS, STAGES = 3;
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "backend/cuda/ops/hopper/ring.cuh"
-#include "backend/cuda/ops/hopper/wgmma_shapes.cuh"
+#include "backend/cuda/ops/hopper/wgmma.cuh"
 #include "backend/cuda/ops/softmax.cuh"
 
 /* FlashAttention-3's ping-pong: the consumers take turns at starting their multiplies, so that one's softmax falls

@@ -2,28 +2,9 @@
  * accumulators are laid out as those of mma.sync, with 16 rows to a warp. This folder is compiled for sm_90a alone. */
 #pragma once
 
-#include "backend/cuda/ops/device.cuh"
+#include "backend/cuda/ops/hopper/swizzled_tile.cuh"
 
 constexpr int WARPGROUP_THREADS = 128;
-
-/* The high half of a SwizzledTile's descriptor: the 128-byte swizzle, and 1,024 bytes from row 0 to row 8. */
-constexpr uint64_t SWIZZLED_HIGH_BITS = 1ull << 62 | 1024ull / 16 << 32;
-
-/* A bf16 matrix in shared memory with the 128-byte swizzle: panels of 64 columns, in each row of which the 16-byte
- * pieces are permuted by the row's number. */
-template <int ROWS, int COLUMNS>
-struct alignas(1024) SwizzledTile {
-    uint4 pieces[COLUMNS / 64][ROWS][8];
-
-    __device__ uint4 *at(int row, int column) { return &pieces[column / 64][row][column / 8 % 8 ^ row % 8]; }
-
-    /* The matrix descriptor of the block that starts at a row, a multiple of 8, and a column, a multiple of 16. */
-    __device__ uint64_t descriptor(int row, int column) const {
-        constexpr uint64_t PANEL_STRIDE = sizeof pieces[0] / 16;
-        const unsigned start = shared_address(this) / 16 + column / 64 * PANEL_STRIDE + row * 8 + column % 64 / 8;
-        return SWIZZLED_HIGH_BITS | PANEL_STRIDE << 16 | start;
-    }
-};
 
 /* Orders earlier accesses to accumulators and register operands before the wgmmas that follow. */
 DEVICE void wgmma_fence() {
@@ -69,13 +50,13 @@ DEVICE void claim_registers() {
     OCTET_OPERANDS(c, i), OCTET_OPERANDS(c, i + 1), OCTET_OPERANDS(c, i + 2), OCTET_OPERANDS(c, i + 3)
 #define OPERANDS_64(c, i) OPERANDS_32(c, i), OPERANDS_32(c, i + 4)
 #define OPERANDS_128(c, i) OPERANDS_64(c, i), OPERANDS_64(c, i + 8)
-#define FRAGMENT_OPERANDS(a) "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3])
 
 /* The accumulators of a wgmma with N columns, as the first operands of an asm statement. */
 #define REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define REGISTERS_48 REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define REGISTERS_64 REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGISTERS_72 REGISTERS_64 ", %32, %33, %34, %35"
 #define REGISTERS_80 REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define REGISTERS_96 REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define REGISTERS_112 REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
@@ -95,6 +76,27 @@ DEVICE void wgmma_transposed(float (&c)[8][4], uint64_t a, uint64_t b, bool add)
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0;" WGMMA(64) "%32, %33, p, 1, 1, 0, 0; }"
                  : OPERANDS_64(c, 0)
                  : "l"(a), "l"(b), "r"(int(add)));
+}
+
+/* c[64 x 128] = a[64 x 16] b[128 x 16]', plus c if `add`. */
+DEVICE void wgmma_transposed(float (&c)[16][4], uint64_t a, uint64_t b, bool add) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;" WGMMA(128) "%64, %65, p, 1, 1, 0, 0; }"
+                 : OPERANDS_128(c, 0)
+                 : "l"(a), "l"(b), "r"(int(add)));
+}
+
+/* c[64 x 64] = a[64 x 16] b[64 x 16]', plus c if `add`. */
+DEVICE void wgmma_transposed(float (&c)[8][4], const Fragment &a, uint64_t b, bool add) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0;" WGMMA(64) "{%32, %33, %34, %35}, %36, p, 1, 1, 0; }"
+                 : OPERANDS_64(c, 0)
+                 : FRAGMENT_OPERANDS(a), "l"(b), "r"(int(add)));
+}
+
+/* c[64 x 72] += a[64 x 16] b[16 x 72] */
+DEVICE void wgmma(float (&c)[9][4], const Fragment &a, uint64_t b) {
+    asm volatile(WGMMA(72) "{%36, %37, %38, %39}, %40, 1, 1, 1, 1;"
+                 : OPERANDS_64(c, 0), OCTET_OPERANDS(c, 8)
+                 : FRAGMENT_OPERANDS(a), "l"(b));
 }
 
 /* c[64 x N] += a[64 x 16] b[16 x N], for an N of 64, 128 or 256. */
@@ -125,10 +127,9 @@ DEVICE void wgmma_transposed(float (&c)[32][4], const Fragment &a, unsigned low,
             "{ .reg .pred p; setp.ne.b32 p, %133, 0;" WGMMA(n) "{%128, %129, %130, %131}, %132, p, 1, 1, 0; }"         \
             : OPERANDS_128(c, 0), OPERANDS_128(c, 16)                                                                  \
             : FRAGMENT_OPERANDS(a), "l"(b), "r"(int(add)));
-    SHAPE(16)
-    SHAPE(32)
-    SHAPE(48)
-    SHAPE(64) SHAPE(80) SHAPE(96) SHAPE(112) SHAPE(128) SHAPE(144) SHAPE(160) SHAPE(176) SHAPE(192) SHAPE(208)
-        SHAPE(224) SHAPE(240) SHAPE(256)
+    /* clang-format off */
+    SHAPE(16)  SHAPE(32)  SHAPE(48)  SHAPE(64)  SHAPE(80)  SHAPE(96)  SHAPE(112) SHAPE(128)
+    SHAPE(144) SHAPE(160) SHAPE(176) SHAPE(192) SHAPE(208) SHAPE(224) SHAPE(240) SHAPE(256)
+    /* clang-format on */
 #undef SHAPE
 }

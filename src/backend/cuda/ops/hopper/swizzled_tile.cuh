@@ -1,30 +1,28 @@
-/* The further WGMMA shapes that attention and DeltaNet need, and the moves between their operands and a tile. */
+/* The layout in shared memory that wgmma and TMA share, and the moves between it and registers. */
 #pragma once
 
-#include "backend/cuda/ops/hopper/wgmma.cuh"
+#include "backend/cuda/ops/device.cuh"
 
-#define REGISTERS_72 REGISTERS_64 ", %32, %33, %34, %35 "
+#define FRAGMENT_OPERANDS(a) "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3])
 
-/* c[64 x 128] = a[64 x 16] b[128 x 16]', plus c if `add`. */
-DEVICE void wgmma_transposed(float (&c)[16][4], uint64_t a, uint64_t b, bool add) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;" WGMMA(128) "%64, %65, p, 1, 1, 0, 0; }"
-                 : OPERANDS_128(c, 0)
-                 : "l"(a), "l"(b), "r"(int(add)));
-}
+/* The high half of a SwizzledTile's descriptor: the 128-byte swizzle, and 1,024 bytes from row 0 to row 8. */
+constexpr uint64_t SWIZZLED_HIGH_BITS = 1ull << 62 | 1024ull / 16 << 32;
 
-/* c[64 x 64] = a[64 x 16] b[64 x 16]', plus c if `add`. */
-DEVICE void wgmma_transposed(float (&c)[8][4], const Fragment &a, uint64_t b, bool add) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0;" WGMMA(64) "{%32, %33, %34, %35}, %36, p, 1, 1, 0; }"
-                 : OPERANDS_64(c, 0)
-                 : FRAGMENT_OPERANDS(a), "l"(b), "r"(int(add)));
-}
+/* A bf16 matrix in shared memory with the 128-byte swizzle: panels of 64 columns, in each row of which the 16-byte
+ * pieces are permuted by the row's number. */
+template <int ROWS, int COLUMNS>
+struct alignas(1024) SwizzledTile {
+    uint4 pieces[COLUMNS / 64][ROWS][8];
 
-/* c[64 x 72] += a[64 x 16] b[16 x 72] */
-DEVICE void wgmma(float (&c)[9][4], const Fragment &a, uint64_t b) {
-    asm volatile(WGMMA(72) "{%36, %37, %38, %39}, %40, 1, 1, 1, 1;"
-                 : OPERANDS_64(c, 0), OCTET_OPERANDS(c, 8)
-                 : FRAGMENT_OPERANDS(a), "l"(b));
-}
+    __device__ uint4 *at(int row, int column) { return &pieces[column / 64][row][column / 8 % 8 ^ row % 8]; }
+
+    /* The matrix descriptor of the block that starts at a row, a multiple of 8, and a column, a multiple of 16. */
+    __device__ uint64_t descriptor(int row, int column) const {
+        constexpr uint64_t PANEL_STRIDE = sizeof pieces[0] / 16;
+        const unsigned start = shared_address(this) / 16 + column / 64 * PANEL_STRIDE + row * 8 + column % 64 / 8;
+        return SWIZZLED_HIGH_BITS | PANEL_STRIDE << 16 | start;
+    }
+};
 
 /* stmatrix, the reverse of load_matrices(). */
 template <bool TRANSPOSE>
