@@ -15,7 +15,8 @@ enum {
     CACHED_CONTEXTS = 4, /* pages for this many beyond those of the slots, where they fit */
     LEAST_SNAPSHOTS = 2, /* for each context: before its last reply and after it */
     MOST_SNAPSHOTS = 4,
-    LEAST_CHUNK_ROWS = 512,      /* a smaller chunk would cost much speed, and save little scratch */
+    PINNED_SNAPSHOTS = 6,   /* beside pinned experts. With two, a request waits for the last one's to be written out */
+    LEAST_CHUNK_ROWS = 512, /* a smaller chunk would cost much speed, and save little scratch */
     LEAST_ENCODER_ROWS = 1024,   /* an encoder's matrices are narrow, so it takes more rows to keep every thread busy */
     REST_OF_PROCESS = 384 << 20, /* bytes, for tokenizers, grammars and requests */
     CONTEXT_STEP = 1024,         /* a context of 16 steps or more that the memory bounds is a multiple of this */
@@ -259,7 +260,7 @@ static int count_snapshots(const struct planner *p, struct extras others, int co
     const struct cache_options *cache = &p->options->cache;
     if (!p->size.snapshot || cache->off) return 0;
     if (cache->snapshots) return cache->snapshots;
-    if (p->offload) return LEAST_SNAPSHOTS;
+    if (p->offload) return p->expert_slots && p->backend->pinning == PINS_ALL ? PINNED_SNAPSHOTS : LEAST_SNAPSHOTS;
     others.snapshots = 0;
     size_t fit = room_for_pages(p, others) / p->size.snapshot;
     size_t least = (size_t)LEAST_SNAPSHOTS * contexts, most = (size_t)most_for_each * contexts;

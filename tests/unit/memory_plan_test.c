@@ -113,7 +113,7 @@ static void a_small_card_caches_as_many_experts_as_fit_beside_the_aim(void **sta
             assert_true(server.context == AIM && server.rows > 4096 && server.draft && !server.streamed_ops);
             assert_int_equal(plan(card, model, (struct engine_options){0}).context, AIM);
             assert_in_range(host_bytes(model, server), program_weight_bytes(&model->program) * 0.9, SIZE_MAX);
-            assert_true(server.expert_slots > fewer);
+            assert_true(server.expert_slots > fewer && server.snapshots > 1 + 2 * server.slots);
             fewer = server.expert_slots++;
             assert_false(fits_card(card, model, server));
             backend_close(card);
