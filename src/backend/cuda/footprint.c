@@ -18,7 +18,7 @@ enum {
     CHUNK = 64,
     LEAST_GROUP_ROWS = 16,
     SLICE_TOKENS = 1024,
-    OPERAND_BLOCK = 512,
+    OPERAND_BLOCK = 256,
     OPERAND_PADDED = OPERAND_BLOCK + 32,
     SPAN_BYTES = 40,
     DRAW_BYTES = sizeof(struct sampling) + 40,

@@ -63,12 +63,13 @@ static void launch_linear(const Gpu &gpu, const Plan &plan, int index, Purpose p
     if (part_index(plan, index)) return;
     const Gemv p = gemv_of(plan, index, purpose, most_rows);
     const GemvPart &first = p.parts[0];
-    if (!first.residual.stream.values.first || p.squares.first || first.replaces || !is_small_gemv(gpu, first.weights))
-        return gemv(gpu, p);
-    /* Experts that start sooner only delay these weights, by 2% on the 35B-A3B. A dense 0.8B gains 5%. */
     const op_kind next = plan.nodes[(index + 1) % plan.source.n_ops].kind;
-    small_gemv_add(gpu, {first.weights, p.in, most_rows, p.next}, first.residual,
-                   next != OP_MOE && next != OP_HYPER_CONNECTION);
+    /* Ahead of MoE the small GEMV is no faster for one row at 4 bits, and 3% slower for many rows or at 8 bits. */
+    if (!first.residual.stream.values.first || p.squares.first || first.replaces || next == OP_MOE ||
+        !is_small_gemv(gpu, first.weights))
+        return gemv(gpu, p);
+    /* A hyper-connection that starts sooner only delays these weights. A dense 0.8B gains 5%. */
+    small_gemv_add(gpu, {first.weights, p.in, most_rows, p.next}, first.residual, next != OP_HYPER_CONNECTION);
 }
 
 static void launch_moe(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows) {

@@ -15,7 +15,7 @@ constexpr int DECODE_ROWS = 32;
 /* The bf16 inputs of a matmul. In prefill they are plain rows. In decode they lie in blocks of BLOCK columns, each
  * padded as shared memory wants it, so that one TMA copy brings a block of all the rows. */
 struct Operand {
-    static constexpr int BLOCK = 512, PADDED = BLOCK + 32;
+    static constexpr int BLOCK = 256, PADDED = BLOCK + 32;
 
     bf16 *first;
     int row_stride, block_stride;

@@ -104,6 +104,9 @@ inline float __int_as_float(int x) {
 inline int __popc(unsigned x) {
     return __builtin_popcount(x);
 }
+inline int __popcll(unsigned long long x) {
+    return __builtin_popcountll(x);
+}
 inline unsigned __umulhi(unsigned a, unsigned b) {
     return (uint64_t)a * b >> 32;
 }

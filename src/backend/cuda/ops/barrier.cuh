@@ -54,6 +54,15 @@ struct MBarrier {
                          : "memory");
     }
 
+    /* Each thread calls this between reading what copy() brought and the arrival that lets it be overwritten. An
+     * arrival does not wait for loads whose results are not used yet, and TMA overtakes them if another block keeps the
+     * SM's load queue full. */
+    DEVICE void finish_reading() {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+
     /* A whole warp may copy() some ranges into shared memory and then expect() their total size. That counts as COPIERS
      * arrivals, once all bytes have come. On Hopper one elected lane hands each copy to TMA; before it, all lanes use
      * cp.async. */

@@ -1,8 +1,28 @@
 /* Gated DeltaNet's recurrent form for decode, in one kernel from the convolution to the gated RMSNorm. A block takes
  * one head of one span. */
+#include "backend/cuda/ops/barrier.cuh"
 #include "backend/cuda/ops/deltanet.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
+
+/* In a batch, a block has the next head's state copied into shared memory while it works on the present one. Memory
+ * would otherwise idle for half of the time. */
+struct alignas(TMA_ALIGNMENT) NextHead {
+    float matrix[DELTANET_DIM * DELTANET_DIM];
+    Update log[LAZY_ROWS]; /* the first rows to be folded in */
+    uint64_t barrier;
+
+    __device__ MBarrier arrived() const { return {shared_address(&barrier)}; }
+
+    /* By a warp. */
+    __device__ void start(const State &state, const Span &span, int head) const {
+        const int log_bytes = min(span.fold.n, LAZY_ROWS) * sizeof(Update);
+        const Update *first = head_log(state, span.slot, head) + span.fold.first;
+        if (log_bytes) arrived().copy(shared_address(log), (const char *)first, log_bytes);
+        arrived().copy(shared_address(matrix), (const char *)head_matrix(state, span.slot, head), sizeof matrix);
+        arrived().expect(log_bytes + sizeof matrix);
+    }
+};
 
 /* A thread's share of a head's state: 16 keys of 4 values. Eight neighbouring lanes cover all the keys. */
 struct StateShare {
@@ -11,24 +31,35 @@ struct StateShare {
     static __device__ int values() { return threadIdx.x / 8; } /* both in fours */
     static __device__ int keys(int j) { return threadIdx.x % 8 + 8 * j; }
 
-    /* Loads the state as of the span's start. Logged rows are folded in, `room` at a time through `staged`. */
-    __device__ StateShare(const State &state, const Span &span, int head, Update *staged, int room) {
-        float4 *matrix = (float4 *)head_matrix(state, span.slot, head) + values() * DELTANET_DIM;
-        const Update *log = head_log(state, span.slot, head) + span.fold.first;
+    /* Loads a head's matrix, which does not count at a sequence's start. */
+    __device__ StateShare(const float *matrix, const Span &span) {
+        const float4 *mine = (const float4 *)matrix + values() * DELTANET_DIM;
 #pragma unroll
-        for (int n = 0; n < 16; n++) s[n / 4][n % 4] = span.pos ? matrix[n / 4 * 32 + keys(n % 4)] : float4{};
-        for (int left = span.fold.n; left > 0; left -= room, log += room) {
+        for (int n = 0; n < 16; n++) s[n / 4][n % 4] = span.pos ? mine[n / 4 * 32 + keys(n % 4)] : float4{};
+    }
+
+    /* By the whole block, which may then overwrite the updates. */
+    __device__ void fold(const Update *updates, int n) {
+        for (const Update *u = updates; u < updates + n; u++)
+            update(u->key, u->decay, ((const float4 *)u->delta)[values()]);
+        __syncthreads();
+    }
+
+    /* Brings the state up to the span's start. The logged rows past the first `folded` pass through `staged`, `room` at
+     * a time. */
+    __device__ void catch_up(const State &state, const Span &span, int head, int folded, Update *staged, int room) {
+        const Update *log = head_log(state, span.slot, head) + span.fold.first + folded;
+        for (int left = span.fold.n - folded; left > 0; left -= room, log += room) {
             for (int i = threadIdx.x; i < min(left, room) * sizeof(Update) / 16; i += THREADS)
                 copy_start((uint4 *)staged + i, (const uint4 *)log + i);
             copies_wait_all();
             __syncthreads();
-            for (const Update *u = staged; u < staged + min(left, room); u++)
-                update(u->key, u->decay, ((const float4 *)u->delta)[values()]);
-            __syncthreads();
+            fold(staged, min(left, room));
         }
         if (span.pos && (!span.fold.n || span.n_logged)) return;
+        float4 *mine = (float4 *)head_matrix(state, span.slot, head) + values() * DELTANET_DIM;
 #pragma unroll
-        for (int n = 0; n < 16; n++) matrix[n / 4 * 32 + keys(n % 4)] = s[n / 4][n % 4];
+        for (int n = 0; n < 16; n++) mine[n / 4 * 32 + keys(n % 4)] = s[n / 4][n % 4];
     }
 
     __device__ void update(const float *key, float decay, float4 delta) {
@@ -150,16 +181,31 @@ DEVICE void write_output(const RowShared &row, float epsilon, bf16 *out) {
     ((uint2 *)out)[lane_id()] = {pack(y.x * gate.x, y.y * gate.y), pack(y.z * gate.z, y.w * gate.w)};
 }
 
+/* If it works AHEAD, shared memory starts with a NextHead. */
+template <bool AHEAD>
 __global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__ Deltanet<float> d, const Pass *pass,
                                                          int room) {
-    RowShared *rows = &dynamic_shared<RowShared>();
+    const NextHead &next = dynamic_shared<NextHead>();
+    RowShared *rows = (RowShared *)(&next + AHEAD);
+    const int heads = d.op.value_heads, n_items = pass->n_spans * heads;
+    const auto start = [&](int item) {
+        if (warp_id() == WARPS - 1 && item < n_items) next.start(d.state, pass->spans[item / heads], item % heads);
+    };
     pdl_trigger(); /* here and not after the wait: 2% faster from the 4B up, 3% slower on the 0.8B */
-    for (int item = blockIdx.x; item < pass->n_spans * d.op.value_heads; item += gridDim.x) {
-        const Span span = pass->spans[item / d.op.value_heads];
-        const int head = item % d.op.value_heads;
+    if (AHEAD) {
+        if (threadIdx.x == 0) next.arrived().init(MBarrier::COPIERS);
+        __syncthreads();
+        start(blockIdx.x);
+    }
+    for (int item = blockIdx.x, round = 0; item < n_items; item += gridDim.x, round++) {
+        const Span span = pass->spans[item / heads];
+        const int head = item % heads, folded = AHEAD ? min(span.fold.n, LAZY_ROWS) : 0;
         Update *log = head_log(d.state, span.slot, head) + span.n_logged;
-        if (item != blockIdx.x) __syncthreads();
-        StateShare state(d.state, span, head, (Update *)rows, room);
+        if (AHEAD) next.arrived().wait(round);
+        else if (round) __syncthreads();
+        StateShare state(AHEAD ? next.matrix : head_matrix(d.state, span.slot, head), span);
+        if (AHEAD) state.fold(next.log, folded), start(item + gridDim.x);
+        state.catch_up(d.state, span, head, folded, (Update *)rows, room);
         read_inputs(d, span, head, rows);
         __syncthreads();
         for (int r = warp_id(); r < span.n_rows; r += WARPS) normalize_keys(rows[r], log[r]);
@@ -173,16 +219,22 @@ __global__ __launch_bounds__(THREADS, 2) void step_heads(const __grid_constant__
 
 __global__ __launch_bounds__(THREADS) void commit_heads(State state, Span span) {
     __shared__ Update staged[16];
-    StateShare(state, span, blockIdx.x, staged, COUNT(staged));
+    StateShare(head_matrix(state, span.slot, blockIdx.x), span)
+        .catch_up(state, span, blockIdx.x, 0, staged, COUNT(staged));
 }
 
 /* Beyond eight rows no block fits beside a GEMV's. Under PDL, the blocks of a long span would then pile up on the SMs
  * that finish first. */
 void deltanet_decode(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows) {
-    const size_t shared = std::min(d.state.log_rows, std::max(most_rows, LAZY_ROWS)) * sizeof(RowShared);
-    const Shape shape = {std::min(most_rows * d.op.value_heads, 2 * gpu.n_sms), THREADS, shared};
+    constexpr size_t TWO_BLOCKS_BYTES = 113 << 10; /* the most with which Hopper runs two on an SM */
+    const int span_rows = std::min(d.state.log_rows, std::clamp(most_rows, LAZY_ROWS, DECODE_ROWS));
+    const size_t shared = span_rows * sizeof(RowShared);
+    const bool ahead = most_rows > 8 && shared + sizeof(NextHead) <= std::min(TWO_BLOCKS_BYTES, gpu.shared_limit);
+    const auto kernel = ahead ? step_heads<true> : step_heads<false>;
+    const Shape shape = {std::min(most_rows * d.op.value_heads, 2 * gpu.n_sms), THREADS,
+                         shared + ahead * sizeof(NextHead)};
     const int room = shared / sizeof(Update);
-    most_rows <= 8 ? gpu.launch_pdl(step_heads, shape, d, pass, room) : gpu.launch(step_heads, shape, d, pass, room);
+    span_rows <= 8 ? gpu.launch_pdl(kernel, shape, d, pass, room) : gpu.launch(kernel, shape, d, pass, room);
 }
 
 void deltanet_commit(const Gpu &gpu, const State &state, const Span &span) {

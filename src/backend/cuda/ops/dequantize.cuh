@@ -91,13 +91,14 @@ struct FloatFormat : Format<IntegerCodes<16>, NoScales> {
     static bool runs(const layout &l) { return !l.superblock && !l.group; }
 };
 
-template <int BITS, int GROUP = 0>
-using AffineFormat = GroupFormat<CODING_AFFINE, IntegerCodes<BITS>, Bias::CENTERED, GROUP>;
 template <int BITS>
-using SymmetricFormat = GroupFormat<CODING_SYMMETRIC, IntegerCodes<BITS>, Bias::MIDDLE>;
+using AffineFormat = GroupFormat<CODING_AFFINE, IntegerCodes<BITS>, Bias::CENTERED>;
+template <int BITS, int GROUP = 0>
+using SymmetricFormat = GroupFormat<CODING_SYMMETRIC, IntegerCodes<BITS>, Bias::MIDDLE, GROUP>;
 
-/* MLX's 4 bits in groups of 64, which is also what --quant makes. */
+/* MLX's 4 and 8 bits in groups of 64, which are also what --quant makes. */
 using DefaultFormat = GroupFormat<CODING_AFFINE, IntegerCodes<4>, Bias::STORED, 64>;
+using Default8Format = GroupFormat<CODING_AFFINE, IntegerCodes<8>, Bias::STORED, 64>;
 
 template <class... Formats>
 struct FormatList {
@@ -135,7 +136,7 @@ struct FormatList {
 };
 
 /* The formats of 8 and 16 bits, which take few instructions for each byte. They start AnyFormat's list. */
-using WideFormat = FormatList<FloatFormat, AffineFormat<8, 64>, AffineFormat<8>, SymmetricFormat<8>>;
+using WideFormat = FormatList<FloatFormat, Default8Format, SymmetricFormat<8, 32>, AffineFormat<8>, SymmetricFormat<8>>;
 
 /* clang-format off */
 using AnyFormat = WideFormat::FollowedBy<

@@ -18,6 +18,12 @@ DEVICE T lanes_max(T x) {
     return x;
 }
 
+/* Returns a value that all lanes have. The compiler then knows that they agree, so it guards no later shuffle with a
+ * branch, and it keeps the value where it would otherwise work it out again in each turn of a loop. */
+DEVICE unsigned warp_uniform(unsigned x) {
+    return __shfl_sync(ALL_LANES, x, 0);
+}
+
 /* Returns the sum over the lanes before this one (an exclusive scan). */
 DEVICE int lanes_before(int x) {
     int sum = x;

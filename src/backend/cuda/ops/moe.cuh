@@ -102,10 +102,9 @@ struct Choice {
 
 /* Top-k routing. A whole warp routes one row, and lane r gets its choice of rank r. A logit's last nine bits give way
  * to its expert's number, so each round is one maximum: that of the differences, which wrap around for those already
- * taken. */
-template <bool WEIGH = true>
+ * taken. A lane has FOURS fours of the logits, which is 2 or 4. */
+template <bool WEIGH = true, int FOURS = MOST_EXPERTS / 128>
 DEVICE Choice choose_experts(const Moe &x, int row) {
-    constexpr int FOURS = MOST_EXPERTS / 128;
     float4 logits[FOURS];
     unsigned keys[FOURS][4], last = 0, mine = 0;
 #pragma unroll
@@ -124,7 +123,8 @@ DEVICE Choice choose_experts(const Moe &x, int row) {
 #pragma unroll
         for (int n = 0; n < 4 * FOURS; n++)
             nearest[n % FOURS] = max(nearest[n % FOURS], keys[n % FOURS][n / FOURS] - last);
-        last += __reduce_max_sync(ALL_LANES, max(max(nearest[0], nearest[1]), max(nearest[2], nearest[3])));
+        last +=
+            __reduce_max_sync(ALL_LANES, max(max(nearest[0], nearest[1]), max(nearest[FOURS - 2], nearest[FOURS - 1])));
         if (lane_id() == rank) mine = last;
     }
     const bool routed = lane_id() < x.n_active;

@@ -18,44 +18,69 @@ struct Group {
     } pairs[OCTET];
 };
 
-/* A block's routing table, which groups the pairs by expert. It points into shared memory. */
+/* A block's routing table, which groups the pairs by expert. It points into shared memory. An expert's entry counts
+ * down from the shared one, whose full groups take longest and so come first. */
 struct Routing {
-    static constexpr int ENTRIES = ROUND_UP(MOST_EXPERTS + 1, 8);
-
     struct Header {
-        short last_entry[ENTRIES]; /* by expert: group * OCTET + place, or -1 */
         int n_groups;
+        int run_groups[DIV_UP(MOST_EXPERTS + 1, 32)]; /* of each run of 32 entries */
     } * header;
     Choice *choices; /* by pair */
+    unsigned *masks; /* by entry: the rows that chose it, in words() words */
     Group *groups;
+    short *preceding; /* by entry: the groups before its first, within its run */
 
+    static __host__ __device__ int entries(const DecodeMoe &x) { return ROUND_UP(x.n_experts + 1, 32); }
+    static __host__ __device__ int words(const DecodeMoe &x) { return x.most_rows > 32 ? 2 : 1; }
     static int bytes(const DecodeMoe &x) {
-        return ROUND_UP(sizeof(Header) + x.most_rows * x.choices * (sizeof(Choice) + sizeof(Group)), 16);
+        return ROUND_UP(sizeof(Header) + x.most_rows * x.choices * (sizeof(Choice) + sizeof(Group)) +
+                            entries(x) * (words(x) * sizeof *masks + sizeof *preceding),
+                        16);
     }
 
     /* The whole block must call this constructor, and find() too. */
     __device__ Routing(const DecodeMoe &x, void *memory)
         : header((Header *)memory), choices((Choice *)(header + 1)),
-          groups((Group *)(choices + x.most_rows * x.choices)) {
-        for (int i = threadIdx.x; i < ENTRIES / 2; i += blockDim.x) ((int *)header->last_entry)[i] = -1;
+          masks((unsigned *)(choices + x.most_rows * x.choices)), groups((Group *)(masks + entries(x) * words(x))),
+          preceding((short *)(groups + x.most_rows * x.choices)) {
+        for (int i = threadIdx.x; i < entries(x) * words(x); i += blockDim.x) masks[i] = 0;
+        __syncthreads();
     }
 
     /* Routes the rows and groups their pairs. Every block gets the same groups in the same order. */
     template <bool WEIGH>
-    __device__ void find(const DecodeMoe &x, Ranks ranks, int n_rows) const {
+    __device__ void find(const DecodeMoe &x, Ranks ranks, int warp, int n_rows) const {
 #pragma unroll 1
-        for (int row = warp_id(); row < n_rows; row += blockDim.x / 32) {
-            const Choice choice = choose_experts<WEIGH>(x, row);
+        for (int row = warp; row < n_rows; row += blockDim.x / 32) {
+            const Choice choice = x.n_experts <= 256 ? choose_experts<WEIGH, 2>(x, row) : choose_experts<WEIGH>(x, row);
             if (lane_id() < x.choices) choices[row * x.choices + lane_id()] = choice;
-            if (n_rows == 1 && ranks.has(lane_id())) group_one_row(ranks, choice.expert);
+            if (!ranks.has(lane_id())) continue;
+            if (n_rows == 1) group_one_row(ranks, choice.expert);
+            else atomicOr(masks + (x.n_experts - choice.expert) * words(x) + row / 32, 1u << row % 32);
         }
         __syncthreads();
         if (n_rows == 1) return;
-        if (warp_id() == 0) group_pairs(x, ranks, n_rows);
+        count_groups(x, warp);
+        __syncthreads();
+        fill_groups(x, ranks, warp, n_rows);
         __syncthreads();
     }
 
   private:
+    __device__ uint64_t rows_of(const DecodeMoe &x, int entry) const {
+        return words(x) == 1 ? masks[entry] : masks[2 * entry] | (uint64_t)masks[2 * entry + 1] << 32;
+    }
+
+    /* A lane takes an entry. */
+    __device__ void count_groups(const DecodeMoe &x, int warp) const {
+#pragma unroll 1
+        for (int run = warp; run < entries(x) / 32; run += blockDim.x / 32) {
+            const int entry = 32 * run + lane_id(), n = DIV_UP((unsigned)__popcll(rows_of(x, entry)), OCTET);
+            const int before = preceding[entry] = lanes_before(n);
+            if (lane_id() == 31) header->run_groups[run] = before + n;
+        }
+    }
+
     /* In these two, a lane takes a rank. */
     __device__ void group_one_row(Ranks ranks, int expert) const {
         Group &group = groups[lane_id() - ranks.first];
@@ -63,26 +88,19 @@ struct Routing {
         header->n_groups = ranks.end - ranks.first;
     }
 
-    __device__ void group_pairs(const DecodeMoe &x, Ranks ranks, int n_rows) const {
+    __device__ void fill_groups(const DecodeMoe &x, Ranks ranks, int warp, int n_rows) const {
         const bool real = ranks.has(lane_id());
-        int n = 0;
+        const int before_run = lanes_before(lane_id() < entries(x) / 32 ? header->run_groups[lane_id()] : 0);
+        if (threadIdx.x == 31) header->n_groups = before_run;
 #pragma unroll 1
-        for (int row = 0; row < n_rows; row++) {
-            const int expert = real ? choices[row * x.choices + lane_id()].expert : 0;
-            unsigned entry = header->last_entry[expert] + 1;
-            const unsigned opening = __ballot_sync(ALL_LANES, real && entry % OCTET == 0);
-            if (entry % OCTET == 0) entry = OCTET * (n + __popc(opening & ((1u << lane_id()) - 1)));
-            n += __popc(opening);
-            __syncwarp();
-            if (real) {
-                Group &group = groups[entry / OCTET];
-                group.expert = expert, group.n = entry % OCTET + 1;
-                group.pairs[entry % OCTET] = {(uint8_t)row, (uint8_t)lane_id()};
-                header->last_entry[expert] = entry;
-            }
-            __syncwarp();
+        for (int row = warp; row < n_rows; row += blockDim.x / 32) {
+            const int expert = real ? choices[row * x.choices + lane_id()].expert : 0, entry = x.n_experts - expert;
+            const uint64_t rows = rows_of(x, entry);
+            const unsigned place = __popcll(rows & ((1ull << row) - 1));
+            Group &group = groups[__shfl_sync(ALL_LANES, before_run, entry / 32) + preceding[entry] + place / OCTET];
+            if (real) group.pairs[place % OCTET] = {(uint8_t)row, (uint8_t)lane_id()};
+            if (real && place % OCTET == 0) group.expert = expert, group.n = min(OCTET, __popcll(rows >> row));
         }
-        if (lane_id() == 0) header->n_groups = n;
     }
 };
 
@@ -93,38 +111,41 @@ DEVICE auto pair_of(const Group &group, int r) {
 
 struct GateUpShape {
     WarpGemvMemory room;
-    int team, teams;      /* warps in a team, and teams in a block */
-    unsigned rows_factor; /* dividing by the tile rows is multiplying by this, over 2^31 */
-    bool brief;           /* an item is over by the time that the downs could start */
+    int team, teams;           /* warps in a team, and teams in a block */
+    unsigned rows_factor;      /* dividing by the tile rows is multiplying by this, over 2^31 */
+    int team_step, block_step; /* from one team's first item to the next one's, and from one block's */
+    bool brief;                /* an item is over by the time that the downs could start */
 };
 
 /* An item is one tile row of one group. The downs' weights would get in the way of long items, so that kernel starts
- * when the first ones have all been asked for: Flash-Next gains 3% by that, and the 35B-A3B, whose items are brief,
- * would lose 5%. In both kernels, the registers leave room for their neighbours' blocks. */
+ * when the first ones have all been asked for: Flash-Next and the 35B-A3B's Q4_K_M gain 3% by that, and the 35B-A3B in
+ * DefaultFormat, whose items are brief, would lose 5%. In both kernels, the registers leave room for their neighbours'
+ * blocks. */
 template <class Formats, class Matrices>
 __global__ __maxnreg__(Formats::ANY ? 72 : 64) void gate_up_groups(const __grid_constant__ DecodeMoe x,
                                                                    const __grid_constant__ Matrices matrices,
                                                                    Ranks ranks, ExpertPart part, GateUpShape shape) {
     const Tiles &m = matrices.routed;
     const Routing routing(x, shape.room.header<Formats>(blockDim.x / 32));
-    const int n_rows = x.pass->n_rows, team = warp_id() / shape.team, member = warp_id() % shape.team;
-    const int first_item = team * gridDim.x + blockIdx.x, stride = shape.teams * gridDim.x;
+    const int n_rows = x.pass->n_rows, warp = warp_uniform(warp_id());
+    const int team = warp_uniform(warp / shape.team), member = warp - team * shape.team;
+    const int first_item = team * shape.team_step + blockIdx.x * shape.block_step, stride = shape.teams * gridDim.x;
     const auto group_of = [&](int item) -> int { return __umulhi(2 * item, shape.rows_factor); };
     const auto team_barrier = [&] { barrier_wait(1 + team, 32 * shape.team); };
     const Columns columns(m.columns(), Formats::ANY ? matrices.alignment() : 1, shape.team, member);
-    WarpGemv warp_gemv(Formats{}, shape.room, columns, [&](int nth) -> TileRow {
+    WarpGemv warp_gemv(Formats{}, shape.room, warp, columns, [&](int nth) -> TileRow {
         if (nth) pdl_trigger();
         const int item = first_item + nth * stride, index = group_of(item);
         if (index >= routing.header->n_groups) return {};
         return matrices.template row<Formats>(routing.groups[index].expert, item - index * m.rows());
     });
     matrices.template load_codebooks<Formats>();
-    if (warp_id() == 0) prefetch_share(x.next);
+    if (warp == 0) prefetch_share(x.next);
 
     pdl_wait();
     if (shape.brief) pdl_trigger();
     if (team == shape.teams - 1) warp_gemv.warm(x.in, 0);
-    routing.find<false>(x, ranks, n_rows);
+    routing.find<false>(x, ranks, warp, n_rows);
     warp_gemv.start();
 
     for (int item = first_item; group_of(item) < routing.header->n_groups; item += stride) {
@@ -155,17 +176,18 @@ template <class Formats, class Matrices>
 __global__ __maxnreg__(Formats::ANY ? 72 : 64) void down_groups(const __grid_constant__ DecodeMoe x,
                                                                 const __grid_constant__ Matrices matrices, Ranks ranks,
                                                                 WarpGemvMemory room) {
-    const int n_rows = x.pass->n_rows, warps = blockDim.x / 32;
+    const int n_rows = x.pass->n_rows, warp = warp_uniform(warp_id()), warps = blockDim.x / 32;
     float *results = (float *)room.header<Formats>(warps); /* [pairs, TILE_OUTPUTS] */
     const Routing routing(x, results + x.most_rows * x.choices * TILE_OUTPUTS);
-    WarpGemv warp_gemv(Formats{}, room, Columns(matrices.routed.columns(), 1, 1, 0), [&](int nth) -> TileRow {
-        const int index = warp_id() + nth * warps;
+    WarpGemv warp_gemv(Formats{}, room, warp, Columns(matrices.routed.columns(), 1, 1, 0), [&](int nth) -> TileRow {
+        const int index = warp + nth * warps;
         if (index >= routing.header->n_groups) return {};
         return matrices.template row<Formats>(routing.groups[index].expert, blockIdx.x);
     });
     pdl_trigger();
     matrices.template load_codebooks<Formats>();
-    routing.find<true>(x, ranks, n_rows); /* the kernel ahead waited for the router before it let this one start */
+    /* The kernel ahead waited for the router before it let this one start. */
+    routing.find<true>(x, ranks, warp, n_rows);
     warp_gemv.start();
     warm_parameter(x, warps);
     Addition add(x.to, threadIdx.x, 0, n_rows);
@@ -175,12 +197,14 @@ __global__ __maxnreg__(Formats::ANY ? 72 : 64) void down_groups(const __grid_con
         return pair_of(group, r).row * x.choices + pair_of(group, r).rank;
     };
     const auto warm = [&](int index) {
-        if (index < routing.header->n_groups)
-            warp_gemv.warm(Operand::plain(x.hidden), index_of(routing.groups[index], 0));
+        if (index >= routing.header->n_groups) return;
+        const Group &group = routing.groups[index];
+#pragma unroll 1
+        for (int r = 0; r < group.n; r++) warp_gemv.warm(Operand::plain(x.hidden), index_of(group, r));
     };
-    warm(warp_id());
+    warm(warp);
     add.fetch(x.to);
-    for (int index = warp_id(); index < routing.header->n_groups; index += warps) {
+    for (int index = warp; index < routing.header->n_groups; index += warps) {
         const Group &group = routing.groups[index];
         const float4 y = warp_gemv.multiply(matrices.of(group.expert), matrices.codebook_at(group.expert),
                                             Operand::plain(x.hidden), index_of(group, lane_id() / 4));
@@ -216,9 +240,13 @@ static void launch_gate_up(const Gpu &gpu, const DecodeMoe &x, const Matrices &m
         std::min({MOST_WARPS / team, items * x.most_rows, room.most_warps(gpu, Routing::bytes(x)) / team});
     const Shape shape = {gpu.n_sms, 32 * team * teams,
                          std::max<size_t>(gpu.one_block_each(), room.block_bytes(team * teams) + Routing::bytes(x))};
-    with_formats(matrices.all_default() && part == ExpertPart::GATE_AND_UP, [&](auto formats) {
+    /* With several rows, a block's teams take neighbouring items, and so find each other's inputs in L1. */
+    const int team_step = x.most_rows > 1 ? 1 : gpu.n_sms, block_step = x.most_rows > 1 ? teams : 1;
+    const bool all_default = matrices.all_default() && part == ExpertPart::GATE_AND_UP;
+    const bool brief = all_default && run <= 3 * room.step;
+    with_formats(all_default, [&](auto formats) {
         gpu.launch_pdl(gate_up_groups<decltype(formats), Matrices>, shape, x, matrices, ranks, part,
-                       GateUpShape{room, team, teams, (1u << 31) / m.rows() + 1, run <= 3 * room.step});
+                       GateUpShape{room, team, teams, (1u << 31) / m.rows() + 1, team_step, block_step, brief});
     });
 }
 

@@ -38,6 +38,10 @@ DEVICE unsigned shared_address(const void *p) {
     return (unsigned)__cvta_generic_to_shared(p);
 }
 
+DEVICE char *shared_pointer(unsigned address) {
+    return (char *)__cvta_shared_to_generic(address);
+}
+
 /* Starts copying 16 bytes into shared memory. */
 DEVICE void copy_start(void *to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");

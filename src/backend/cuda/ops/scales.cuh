@@ -116,21 +116,27 @@ struct SuperblockScales {
     /* With groups of 16, lane t takes group t of both outputs. With groups of 32, group t / 2 of output t % 2. */
     DEVICE int output_of(int n) { return GROUP == 16 ? n : lane_id() % 2; }
 
-    DEVICE unsigned load_bits(const TileAddress &at, const Codes &codes) {
-        if constexpr (KIND == SubScale::ODD_SPARE) return codes.spare();
-        else return Bytes::load(at.tile + Codes::BYTES);
+    /* The lane's small scales, and then its mins. Bytes are loaded one by one, which extends their signs for free. */
+    DEVICE int field(const TileAddress &at, const Codes &codes, int i) {
+        if constexpr (KIND == SubScale::ODD_SPARE) return codes.spare() & 15;
+        else if constexpr (BITS == 4) return Bytes::load(at.tile + Codes::BYTES) >> 4 * i & 15;
+        else return ((const int8_t *)at.tile)[Codes::BYTES + lane_id() * Bytes::BYTES / 32 + i];
     }
 
     /* The lane's nth scale, and its centered bias or else the scale again. */
-    DEVICE float2 work_out(const TileAddress &at, unsigned bits, int n) {
-        const Header header = ((const Header *)at.header)[lane_id() / 4 * 2 + output_of(n)];
-        const auto field = [&](int i) { return bits >> i * BITS & ((1 << BITS) - 1); };
-        const float small = KIND == SubScale::E4M3 ? __int_as_float((int8_t)field(n) << 20 & 0x87f00000) * 0x1p120f
-                            : ODD                  ? 2 * field(n) + 1
-                                                   : (float)(int8_t)field(n);
+    DEVICE float2 work_out(const TileAddress &at, const Codes &codes, int n) {
+        struct alignas(SCALES * sizeof(Header)) Headers {
+            Header of[SCALES];
+        };
+        const Headers headers = ((const Headers *)at.header)[(lane_id() / 4 * 2 + output_of(0)) / SCALES];
+        const Header header = headers.of[n];
+        const int bits = field(at, codes, n);
+        const float small = KIND == SubScale::E4M3 ? __int_as_float(bits << 20 & 0x87f00000) * 0x1p120f
+                            : ODD                  ? 2 * bits + 1
+                                                   : bits;
         if constexpr (MINS) {
             const float scale = __low2float(header) * small;
-            return {scale, fmaf(scale, Codes::MIDDLE, -__high2float(header) * field(SCALES + n))};
+            return {scale, fmaf(scale, Codes::MIDDLE, -__high2float(header) * field(at, codes, SCALES + n))};
         } else {
             return {(float)header * small, (float)header * small};
         }
@@ -158,8 +164,7 @@ struct SuperblockScales {
 template <class Codes, Bias BIAS, SubScale KIND>
 struct ScalesOf16 : SuperblockScales<Codes, BIAS, 16, KIND>, ScalePairs<Codes, BIAS> {
     __device__ ScalesOf16(const TileAddress &at, const Codes &codes) {
-        const unsigned bits = this->load_bits(at, codes);
-        const float2 even = this->work_out(at, bits, 0), odd = this->work_out(at, bits, 1);
+        const float2 even = this->work_out(at, codes, 0), odd = this->work_out(at, codes, 1);
         const unsigned scales =
             multiply_pairs(::pack(even.x, odd.x), constant_pair(Codes::SHIFT, Codes::SHIFT / (1 << Codes::lift(1))));
         const unsigned biases = multiply_pairs(::pack(even.y, odd.y), constant_pair(1 / CODED_UNIT, 1 / CODED_UNIT));
@@ -181,7 +186,7 @@ struct ScalesOf32 : SuperblockScales<Codes, BIAS_, 32, KIND> {
     __device__ ScalesOf32(const TileAddress &at, const Codes &codes) {
         constexpr float TO_BIAS =
             is_stored(BIAS) ? 1 / CODED_UNIT : -Codes::MIDDLE * Codes::SHIFT * 0x1p-33f * 0x1p-100f;
-        const float2 mine = this->work_out(at, this->load_bits(at, codes), 0);
+        const float2 mine = this->work_out(at, codes, 0);
         const unsigned shifts = lane_id() % 2 ? constant_pair(Codes::SHIFT / (1 << Codes::lift(1)), TO_BIAS)
                                               : constant_pair(Codes::SHIFT, TO_BIAS);
         const unsigned shifted = multiply_pairs(::pack(mine.x, mine.y), shifts);

@@ -79,7 +79,7 @@ void small_gemv_project(const Gpu &gpu, const SmallGemvProjection &p) {
     };
     /* MoE routers are in these two formats, and AnyFormat's registers would leave no room for the experts' blocks. */
     if (AnyFormat::has<FloatFormat>(p.weights)) launch(FloatFormat{});
-    else if (AnyFormat::has<AffineFormat<8, 64>>(p.weights)) launch(AffineFormat<8, 64>{});
+    else if (AnyFormat::has<Default8Format>(p.weights)) launch(Default8Format{});
     else with_formats(is_default(p.weights), launch);
 }
 
@@ -92,17 +92,17 @@ template <class Formats>
 __global__ __maxnreg__(Formats::ANY ? 64 : 56) void add_tile_rows(const __grid_constant__ SmallGemv p,
                                                                   const __grid_constant__ Residual to,
                                                                   WarpGemvMemory room, int warm_rows, bool eager) {
-    const int warps = blockDim.x / 32, end_row = first_row() + count_rows(p);
+    const int warp = warp_uniform(warp_id()), warps = blockDim.x / 32, end_row = first_row() + count_rows(p);
     const Tiles &m = p.weights;
     const TileSizes sizes = Formats::sizes(m);
     Addition add(to, threadIdx.x, first_row(), end_row);
-    WarpGemv warp_gemv(Formats{}, room, Columns(m.columns(), sizes.alignment(), warps, warp_id()), [&](int nth) {
+    WarpGemv warp_gemv(Formats{}, room, warp, Columns(m.columns(), sizes.alignment(), warps, warp), [&](int nth) {
         return TileRow{nth ? nullptr : m.data + blockIdx.x * sizes.bytes(m.columns()), sizes};
     });
     warp_gemv.start();
     if (Formats::ANY && m.codebook) load_codebook(m, &dynamic_shared<char>(), blockDim.x), __syncthreads();
     if (eager) pdl_trigger();
-    if (warp_id() == 0) prefetch_share(p.next);
+    if (warp == 0) prefetch_share(p.next);
     pdl_wait();
     pdl_trigger();
 #pragma unroll 1

@@ -99,9 +99,10 @@ class WarpGemv {
     }
 
   public:
-    __device__ WarpGemv(Formats, WarpGemvMemory room, Columns columns, NextRow tile_row)
-        : header(room.header<Formats>(warp_id())), step(room.step), slot_bytes(room.slot_bytes), columns(columns),
-          tile_row(tile_row) {
+    /* `warp` is from warp_uniform(). */
+    __device__ WarpGemv(Formats, WarpGemvMemory room, int warp, Columns columns, NextRow tile_row)
+        : header((WarpGemvHeader *)shared_pointer(warp_uniform(shared_address(room.header<Formats>(warp))))),
+          step(room.step), slot_bytes(room.slot_bytes), columns(columns), tile_row(tile_row) {
         if (lane_id() < 2) arrived(lane_id()).init(MBarrier::COPIERS);
         __syncwarp();
     }
@@ -123,6 +124,7 @@ class WarpGemv {
      * 4 r + 3 name the row of `in` that is row r of the octet. Results are placed as WarpSums says. */
     __device__ __forceinline__ float4 multiply(const Tiles &m, int codebook_at, const Operand &in, int my_row) {
         const Operand mine = {in.at(my_row, 8 * (lane_id() % 4)), 0, in.block_stride};
+        const char *codebook = shared_pointer(warp_uniform(shared_address(&dynamic_shared<char>()) + codebook_at));
         float sums[2][4] = {};
 #pragma unroll 1
         for (int column = columns.first, end = column + columns.n; column < end; turn++) {
@@ -130,7 +132,7 @@ class WarpGemv {
             arrived(turn % 2).wait(turn / 2);
             Formats::visit(m, [&](auto format) INLINED {
                 const TileSizes sizes = decltype(format)::sizes(m);
-                TileAddress at = TileAddress::of(run, sizes, 0, m.group, &dynamic_shared<char>() + codebook_at);
+                TileAddress at = TileAddress::of(run, sizes, 0, m.group, codebook);
 #pragma unroll(Formats::ANY ? 1 : 2)
                 for (const int last = min(end, column + step); column < last; column++, at.advance(sizes)) {
                     const uint4 *inputs = (const uint4 *)mine.at(0, column * TILE_INPUTS),

@@ -20,6 +20,7 @@ struct MBarrier {
     void arrive() const { simulator::mbarrier_arrive(shared_pointer(at)); }
     void arrive_when_copied() const { copies_wait_all(), arrive(); }
     void wait(int round) const { simulator::mbarrier_wait(shared_pointer(at), round & 1); }
+    static void finish_reading() {}
     void copy(unsigned to, const char *from, int bytes) const {
         for (int i = lane_id() * 16; i < bytes; i += 32 * 16) copy_start(shared_pointer(to + i), from + i);
     }

@@ -12,8 +12,8 @@ DEVICE void materialize(unsigned &) {}
 DEVICE unsigned shared_address(const void *p) {
     return (const char *)p - simulator::dynamic_shared();
 }
-DEVICE void *shared_pointer(unsigned address) {
-    return simulator::dynamic_shared() + (int)address;
+DEVICE char *shared_pointer(unsigned address) {
+    return (char *)simulator::dynamic_shared() + (int)address;
 }
 
 DEVICE void copy_start(void *to, const void *from) {
