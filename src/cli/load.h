@@ -37,7 +37,7 @@ option_reader option_path;   /* into a char[PATH_MAX] */
     {"--expert-reuse", "P", "for timing an expert cache with random weights: the chance that a token reuses each expert", \
      option_reuse, &(o).model.routing}
 #define BATCHING_OPTIONS(o) \
-    {"--parallel", "N", "requests that an instance runs at once (up to 16 on a CPU, 32 on a GPU)", option_int, \
+    {"--parallel", "N", "requests that an instance runs at once (up to 16 on a CPU, 32 or 64 on a GPU)", option_int, \
      &(o).engine.slots, 1, MAX_PARALLEL}, \
     {"--chunk", "N", "prompt tokens computed between steps (usually 64 on a CPU, 512 on MLX, 1024 on CUDA)", \
      option_int, &(o).engine.chunk_rows, 1, MAX_CHUNK}

@@ -227,8 +227,11 @@ static void a_large_card_gives_up_nothing(void **state) {
     struct model *model = load("9B");
     struct backend *card = cuda_open_absent(80 * (MIB << 10));
     struct limits server = plan(card, model, (struct engine_options){.serving = true});
-    assert_true(server.context == model->context && server.kv == KV_BF16 && server.slots == 32 && server.rows > 1024);
+    assert_true(server.context == model->context && server.kv == KV_BF16 && server.slots == 64 && server.rows > 1024);
     assert_true(plan(card, model, (struct engine_options){0}).rows > 4096);
+    backend_close(card);
+    card = cuda_open_absent(48 * (MIB << 10)); /* its eighth would hold more than 32 states too */
+    assert_int_equal(plan(card, model, (struct engine_options){.serving = true}).slots, 32);
     backend_close(card);
     model_free(model);
 }

@@ -115,3 +115,27 @@ const struct workload one_by_one = REPLIES(run_one_by_one, 10, 250), batched = R
                       long_drafted = REPLIES(run_long_drafted, 3, 2040),
                       plain_decode = REPLIES(run_plain_decode, 3, 55),
                       random_drafts = REPLIES(run_random_drafts, 3, 55);
+
+/* As many sequences as the largest decode pass has rows, with three rows each. */
+enum { CROWD = 64, CROWD_REPLY = 3 };
+
+static void run_crowd_one_by_one(struct driver *d) {
+    for (int i = 0; i < CROWD * CROWD_REPLY; i++) verify_step(d, i / CROWD_REPLY, 0, 0);
+}
+
+/* Runs batches of 64, 33, 62, 17 and 16 rows. */
+static void run_crowded(struct driver *d) {
+    static const struct {
+        int first, end, n_draft;
+    } steps[] = {{0, CROWD, 0}, {0, 33, 0}, {33, CROWD, 1}, {0, 17, 0}, {17, 33, 0}};
+    for (int i = 0; i < COUNT(steps); i++) {
+        for (int sequence = steps[i].first; sequence < steps[i].end; sequence++)
+            drive_verify(d, sequence, steps[i].n_draft, steps[i].n_draft);
+        drive_step(d);
+    }
+}
+
+#define CROWD_REPLIES(run)                                                                                             \
+    { run, CROWD, {.slots = CROWD, .context = CROWD_REPLY + 1, .rows = CROWD, .out_rows = CROWD, .draft = 1}, 0 }
+
+const struct workload crowd_one_by_one = CROWD_REPLIES(run_crowd_one_by_one), crowded = CROWD_REPLIES(run_crowded);

@@ -407,6 +407,16 @@ const struct check checks[] = {
     CHECK(M, "experts: features past f16", few_rows, "E", Q4, .outliers = OUTLIERS_FEATURES, EXPERTS(4, 2, 128)),
 
     BITS(L, "same bits: batched, q4", batched, one_by_one, STACK(Q4)),
+    BITS(S, "same bits: 64 at once", crowded, crowd_one_by_one, .model = {"", 320, Q4}),
+    BITS(M, "same bits: 64 at once, hybrid", crowded, crowd_one_by_one, STACK(Q4)),
+    BITS(L, "same bits: 64 at once, wide", crowded, crowd_one_by_one, .model = {"", 832, .vocabulary = 16001, Q4}),
+    BITS(L, "same bits: 64 at once, Q4_K and IQ3_S", crowded, crowd_one_by_one,
+         .model = {"F", 768, 4352, TYPE(Q4_K), .second = LAYOUT_IQ3_S}),
+    BITS(L, "same bits: 64 at once, experts", crowded, crowd_one_by_one, MOE_STACK(Q4)),
+    /* On a GPU, DeltaNet's blocks load their state beside the GEMV's, which then races if a stage is freed early. */
+    BITS(L, "same bits: 64 at once, as wide as the 35B", crowded, crowd_one_by_one,
+         .model = {"DE", 2048, 512, Q4, DELTANET(16, 32, 128, 128, DECAY_MIXED), EXPERTS(16, 8, 512)}),
+    BITS(L, "same bits: 64 at once, Flash-Next", crowded, crowd_one_by_one, FLASH_STACK(Q4)),
     BITS(M, "same bits: drafts, q4", drafted, one_by_one, STACK(Q4)),
     BITS(L, "same bits: drafts, q8", drafted, one_by_one, STACK(LAYOUT(8, 32, F16))),
     BITS(L, "same bits: drafts, nvfp4", drafted, one_by_one, STACK(TYPE(NVFP4))),

@@ -162,7 +162,14 @@ static std::string open_card(Cuda &c, Gpu &gpu, const backend_options &options) 
 
 static void open_cards(Cuda &c, const backend_options &options) {
     c.calls = &calls;
-    cuda_set_traits(&c, options.n_cards);
+    size_t bytes = 0;
+    for (const Gpu &gpu : c.cards) {
+        size_t free, total;
+        gpu.use();
+        check(cudaMemGetInfo(&free, &total), "reading the GPU's memory");
+        bytes += total;
+    }
+    cuda_set_traits(&c, options.n_cards, bytes);
     c.pinnable_bytes = cuda_pinnable(platform_installed_memory(), true);
     c.runs_ahead = c.saves_concurrently = true;
     strcpy(c.state_format, "cuda 3");

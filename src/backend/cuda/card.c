@@ -5,16 +5,16 @@
 #include "backend/cuda/planning.h"
 
 enum {
-    CHUNK_ROWS = 4096, /* which gives each of the 35B-A3B's experts enough rows to fill the tensor cores */
-    SERVING_SLOTS = 32,
+    CHUNK_ROWS = 4096,     /* which gives each of the 35B-A3B's experts enough rows to fill the tensor cores */
+    LARGE_CARD_GIB = 64,   /* with less, the state of more slots would come out of the context */
     TAKEN_BYTES = 1 << 30, /* of an absent card: an allowance for the driver, CUDA's context and a desktop */
 };
 
-void cuda_set_traits(struct backend *b, int n_cards) {
+void cuda_set_traits(struct backend *b, int n_cards, size_t bytes) {
     b->kv_type = "bf16";
     b->chunk_rows = CHUNK_ROWS;
     b->chunk_grain = CUDA_CHUNK_GRAIN;
-    b->serving_slots = SERVING_SLOTS;
+    b->serving_slots = bytes >> 30 >= LARGE_CARD_GIB ? CUDA_MAX_DECODE_ROWS : CUDA_DECODE_ROWS;
     b->own_memory = true;
     b->offloads = n_cards == 1;
     b->split_cards = n_cards == 1 ? 0 : n_cards;
@@ -62,12 +62,13 @@ struct backend *cuda_open_absent_split(const size_t *card_bytes, int n_cards) {
     struct absent_card *card = allocate(1, sizeof *card);
     struct backend *b = &card->base;
     *b = (struct backend){&calls, "cuda"};
-    cuda_set_traits(b, n_cards);
-    double gib = 0;
+    size_t bytes = 0;
     for (int i = 0; i < n_cards; i++) {
         card->free_bytes[i] = card_bytes[i] - MIN(card_bytes[i], TAKEN_BYTES);
-        gib += (double)card_bytes[i] / (1 << 30);
+        bytes += card_bytes[i];
     }
+    cuda_set_traits(b, n_cards, bytes);
+    double gib = (double)bytes / (1 << 30);
     if (n_cards == 1) snprintf(b->description, sizeof b->description, "an NVIDIA card of %g GiB that is not here", gib);
     else
         snprintf(b->description, sizeof b->description, "%d NVIDIA cards, of %g GiB in all, that are not here", n_cards,

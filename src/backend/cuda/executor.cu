@@ -7,7 +7,7 @@ static int rows_of(int bucket) {
 
 static int bucket_of(int rows) {
     int bucket = 0;
-    while (rows_of(bucket) < std::min(rows, DECODE_ROWS)) bucket++;
+    while (rows_of(bucket) < std::min(rows, MAX_DECODE_ROWS)) bucket++;
     return bucket;
 }
 
@@ -105,7 +105,7 @@ Executor::Executor(const Gpu &gpu, const Plan &plan)
       ple_start(plan.holds_ple_lookup() ? plan.ple_lookup->out : plan.layers.first) {
     if (plan.source.encoder) return;  /* it never decodes, so it needs no graphs */
     if (plan.bounds.pageable) return; /* the host takes part in every layer */
-    const int most_rows = std::min(plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft));
+    const int most_rows = std::min({plan.decode_rows(), plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft)});
     for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++) {
         if (ple_start > plan.layers.first) starts[bucket] = capture([&] { launch_start(rows_of(bucket)); });
         steps[bucket] = capture([&] { launch_step(rows_of(bucket)); });
@@ -113,7 +113,8 @@ Executor::Executor(const Gpu &gpu, const Plan &plan)
     if (!plan.is_last()) return;
     for (int bucket = 0; program_has_mtp(&plan.source) && bucket <= bucket_of(plan.bounds.slots); bucket++)
         drafts[bucket] = capture([&] { launch_draft(rows_of(bucket)); });
-    const int block = plan.source.dflash.block, block_rows = std::min(plan.bounds.rows, plan.bounds.slots * block);
+    const int block = plan.source.dflash.block,
+              block_rows = std::min({DECODE_ROWS, plan.bounds.rows, plan.bounds.slots * block});
     for (int bucket = bucket_of(block); block && bucket <= bucket_of(block_rows); bucket++)
         blocks[bucket] = capture([&] { launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, rows_of(bucket)); });
 }

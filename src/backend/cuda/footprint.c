@@ -11,7 +11,6 @@ enum {
     BF16 = 2,
     F32 = 4,
     POINTER = 8,
-    DECODE_ROWS = 32,
     LAZY_ROWS = 4,
     INDEX_ROWS = 512,
     PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK,
@@ -22,7 +21,7 @@ enum {
     OPERAND_PADDED = OPERAND_BLOCK + 32,
     SPAN_BYTES = 40,
     DRAW_BYTES = sizeof(struct sampling) + 40,
-    PASS_BYTES = 16 + DECODE_ROWS * (SPAN_BYTES + 1 + sizeof(int) + DRAW_BYTES),
+    PASS_BYTES = 16 + CUDA_MAX_DECODE_ROWS * (SPAN_BYTES + 1 + sizeof(int) + DRAW_BYTES),
     UPDATE_BYTES = 2 * CUDA_DELTANET_DIM * F32 + 16,
     SLOT_ENTRY_BYTES = 4,
     PLACEMENT_BYTES = CUDA_EXPERTS * (sizeof(int64_t) + SLOT_ENTRY_BYTES) + 8,
@@ -38,8 +37,8 @@ static size_t rows_of(size_t rows, size_t width, size_t size) {
     return take(rows * ROUND_UP(width, 64), size);
 }
 
-static size_t blocked(size_t width) {
-    return take(DIV_UP(width, OPERAND_BLOCK) * DECODE_ROWS * OPERAND_PADDED, BF16);
+static size_t blocked(size_t decode_rows, size_t width) {
+    return take(DIV_UP(width, OPERAND_BLOCK) * decode_rows * OPERAND_PADDED, BF16);
 }
 
 /* ---- Weights ---- */
@@ -298,32 +297,33 @@ size_t cuda_pixel_bytes(const struct program *p, int rows) {
 }
 
 /* Returns the bytes of Plan::lay_out_values(). */
-static size_t value_bytes(const struct program *p, size_t all_rows) {
+static size_t value_bytes(const struct program *p, size_t all_rows, size_t decode_rows) {
     size_t bytes = 0, width = program_stream_width(p);
     for (const struct buffer *b = p->buffers; b < p->buffers + p->n_buffers; b++) {
         size_t rows = b->selected ? (size_t)cuda_selected_rows(p, (int)all_rows) : all_rows,
                prefill = rows_of(rows, b->width, BF16);
-        if (b->kind == VALUE_PROJECTION) bytes += prefill + rows_of(DECODE_ROWS, b->width, F32);
-        else if (b->kind == VALUE_FEATURE) bytes += prefill + blocked(b->width);
+        if (b->kind == VALUE_PROJECTION) bytes += prefill + rows_of(decode_rows, b->width, F32);
+        else if (b->kind == VALUE_FEATURE) bytes += prefill + blocked(decode_rows, b->width);
         else if (p->encoder) bytes += prefill + rows_of(rows, b->width, F32);
     }
     if (program_has_mtp(p)) {
         int inputs = p->ops[p->stages[STAGE_MTP].first].mtp_input.fc->cols;
-        bytes += p->hc_streams * (blocked(inputs) + rows_of(all_rows, inputs, BF16));
+        bytes += p->hc_streams * (blocked(decode_rows, inputs) + rows_of(all_rows, inputs, BF16));
     }
-    bytes += rows_of(DECODE_ROWS, width, F32) + blocked(width) + rows_of(DECODE_ROWS, ROUND_UP(width, 64) / 16, F32);
+    bytes += rows_of(decode_rows, width, F32) + blocked(decode_rows, width) +
+             rows_of(decode_rows, ROUND_UP(width, 64) / 16, F32);
     if (p->hc_streams > 1) bytes += 2 * rows_of(all_rows, width, BF16);
     return p->encoder ? bytes : bytes + rows_of(all_rows, width, F32);
 }
 
-static size_t attention_bytes(const struct needs *n, size_t rows, size_t pages) {
-    size_t any_rows = MAX(rows, DECODE_ROWS), index_rows = n->budget ? MIN(any_rows, INDEX_ROWS) : 0;
+static size_t attention_bytes(const struct needs *n, size_t rows, size_t decode_rows, size_t pages) {
+    size_t any_rows = MAX(rows, decode_rows), index_rows = n->budget ? MIN(any_rows, INDEX_ROWS) : 0;
     return rows_of(any_rows, n->queries, BF16) +
            rows_of(n->budget ? any_rows : 0, (size_t)CUDA_INDEX_HEADS * CUDA_INDEX_DIM, BF16) +
            rows_of(index_rows, pages * PAGE_BLOCKS, F32) +
            rows_of(index_rows, MIN(n->budget, pages * PAGE_BLOCKS) + 1, POINTER) +
-           take(DECODE_ROWS * n->partials * 2, F32) + take(DECODE_ROWS * n->partial_sums, F32) +
-           take(3 * (any_rows + (size_t)DECODE_ROWS * (INDEX_BLOCK - 1)), sizeof(int));
+           take(decode_rows * n->partials * 2, F32) + take(decode_rows * n->partial_sums, F32) +
+           take(3 * (any_rows + decode_rows * (INDEX_BLOCK - 1)), sizeof(int));
 }
 
 static size_t most_pairs(const struct needs *n, size_t rows) {
@@ -331,11 +331,11 @@ static size_t most_pairs(const struct needs *n, size_t rows) {
     return n->experts ? ROUND_UP(rows, 8) + routed + 7 * MIN(n->experts, routed) : 0;
 }
 
-static size_t moe_bytes(const struct needs *n, const struct program *p, size_t rows) {
+static size_t moe_bytes(const struct needs *n, const struct program *p, size_t rows, size_t decode_rows) {
     size_t routed = n->experts ? rows * (n->choices - 1) : 0, used = MIN(n->experts, routed);
     size_t pairs = most_pairs(n, rows);
     size_t groups = n->experts ? DIV_UP(rows, LEAST_GROUP_ROWS) + routed / LEAST_GROUP_ROWS + used : 0;
-    return rows_of(MAX(pairs, DECODE_ROWS * n->choices), n->expert_width, BF16) + 2 * take(n->experts, sizeof(int)) +
+    return rows_of(MAX(pairs, decode_rows * n->choices), n->expert_width, BF16) + 2 * take(n->experts, sizeof(int)) +
            rows_of(n->experts, rows, sizeof(int)) + take(3 * rows * n->choices, sizeof(int)) +
            take(4 * groups, sizeof(int)) + rows_of(MAX(pairs, p->hc_streams > 1 ? rows : 0), p->hidden_size, BF16);
 }
@@ -348,7 +348,8 @@ static size_t sampler_bytes(size_t draws, size_t n_tokens) {
 }
 
 static size_t scratch_bytes(const struct needs *n, const struct program *p, const struct limits *limits) {
-    size_t rows = limits->rows, any_rows = MAX(rows, DECODE_ROWS), pages = DIV_UP((size_t)limits->context, PAGE_TOKENS);
+    size_t rows = limits->rows, decode_rows = cuda_decode_rows(limits), any_rows = MAX(rows, decode_rows);
+    size_t pages = DIV_UP((size_t)limits->context, PAGE_TOKENS);
     size_t slots = take(1, PASS_BYTES) + rows_of(limits->slots, limits->context, sizeof(int)) +
                    rows_of(limits->slots, pages, POINTER) + take(limits->slots, sizeof(int));
     size_t sum_rows = program_merges(p) ? (size_t)cuda_selected_rows(p, limits->rows) : any_rows;
@@ -357,15 +358,15 @@ static size_t scratch_bytes(const struct needs *n, const struct program *p, cons
     if (program_merges(p)) streams += take(cuda_pixel_bytes(p, limits->rows), 1);
     if (p->hc_streams > 1) streams += rows_of(any_rows, p->hc_streams, F32) + MAX_HC_STREAMS * take(p->hc_streams, F32);
     size_t gemm =
-        rows_of(rows, n->inputs, BF16) + rows_of(DECODE_ROWS, n->gates, F32) +
+        rows_of(rows, n->inputs, BF16) + rows_of(decode_rows, n->gates, F32) +
         MAX(rows_of(rows, MAX(n->inputs, n->features), BF16), rows_of(most_pairs(n, rows), n->expert_width, BF16));
     size_t chunks = DIV_UP(rows + CHUNK - 1, CHUNK);
     size_t deltanet = rows_of(chunks * CHUNK, n->channels, BF16) + take(chunks * n->value_heads, CHUNK_PLAN_BYTES);
     struct value output = p->values[p->stages[STAGE_FINAL_NORM].out];
-    size_t widened = rows_of(DECODE_ROWS, output.kind == VALUE_FEATURE ? output.width : 0, F32);
-    return value_bytes(p, rows) + slots + streams + attention_bytes(n, rows, pages) +
-           sampler_bytes(MIN(limits->out_rows, DECODE_ROWS), p->n_tokens) + gemm + deltanet + moe_bytes(n, p, rows) +
-           widened;
+    size_t widened = rows_of(decode_rows, output.kind == VALUE_FEATURE ? output.width : 0, F32);
+    return value_bytes(p, rows, decode_rows) + slots + streams + attention_bytes(n, rows, decode_rows, pages) +
+           sampler_bytes(MIN((size_t)limits->out_rows, decode_rows), p->n_tokens) + gemm + deltanet +
+           moe_bytes(n, p, rows, decode_rows) + widened;
 }
 
 void cuda_shard_footprints(const struct program *p, const struct limits *limits, const struct op_range *shards, int n,
@@ -413,10 +414,11 @@ struct footprint cuda_footprint(const struct program *p, const struct limits *li
 /* ---- A split ---- */
 
 /* A decode pass also brings the residual's weighted copy and its sums of squares, which are fewer bytes than that. */
-size_t cuda_relay_bytes(const struct program *p, int rows) {
+size_t cuda_relay_bytes(const struct program *p, const struct limits *limits) {
+    size_t rows = limits->rows, decode_rows = cuda_decode_rows(limits);
     int aux_hidden = split_aux_hidden_before(p, p->n_ops), width = program_stream_width(p);
     size_t aux_width = aux_hidden == NO_VALUE ? 0 : p->buffers[p->values[aux_hidden].buffer].width;
-    return rows_of(rows, width, F32) + 2 * blocked(width) +
+    return rows_of(rows, width, F32) + 2 * blocked(decode_rows, width) +
            rows * DIV_UP(aux_width, OPERAND_BLOCK) * OPERAND_PADDED * BF16;
 }
 
@@ -427,7 +429,7 @@ struct footprint cuda_split_footprint(const struct program *p, const struct limi
     struct footprint sizes[MAX_CARDS];
     int n = split_list_shards(p, limits, n_cards, shards);
     cuda_shard_footprints(p, &resident, shards, n, sizes);
-    struct footprint all = {.host = n > 1 ? cuda_relay_bytes(p, limits->rows) : 0};
+    struct footprint all = {.host = n > 1 ? cuda_relay_bytes(p, limits) : 0};
     for (const struct footprint *size = sizes; size < sizes + n; size++) {
         all.weights += size->weights, all.scratch += size->scratch, all.state += size->state;
         all.page += size->page, all.snapshot += size->snapshot;

@@ -1,7 +1,8 @@
 /* A Pass is what the kernels know of the rows that they run. There are two kinds, which never mix, so that a row's bits
  * do not depend on its neighbours:
  *
- * Decode: up to DECODE_ROWS decode, verify or draft rows from any sequences, on the GEMV kernels.
+ * Decode: decode, verify or draft rows from any sequences, on the GEMV kernels. It has up to DECODE_ROWS of each span,
+ * and in all that many or MAX_DECODE_ROWS, as cuda_decode_rows() says.
  *
  * Prefill: chunks of up to DECODE_ROWS prompts, or as many texts of an encoder, on the GEMM kernels.
  *
@@ -10,7 +11,7 @@
 
 #include "backend/cuda/gpu.cuh"
 
-constexpr int DECODE_ROWS = 32;
+constexpr int DECODE_ROWS = 32, MAX_DECODE_ROWS = 64;
 
 /* The bf16 inputs of a matmul. In prefill they are plain rows. In decode they lie in blocks of BLOCK columns, each
  * padded as shared memory wants it, so that one TMA copy brings a block of all the rows. */
@@ -21,8 +22,8 @@ struct Operand {
     int row_stride, block_stride;
 
     static __host__ __device__ Operand plain(Rows<bf16> rows) { return {rows.first, rows.stride, BLOCK}; }
-    static Operand blocked(Arena &arena, int width) {
-        return {arena.take<bf16>(DIV_UP(width, BLOCK) * DECODE_ROWS * PADDED), PADDED, DECODE_ROWS * PADDED};
+    static Operand blocked(Arena &arena, int rows, int width) {
+        return {arena.take<bf16>(DIV_UP(width, BLOCK) * rows * PADDED), PADDED, rows * PADDED};
     }
 
     __host__ __device__ bf16 *at(int row, unsigned column) const {
@@ -74,13 +75,13 @@ constexpr int LAST_SAMPLED = -1, DRAFTED = -2;
 struct Pass {
     int n_spans, n_rows, n_draws;
     bool deeper; /* it is a draft pass, and the one before it left its rows in the stream */
-    Span spans[DECODE_ROWS];
-    uint8_t span_of[DECODE_ROWS]; /* by row, as far as these go */
-    int tokens[DECODE_ROWS];      /* by decode row */
-    Draw draws[DECODE_ROWS];
+    Span spans[MAX_DECODE_ROWS];
+    uint8_t span_of[MAX_DECODE_ROWS]; /* by row, as far as these go */
+    int tokens[MAX_DECODE_ROWS];      /* by decode row */
+    Draw draws[MAX_DECODE_ROWS];
 
     __host__ __device__ const Span &span_at(int row) const {
-        if (row < DECODE_ROWS) return spans[span_of[row]];
+        if (row < MAX_DECODE_ROWS) return spans[span_of[row]];
         const Span *s = spans + n_spans - 1;
         while (s->first_row > row) s--;
         return *s;
@@ -89,7 +90,7 @@ struct Pass {
     /* Adds a span after the others' rows. */
     void add(Span s) {
         s.first_row = n_rows, n_rows += s.n_rows;
-        for (int row = s.first_row; row < std::min(n_rows, DECODE_ROWS); row++) span_of[row] = n_spans;
+        for (int row = s.first_row; row < std::min(n_rows, MAX_DECODE_ROWS); row++) span_of[row] = n_spans;
         spans[n_spans++] = s;
     }
 };

@@ -15,6 +15,7 @@ static_assert(CUDA_QUERY_GROUP == MAX_QUERY_GROUP && CUDA_INDEX_HEADS == MAX_IND
               CUDA_INDEX_DIM == INDEX_DIM);
 static_assert(CUDA_DELTANET_DIM == DELTANET_DIM && CUDA_EXPERTS == MOST_EXPERTS);
 static_assert(CUDA_TILE_OUTPUTS == TILE_OUTPUTS && CUDA_TILE_INPUTS == TILE_INPUTS);
+static_assert(CUDA_DECODE_ROWS == DECODE_ROWS && CUDA_MAX_DECODE_ROWS == MAX_DECODE_ROWS);
 
 /* Whether an expert's gate and up differ in layout, and so cannot alternate in one matrix. */
 static bool is_mixed(const expert &e) {

@@ -95,7 +95,8 @@ struct Plan {
 
     char *snapshot(int index) const { return snapshots + index * size.snapshot; }
     int log_rows() const { return std::max(1 + bounds.draft, LAZY_ROWS); }
-    int most_draws() const { return std::min(bounds.out_rows, DECODE_ROWS); } /* in a pass */
+    int decode_rows() const { return cuda_decode_rows(&bounds); }
+    int most_draws() const { return std::min(bounds.out_rows, decode_rows()); } /* in a pass */
     struct stage stage(stage_kind kind) const {
         return source.stages[kind];
     }

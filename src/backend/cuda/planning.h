@@ -14,10 +14,17 @@ enum {
     CUDA_TILE_OUTPUTS = 16,
     CUDA_TILE_INPUTS = 64,
     CUDA_TOWER_WIDTH = 4096,
+    CUDA_DECODE_ROWS = 32,
+    CUDA_MAX_DECODE_ROWS = 64,
 };
 
 /* A prompt gets the same bits wherever it is cut into chunks, as long as the cuts are at multiples of this. */
 enum { CUDA_CHUNK_GRAIN = 1024 };
+
+/* Returns the most rows in a decode pass. Scratch takes some MB for each, which only a plan of many slots spends. */
+static inline int cuda_decode_rows(const struct limits *limits) {
+    return limits->slots > CUDA_DECODE_ROWS ? CUDA_MAX_DECODE_ROWS : CUDA_DECODE_ROWS;
+}
 
 /* Returns how much of the host's memory may be pinned. Such pages cannot be swapped out, so `offload` alone, which only
  * lengthens the context, gets half. Weights that must lie there leave a sixteenth, and 1 GiB for the process. */
@@ -40,14 +47,15 @@ void cuda_shard_footprints(const struct program *p, const struct limits *limits,
 /* Returns the footprint of all the cards of a split together. */
 struct footprint cuda_split_footprint(const struct program *p, const struct limits *limits, int n_cards);
 
-size_t cuda_relay_bytes(const struct program *p, int rows); /* the pinned memory through which a pass changes cards */
+/* Returns the pinned memory through which a pass changes cards. */
+size_t cuda_relay_bytes(const struct program *p, const struct limits *limits);
 
 /* For a batch of so many rows, these return how many prefill keeps after select, and the size of a tower's image. */
 int cuda_selected_rows(const struct program *p, int rows);
 size_t cuda_pixel_bytes(const struct program *p, int rows);
 
-/* Sets the members of a back end that are the same for every card, and that the memory plan reads. */
-void cuda_set_traits(struct backend *b, int n_cards);
+/* Sets the members of a back end that the memory plan reads, for cards with so much memory in all. */
+void cuda_set_traits(struct backend *b, int n_cards, size_t bytes);
 
 /* Opens a stand-in for a card with this much memory. It has only the calls that the memory plan makes. */
 struct backend *cuda_open_absent(size_t card_bytes);

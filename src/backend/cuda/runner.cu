@@ -24,7 +24,7 @@ Runner::Runner(const std::vector<Gpu> &cards, const program &source, const limit
     if (source.dflash.block)
         block_results =
             PinnedMemory(DECODE_ROWS * (sizeof(candidates) + sizeof(float) * projected_stride(source)), "drafts");
-    step_init(&step, &source, &bounds, {DECODE_ROWS, /* separate_prefill */ true});
+    step_init(&step, &source, &bounds, {plan.decode_rows(), /* separate_prefill */ true});
 }
 
 Runner::~Runner() {
@@ -243,13 +243,14 @@ void Runner::run_pass(Builder &b) {
     b = trunk_builder();
 }
 
-/* Packs the decode and verify spans into passes of up to DECODE_ROWS rows. */
+/* Packs the decode and verify spans into passes. The second part of a long span depends on the first, so it starts one.
+ */
 void Runner::run_decode(const step_pass &planned) {
     Builder b = trunk_builder();
     for (const span *s = planned.spans; s < planned.spans + planned.n_spans; s++) {
         for (int first = 0; first < s->n_rows; first += DECODE_ROWS) {
             const int n = std::min(DECODE_ROWS, s->n_rows - first);
-            if (b.pass.n_rows + n > DECODE_ROWS) run_pass(b);
+            if (first || b.pass.n_rows + n > plan.decode_rows()) run_pass(b);
             add_decode(b, *s, first, n);
         }
     }

@@ -37,12 +37,12 @@ class Runner {
     struct Builder {
         int sample, n_tokens; /* the op that draws, and from how many */
         Pass pass = {};
-        const uint32_t *masks[DECODE_ROWS] = {};
-        float *logits[DECODE_ROWS] = {};
+        const uint32_t *masks[MAX_DECODE_ROWS] = {};
+        float *logits[MAX_DECODE_ROWS] = {};
 
-        float *hidden[DECODE_ROWS] = {}; /* by row: where it goes, if it is wanted */
+        float *hidden[MAX_DECODE_ROWS] = {}; /* by row: where it goes, if it is wanted */
         bool has_hidden = false;
-        input_rows inputs[DECODE_ROWS] = {}; /* counted in rows of the pass */
+        input_rows inputs[MAX_DECODE_ROWS] = {}; /* counted in rows of the pass */
         int n_inputs = 0;
     };
 

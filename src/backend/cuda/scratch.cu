@@ -50,20 +50,20 @@ void Plan::lay_out_values(Arena &arena) {
         const int rows = b->selected ? cuda_selected_rows(&source, bounds.rows) : bounds.rows;
         const int stream_width = source.encoder ? width_as(VALUE_STREAM, *b) : 0;
         encoder_streams.push_back(arena.take_rows<float>(rows, stream_width));
-        decode.projections.push_back(arena.take_rows<float>(DECODE_ROWS, width_as(VALUE_PROJECTION, *b)));
-        decode.features.push_back(Operand::blocked(arena, width_as(VALUE_FEATURE, *b)));
+        decode.projections.push_back(arena.take_rows<float>(decode_rows(), width_as(VALUE_PROJECTION, *b)));
+        decode.features.push_back(Operand::blocked(arena, decode_rows(), width_as(VALUE_FEATURE, *b)));
         prefill.projections.push_back(arena.take_rows<bf16>(rows, width_as(VALUE_PROJECTION, *b)));
         prefill.features.push_back(
             Operand::plain(arena.take_rows<bf16>(rows, width_as(VALUE_FEATURE, *b) + stream_width)));
     }
     for (int hc_stream = 0; program_has_mtp(&source) && hc_stream < source.hc_streams; hc_stream++) {
         const int width = first_node(STAGE_MTP).weights.inputs;
-        decode.mtp_operands[hc_stream] = Operand::blocked(arena, width);
+        decode.mtp_operands[hc_stream] = Operand::blocked(arena, decode_rows(), width);
         prefill.mtp_operands[hc_stream] = Operand::plain(arena.take_rows<bf16>(bounds.rows, width));
     }
     const int width = program_stream_width(&source);
-    decode_stream = {arena.take_rows<float>(DECODE_ROWS, width), Operand::blocked(arena, width),
-                     arena.take_rows<float>(DECODE_ROWS, ROUND_UP(width, 64) / 16)};
+    decode_stream = {arena.take_rows<float>(decode_rows(), width), Operand::blocked(arena, decode_rows(), width),
+                     arena.take_rows<float>(decode_rows(), ROUND_UP(width, 64) / 16)};
     stream = source.encoder ? encoder_stream(stage(STAGE_EMBED).first) : arena.take_rows<float>(bounds.rows, width);
     for (Rows<bf16> *rows : {&normalized, &hc_gates})
         *rows = arena.take_rows<bf16>(source.hc_streams > 1 ? bounds.rows : 0, width);
@@ -76,8 +76,8 @@ void Plan::lay_out_scratch(Arena &arena) {
         if (source.encoder) Needs::raise(needs.sums, source.values[i].width);
     }
     const int hc_streams = source.hc_streams, width = source.hidden_size;
-    const int rows = bounds.rows, any_rows = std::max(rows, DECODE_ROWS), n_tokens = source.n_tokens;
-    const int index_rows = needs.budget ? std::clamp(rows, DECODE_ROWS, INDEX_ROWS) : 0,
+    const int rows = bounds.rows, any_rows = std::max(rows, decode_rows()), n_tokens = source.n_tokens;
+    const int index_rows = needs.budget ? std::clamp(rows, decode_rows(), INDEX_ROWS) : 0,
               pages = DIV_UP(bounds.context, PAGE_TOKENS);
 
     lay_out_values(arena);
@@ -86,7 +86,7 @@ void Plan::lay_out_scratch(Arena &arena) {
              arena.take<int>(bounds.slots)};
     queries = arena.take_rows<bf16>(any_rows, needs.queries);
     const int pairs = needs.experts ? MoeScratch::most_pairs(rows, needs.experts, needs.choices - 1) : 0;
-    expert_hidden = arena.take_rows<bf16>(std::max<int>(pairs, DECODE_ROWS * needs.choices), needs.expert_width);
+    expert_hidden = arena.take_rows<bf16>(std::max<int>(pairs, decode_rows() * needs.choices), needs.expert_width);
     hc_hidden = arena.take_rows<bf16>(any_rows, needs.rank);
     ple_rows = arena.take_rows<bf16>(any_rows, ple_lookup ? source.values[ple_lookup->out].width : 0);
     sums = arena.take_rows<float>(program_merges(&source) ? cuda_selected_rows(&source, rows) : any_rows, needs.sums);
@@ -98,7 +98,8 @@ void Plan::lay_out_scratch(Arena &arena) {
              arena.take_rows<float>(index_rows, pages * PAGE_BLOCKS),
              arena.take_rows<const char *>(index_rows, std::min<size_t>(needs.budget, pages * PAGE_BLOCKS) + 1)};
 
-    partials = {arena.take<float2>(DECODE_ROWS * needs.partials), arena.take<float>(DECODE_ROWS * needs.partial_sums)};
+    partials = {arena.take<float2>(decode_rows() * needs.partials),
+                arena.take<float>(decode_rows() * needs.partial_sums)};
     const int draws = most_draws();
     sampler = {n_tokens,
                pass,
@@ -109,7 +110,7 @@ void Plan::lay_out_scratch(Arena &arena) {
     masks = arena.take_rows<uint32_t>(draws, DIV_UP(n_tokens, 32));
     biases = arena.take_rows<logit_bias>(draws, SAMPLING_MAX_BIASES);
 
-    gemv_gates = arena.take_rows<float>(DECODE_ROWS, needs.gates);
+    gemv_gates = arena.take_rows<float>(decode_rows(), needs.gates);
     packed = (uint4 *)arena.take_rows<bf16>(rows, needs.inputs).first;
     quantized = (uint4 *)arena.take<bf16>(std::max(rows * ROUND_UP(std::max(needs.inputs, needs.features), 64),
                                                    pairs * ROUND_UP(needs.expert_width, 64)));
@@ -123,7 +124,7 @@ void Plan::lay_out_scratch(Arena &arena) {
            arena.take_rows<bf16>(std::max(pairs, hc_streams > 1 ? rows : 0), width)};
 
     const value &output = source.values[stage(STAGE_FINAL_NORM).out];
-    widened = arena.take_rows<float>(DECODE_ROWS, output.kind == VALUE_FEATURE ? output.width : 0);
-    rope = arena.take<int3>(any_rows + DECODE_ROWS * (INDEX_BLOCK - 1));
+    widened = arena.take_rows<float>(decode_rows(), output.kind == VALUE_FEATURE ? output.width : 0);
+    rope = arena.take<int3>(any_rows + decode_rows() * (INDEX_BLOCK - 1));
     pixels = arena.take<uint8_t>(cuda_pixel_bytes(&source, rows));
 }

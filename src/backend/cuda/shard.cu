@@ -13,7 +13,7 @@ Shards load_shards(const std::vector<Gpu> &cards, const program &source, const l
 
 Relay::Relay(const Shards &shards) : last(shards.back()) {
     if (shards.size() == 1) return;
-    buffer_bytes = cuda_relay_bytes(&last.plan.source, last.plan.bounds.rows);
+    buffer_bytes = cuda_relay_bytes(&last.plan.source, &last.plan.bounds);
     buffer = PinnedMemory(buffer_bytes, "the rows that cross between cards");
 }
 

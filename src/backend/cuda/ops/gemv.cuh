@@ -1,5 +1,5 @@
-/* GEMV for decode: a linear op on up to DECODE_ROWS rows, at the speed at which its weights can be read. A row's bits
- * do not depend on how many others there are. */
+/* GEMV for decode: a linear op on up to MAX_DECODE_ROWS rows, at the speed at which its weights can be read. A row's
+ * bits do not depend on how many others there are. */
 #pragma once
 
 #include "backend/cuda/ops/stream.cuh"

@@ -1,5 +1,5 @@
-/* Latency-bound GEMV of up to DECODE_ROWS rows, for a matrix with so few outputs that the time goes in waiting, not in
- * reading. A block loads one tile row before the PDL wait, and then multiplies an octet of rows by it. */
+/* Latency-bound GEMV of up to MAX_DECODE_ROWS rows, for a matrix with so few outputs that the time goes in waiting, not
+ * in reading. A block loads one tile row before the PDL wait, and then multiplies an octet of rows by it. */
 #pragma once
 
 #include "backend/cuda/ops/stream.cuh"
