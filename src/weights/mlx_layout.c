@@ -26,6 +26,11 @@ static int requantized_bits(struct layout from) {
     return from.bits <= 3 ? 5 : from.bits == 4 ? 6 : 8;
 }
 
+/* IQ4's steps are finest where most weights lie, so even steps need its own groups to be as much finer. */
+static int requantized_group(struct layout from, int cols) {
+    return from.coding == CODING_IQ4 || cols % REQUANTIZED_GROUP ? LEAST_GROUP : REQUANTIZED_GROUP;
+}
+
 struct mlx_conversion mlx_conversion_for(const struct matrix *const *matrices, int n, enum dtype floats, bool exact) {
     struct layout from = source_of(matrices[0]);
     for (int i = 1; i < n; i++)
@@ -36,8 +41,7 @@ struct mlx_conversion mlx_conversion_for(const struct matrix *const *matrices, i
         to = (struct layout){layout_as_affine(from).bits, from.group, exact ? DTYPE_F32 : DTYPE_BF16};
     else if (cols % LEAST_GROUP == 0 && layout_mlx_mode(from)) to = from;
     else if (cols % LEAST_GROUP == 0 && from.group && !exact)
-        to = (struct layout){requantized_bits(from), cols % REQUANTIZED_GROUP ? LEAST_GROUP : REQUANTIZED_GROUP,
-                             DTYPE_BF16};
+        to = (struct layout){requantized_bits(from), requantized_group(from, cols), DTYPE_BF16};
     return (struct mlx_conversion){from, to};
 }
 

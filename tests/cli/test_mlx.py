@@ -210,7 +210,7 @@ def test_info_gives_the_size_of_converted_weights_and_loading_tells_of_them(ridg
         return json.loads(ridge(*call).stdout)["weight_bytes"]
 
     weights = size("cpu", "bf16") / 2
-    assert [8 * size("mlx", quant) / weights for quant in ("q4_k", "q6_k", "iq4_xs", "nvfp4")] == [5, 8.5, 6.5, 4.5]
+    assert [8 * size("mlx", quant) / weights for quant in ("q4_k", "q6_k", "iq4_xs", "nvfp4")] == [5, 8.5, 7, 4.5]
     call = ("run", TOY, "a", "--random-weights", "--device=mlx", "--draft=off", "--max-tokens=1", "--quant")
     assert "requantized" in ridge(*call, "q6_k").stderr and "requantized" not in ridge(*call, "q4_k").stderr
 
