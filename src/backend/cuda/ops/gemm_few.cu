@@ -89,6 +89,7 @@ DEVICE void multiply_tile_row(const GemmLaunch &g, const Superblocks &stages, co
             else if (item.n_rows <= ROW_STEP) multiply_columns(SUPERBLOCK_TILES, ROW_STEP);
             else multiply_columns(SUPERBLOCK_TILES, FEW_ROWS);
         });
+        MBarrier::finish_reading();
         __syncwarp();
         if (lane_id() == 0) empty.arrive();
     });

@@ -216,6 +216,7 @@ DEVICE void consume(const GemmLaunch &g, const Rings &rings, int warp) {
 #pragma unroll
             for (int i = 0; i < 4 * TURN; i++)
                 for (unsigned &r : weights[i / 4][i % 4].r) materialize(r);
+            MBarrier::finish_reading();
             __syncwarp();
             if (lane_id() == 0) tiles.empty().arrive();
             const Turn turn(inputs, consumer, min(TURN, columns - column), column == 0, at_once, g.sources);
