@@ -57,11 +57,16 @@ def drafting(start_server, vision_toy):
 
 
 def test_it_accepts_as_often_as_the_package_in_a_batch(drafting):
-    assert_accepts_as_the_package(sum(t["draft_n_accepted"] for t in drafting.together(complete, CASES)))
+    """Two at a time, so that a step has rows for their whole blocks."""
+    pairs = [CASES[i : i + 2] for i in range(0, len(CASES), 2)]
+    timings = [t for pair in pairs for t in drafting.together(complete, pair)]
+    assert_accepts_as_the_package(sum(t["draft_n_accepted"] for t in timings))
 
 
 def test_the_text_is_that_without_drafts(drafting):
     """The requests have temperatures of 0 and 1, penalties, a stop string, a thinking budget, a schema and a call."""
+    for body in REQUESTS:  # on a GPU, a prompt rounds differently once it is cached
+        reply(drafting, body | {"max_tokens": 1, "min_tokens": 0})
     plain = [reply(drafting, body | {"speculative.n_max": 0}) for body in REQUESTS]
     assert not any(timings["draft_n"] for _, timings in plain)
     for replies in drafting.together(reply, REQUESTS), [reply(drafting, body) for body in REQUESTS]:
