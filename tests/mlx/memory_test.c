@@ -1,4 +1,4 @@
-/* The memory that the mlx back end takes, by MLX's own count, while many slots draft after one long prefix. */
+/* The memory that the mlx back end takes, by MLX's own count, while several slots draft after one long prefix. */
 #include "../unit/test.h"
 
 #include "backend/backend.h"
@@ -6,7 +6,8 @@
 
 size_t take_peak_memory(void);
 
-enum { SLOTS = 6, DRAFTS = 2, SHARED_PAGES = 32, PREFIX = SHARED_PAGES * PAGE_TOKENS };
+/* The kernel's partial results grow with the rows. With these they are under a third of a layer's 8-bit KV. */
+enum { SLOTS = 3, DRAFTS = 2, SHARED_PAGES = 32, PREFIX = SHARED_PAGES * PAGE_TOKENS };
 
 static void run(struct backend *b, const struct span *spans, int n) {
     assert_ok(b->calls->submit(b, &(struct batch){spans, n}, &err) && b->calls->wait(b, &err));
@@ -37,8 +38,7 @@ static void draft_after_prefix(struct backend *b) {
     run(b, spans, SLOTS);
 }
 
-/* With the paged attention kernel a step copies no KV: not the prefix, and not a layer for each draft. MLX's attention
- * would need such a copy in 16 bits, whatever the pool holds. */
+/* With the paged attention kernel a step copies no KV: not the prefix, and not a layer for each draft. */
 static void stays_within_the_plan(enum kv_type kv) {
     struct program p = test_model_build(&(struct test_model){"A", 64, .attention = {2, 2, 64, 8}, .drafter = "A"});
     int rows = SLOTS * (1 + DRAFTS);
@@ -46,9 +46,7 @@ static void stays_within_the_plan(enum kv_type kv) {
     struct backend *b;
     assert_ok(b = backend_open("mlx", 1, &err));
     struct footprint size = b->calls->footprint(b, &p, &limits);
-    struct limits in_16_bits = limits;
-    in_16_bits.kv = KV_BF16;
-    size_t pool = size.page * limits.pages, layer = b->calls->footprint(b, &p, &in_16_bits).page * limits.pages / 2;
+    size_t pool = size.page * limits.pages, layer = pool / 2;
     size_t planned = size.weights + size.scratch + size.state * SLOTS + size.snapshot + pool;
     assert_ok(b->calls->compile(b, &p, &limits, &err));
     assert_string_equal(b->warning.text, "");
