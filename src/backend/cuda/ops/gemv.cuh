@@ -8,9 +8,8 @@
 struct GemvPart {
     Tiles weights;
 
-    /* One of these four takes the results. */
+    /* One of these three takes the results. */
     Rows<float> projection;
-    Rows<bf16> narrow_projection;
     Operand swiglu;    /* of each two neighbouring results, or of `gates` and the results */
     Residual residual; /* with no norm, only its values are written */
 

@@ -84,7 +84,7 @@ inline Epilogue epilogue_of(const GemvPart &p) {
     if (p.gates.first) return {{}, p.swiglu, {}, {p.gates.first, p.gates.stride}, nullptr, {{}, 1}, false, true};
     if (p.swiglu.first) return {{}, p.swiglu, {}, {}, nullptr, {{}, 1}, true};
     const auto &[s, gains, norm] = p.residual;
-    if (!s.values.first) return {p.projection, Operand::plain(p.narrow_projection), {}, {p.bias, 0}, nullptr, {{}, 1}};
+    if (!s.values.first) return {p.projection, {}, {}, {p.bias, 0}, nullptr, {{}, 1}};
     return {s.values,
             norm ? s.weighted : Operand{},
             norm ? s.squares : Rows<float>{},
