@@ -254,19 +254,16 @@ static bool fill_queue(struct engine *e, struct error *err) {
     return !scheduler_schedule_ahead(&e->scheduler, next_step(e)) || submit(e, err);
 }
 
-static bool is_decoding(const struct scheduled_step *step, int i) {
-    return step->spans[i].pos >= step->sequences[i]->request.n_prompt;
-}
-
 /* Shares out among a step's decoding requests what the back end's totals have gained since `before`. */
 static void share_traffic(const struct engine *e, const struct scheduled_step *step, struct link_traffic before) {
     struct link_traffic gained = link_traffic_add(e->backend->traffic, before, -1);
     double cached_share = e->limits.expert_slots ? host_weights_cached_share(e->program, &e->limits) : 0;
     int n_decoding = 0;
-    for (int i = 0; i < step->n; i++) n_decoding += is_decoding(step, i);
+    for (int i = 0; i < step->n; i++) n_decoding += sequence_decodes(step->sequences[i], &step->spans[i]);
     for (int i = 0; i < step->n; i++) {
         struct link_usage *used = &step->sequences[i]->timings.link;
-        if (is_decoding(step, i)) used->traffic = link_traffic_add(used->traffic, gained, 1.0 / n_decoding);
+        if (sequence_decodes(step->sequences[i], &step->spans[i]))
+            used->traffic = link_traffic_add(used->traffic, gained, 1.0 / n_decoding);
         used->rate = e->backend->link_rate;
         used->cached_share = cached_share;
     }

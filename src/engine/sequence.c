@@ -174,7 +174,7 @@ struct span sequence_advance(struct sequence *q, int n_rows) {
     span.sampled = q->tokens + q->pos;
     if (q->request.constraint && constraint_restricts(q->request.constraint)) span.masks = q->masks;
     if (q->logits) span.logits = q->logits + (size_t)(q->pos % BACKEND_QUEUE) * q->vocabulary;
-    if (span.pos >= q->request.n_prompt && n_rows > 1) add_drafts(q, &span);
+    if (sequence_decodes(q, &span) && n_rows > 1) add_drafts(q, &span);
     return span;
 }
 

@@ -91,6 +91,11 @@ struct span sequence_advance(struct sequence *q, int n_rows);
 
 void sequence_fill_masks(struct sequence *q, const struct span *span); /* for a span that has masks */
 
+/* Returns whether a span of the sequence is decode, and not prefill. */
+static inline bool sequence_decodes(const struct sequence *q, const struct span *span) {
+    return span->pos >= q->request.n_prompt;
+}
+
 /* Draft verification: returns how many drafts of a span are accepted. A draft is accepted if it and all before it
  * equal the tokens that the model sampled there. Call it after the span has run, and before sequence_receive(). */
 int sequence_accepted_drafts(const struct sequence *q, const struct span *span);

@@ -313,7 +313,7 @@ void policy_learn(struct policy *p, const struct span *spans, struct sequence *c
         int accepted = sequence_accepted_drafts(q, span);
         bool by_mtp = span->drafted, by_dflash = span->n_draft && q->draft.source == FROM_DFLASH;
         rows += span->n_rows;
-        only_decodes &= span->pos >= q->request.n_prompt;
+        only_decodes &= sequence_decodes(q, span);
         score_mtp(q, by_mtp * span->n_draft, by_mtp * accepted);
         score_dflash(p, q, by_dflash * span->n_draft, by_dflash * accepted);
         mtp_accepted += by_mtp * accepted;
