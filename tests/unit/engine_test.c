@@ -41,15 +41,25 @@ static bool compile_without_pinning(struct backend *b, const struct program *p, 
     return !limits->offload && fake_compile(b, p, limits, err);
 }
 
+/* Returns a rig whose back end offloads, with the footprint() and compile() of `changed`. One such rig may exist at a
+ * time. */
+static struct rig *offloading_rig(struct backend_calls changed) {
+    static struct backend_calls calls;
+    struct rig *r = rig_create(0);
+    struct backend *b = &r->fake->base;
+    calls = *b->calls;
+    calls.footprint = changed.footprint;
+    calls.compile = changed.compile;
+    b->calls = &calls;
+    b->offloads = true;
+    return r;
+}
+
 static void a_host_that_cannot_pin_gets_a_shorter_context(void **state) {
     for (int pins = 0; pins < 2; pins++) {
-        struct rig *r = rig_create(0);
+        struct rig *r = offloading_rig((struct backend_calls){
+            .footprint = half_offloaded, .compile = pins ? fake_compile : compile_without_pinning});
         struct backend *b = &r->fake->base;
-        struct backend_calls calls = *b->calls;
-        calls.footprint = half_offloaded;
-        if (!pins) calls.compile = compile_without_pinning;
-        b->calls = &calls;
-        b->offloads = true;
         struct engine_options options = {.slots = 2, .context = 1000, .memory = FAKE_WEIGHTS + 6 * 1024 - 1};
         assert_ok(r->engine = engine_open(b, &r->program, &options, &err));
         assert_int_equal(engine_limits(r->engine)->offload, pins);
@@ -59,13 +69,9 @@ static void a_host_that_cannot_pin_gets_a_shorter_context(void **state) {
 }
 
 static void a_host_that_cannot_pin_what_a_model_needs_says_so(void **state) {
-    struct rig *r = rig_create(0);
+    struct rig *r =
+        offloading_rig((struct backend_calls){.footprint = half_offloaded, .compile = compile_without_pinning});
     struct backend *b = &r->fake->base;
-    struct backend_calls calls = *b->calls;
-    calls.footprint = half_offloaded;
-    calls.compile = compile_without_pinning;
-    b->calls = &calls;
-    b->offloads = true;
     struct engine_options options = {.slots = 1, .context = 64, .memory = FAKE_WEIGHTS - 1};
     assert_fails(engine_open(b, &r->program, &options, &err), "without host memory: nothing can be pinned");
     rig_free(r);
@@ -86,13 +92,9 @@ static bool compile_pageable_only(struct backend *b, const struct program *p, co
 }
 
 static void weights_that_cannot_be_pinned_are_pageable(void **state) {
-    struct rig *r = rig_create(0);
+    struct rig *r =
+        offloading_rig((struct backend_calls){.footprint = half_streamed, .compile = compile_pageable_only});
     struct backend *b = &r->fake->base;
-    struct backend_calls calls = *b->calls;
-    calls.footprint = half_streamed;
-    calls.compile = compile_pageable_only;
-    b->calls = &calls;
-    b->offloads = true;
     struct engine_options options = {.slots = 1, .context = 64, .memory = FAKE_WEIGHTS - 1};
     assert_ok(r->engine = engine_open(b, &r->program, &options, &err));
     const struct limits *limits = engine_limits(r->engine);
