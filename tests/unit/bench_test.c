@@ -46,6 +46,8 @@ static void tokens_count_only_with_their_time(void **state) {
 static const char events[] =
     ": hello\r\n\r\ndata: {\"choices\": [{\"delta\": {\"role\": \"assistant\", \"content\": \"\"}}]}\r\n\r\n"
     "data:{\"choices\": [{\"delta\": {\"reasoning_content\": \"Hm\"}, \"token_ids\": [1, 2]}]}\n\n"
+    "data: {\"choices\":[{\"prompt_token_ids\":[7,8,9],\"text\":\"\\\"prompt_token_ids\\\":[7] "
+    "\",\"token_ids\":[4]}]}\n\n"
     "data: {\"choices\": [{\"delta\": {\"content\": \"caf\\u00e9\"}, \"token_ids\": [3], \"finish_reason\": "
     "\"stop\"}]}\n\n"
     "data: {\"choices\": [], \"usage\": {\"prompt_tokens\": 9, \"completion_tokens\": 3}, \"timings\": {\"cache_n\": "
@@ -68,9 +70,10 @@ static void a_stream_reads_the_same_however_it_is_cut(void **state) {
         struct trial trial;
         assert_true(read_events(str_of(events), piece, &trial));
         const struct stream *s = trial.streams;
-        assert_true(s->n_chunks == 2 && s->chunks[0].tokens == 2 && s->chunks[1].tokens == 1);
+        assert_true(s->n_chunks == 3 && s->chunks[0].tokens == 2 && s->chunks[1].tokens == 1 &&
+                    s->chunks[2].tokens == 1);
         assert_true(s->prompt_tokens == 9 && s->cached_tokens == 4 && s->generated_tokens == 3);
-        assert_string_equal(s->text.p, "café");
+        assert_string_equal(s->text.p, "\"prompt_token_ids\":[7] café");
         assert_string_equal(s->stop, "stop");
         trial_free(&trial);
     }

@@ -69,6 +69,18 @@ static void take_choice(struct stream *s, const json *choice, double seconds) {
     if (stop.n) snprintf(s->stop, sizeof s->stop, "%.*s", (int)strspn(stop.p, "abcdefghijklmnopqrstuvwxyz_"), stop.p);
 }
 
+/* A server that is asked for a reply's token ids sends the prompt's too. Parsing 65,000 takes as long as ten decode
+ * steps, and would make the next chunks seem late, so they are cut out. */
+static void drop_prompt_ids(struct buf *line) {
+    const struct str key = STR("\"prompt_token_ids\":[");
+    char *found = memmem(line->p, line->n, key.p, key.n);
+    if (!found) return;
+    char *ids = found + key.n;
+    size_t n = strspn(ids, "0123456789,");
+    memmove(ids, ids + n, line->p + line->n - (ids + n));
+    buf_cut(line, line->n - n);
+}
+
 static bool take_line(struct event_reader *r, struct str line, double seconds, struct error *err) {
     if (!str_starts(line, STR("data:"))) return true;
     line = str_trim_end(str_trim_start(str_slice(line, strlen("data:"), line.n)));
@@ -91,6 +103,7 @@ bool events_add(struct event_reader *r, struct str bytes, double seconds, struct
         bytes = str_slice(bytes, n, bytes.n);
         if (r->line.overflow) return fail(err, "the server sent a line of more than %d bytes", MAX_LINE);
         if (!newline) break;
+        drop_prompt_ids(&r->line);
         if (!take_line(r, buf_str(&r->line), seconds, err)) return false;
         buf_cut(&r->line, 0);
     }
