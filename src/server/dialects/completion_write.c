@@ -14,7 +14,7 @@
 enum { IDS, LOGPROBS, TOKENS, BEST, OFFSETS, N_LISTS };
 
 struct choice {
-    const struct writer *writer;
+    struct writer *writer;
     struct buf lists[N_LISTS];
     int offset; /* characters in the tokens so far */
     int n_calls;
@@ -32,6 +32,8 @@ struct writer {
     struct completion_form form;
     struct buf common; /* the members that every chunk starts with */
     struct declared_tools tools;
+    const int *listed_prompt;
+    struct buf prompt_ids; /* of that prompt, as JSON */
     int n;
     struct choice choices[];
 };
@@ -74,10 +76,16 @@ static void note_token(struct choice *c, const struct reply_event *event) {
     else note_raw_logprobs(c, event);
 }
 
-static void emit_prompt_ids(struct buf *out, const struct reply_event *event) {
-    emit(out, ",'prompt_token_ids':[");
-    for (int i = 0; i < event->n_prompt; i++) emit(out, i ? ",%d" : "%d", event->prompt[i]);
-    emit(out, "]");
+static void list_prompt_ids(struct writer *w, const struct reply_event *event) {
+    if (event->prompt == w->listed_prompt) return;
+    w->listed_prompt = event->prompt;
+    buf_cut(&w->prompt_ids, 0);
+    for (int i = 0; i < event->n_prompt; i++) emit(&w->prompt_ids, i ? ",%d" : "%d", event->prompt[i]);
+}
+
+static void emit_prompt_ids(struct writer *w, const struct reply_event *event, struct buf *out) {
+    list_prompt_ids(w, event);
+    emit(out, ",'prompt_token_ids':[%r]", buf_str(&w->prompt_ids));
 }
 
 /* Writes the usage, and leaves it open. */
@@ -126,13 +134,13 @@ static void end_choice(struct choice *c, const struct reply_event *event, struct
     emit_logprobs(out, c);
     if (c->writer->form.token_ids) emit(out, ",'token_ids':[%r]", buf_str(&c->lists[IDS]));
     for (int list = 0; list < N_LISTS; list++) buf_cut(&c->lists[list], 0);
-    if (!c->writer->form.chat && shows_prompt_ids(c->writer, event)) emit_prompt_ids(out, event);
+    if (!c->writer->form.chat && shows_prompt_ids(c->writer, event)) emit_prompt_ids(c->writer, event, out);
     emit(out, "}");
 }
 
-static void end_choices(const struct writer *w, const struct reply_event *event, struct buf *out) {
+static void end_choices(struct writer *w, const struct reply_event *event, struct buf *out) {
     emit(out, "]");
-    if (w->form.chat && shows_prompt_ids(w, event)) emit_prompt_ids(out, event);
+    if (w->form.chat && shows_prompt_ids(w, event)) emit_prompt_ids(w, event, out);
 }
 
 static void note_call(struct choice *c, struct str shown) {
@@ -177,7 +185,7 @@ static void emit_delta(struct buf *out, const struct choice *c, const struct rep
 
 /* A chunk has one choice, and its running usage is that choice's. Only the last chunk has the totals. */
 static void write_chunk(struct choice *c, const struct reply_event *event, struct buf *out) {
-    const struct writer *w = c->writer;
+    struct writer *w = c->writer;
     emit(out, "data: {%r,'choices':[{'index':%d,", buf_str(&w->common), event->choice);
     if (w->form.chat) emit_delta(out, c, event);
     else emit(out, "'text':%q", event->kind == EVENT_TEXT ? event->text : STR(""));
@@ -248,7 +256,7 @@ static void keep_whole(struct choice *c, const struct reply_event *event) {
     end_choice(c, event, &c->whole);
 }
 
-static void write_whole(const struct writer *w, const struct reply_event *event, struct buf *out) {
+static void write_whole(struct writer *w, const struct reply_event *event, struct buf *out) {
     emit(out, "{%r,'choices':[", buf_str(&w->common));
     for (int i = 0; i < w->n; i++) emit(out, i ? ",%r" : "%r", buf_str(&w->choices[i].whole));
     end_choices(w, event, out);
@@ -272,19 +280,21 @@ static void gather_event(struct choice *c, const struct reply_event *event) {
     }
 }
 
-static void start(struct writer *w, const char *model) {
+/* A long prompt's ids take milliseconds to write, so that is done here, during its prefill. */
+static void start(struct writer *w, const struct reply_event *event) {
     const char *object = !w->form.chat    ? "text_completion"
                          : w->form.stream ? "chat.completion.chunk"
                                           : "chat.completion";
     emit(&w->common, "'id':%s,'object':%s,'model':%s", id_create(w->form.chat ? "chatcmpl-" : "cmpl-").text, object,
-         model);
+         event->model);
     buf_printf(&w->common, ",\"created\":%lld", (long long)time(NULL));
+    if (w->form.token_ids) list_prompt_ids(w, event);
 }
 
 static void write_event(void *writer, const struct reply_event *event, struct buf *out) {
     struct writer *w = writer;
     struct choice *c = &w->choices[event->choice];
-    if (event->kind == EVENT_START) start(w, event->model);
+    if (event->kind == EVENT_START) start(w, event);
     if (w->form.stream) open_stream(w, event, out);
     if (event->kind == EVENT_CALL) note_call(c, event->text);
     if (event->kind == EVENT_ARGUMENTS) note_arguments(c, event->text);
@@ -305,7 +315,7 @@ static void *open_as(bool chat, json *body, struct api_request *request, struct 
     }
     int n = api_request_n_replies(request);
     struct writer *w = allocate(1, sizeof *w + sizeof *w->choices * n);
-    *w = (struct writer){form, REPLY_BUF, tools, n};
+    *w = (struct writer){form, REPLY_BUF, tools, .prompt_ids = REPLY_BUF, .n = n};
     for (struct choice *c = w->choices; c < w->choices + n; c++) {
         c->writer = w;
         c->reasoning = c->text = c->arguments = c->calls = c->whole = REPLY_BUF;
@@ -332,6 +342,7 @@ static void close_writer(void *writer) {
     struct writer *w = writer;
     for (int i = 0; i < w->n; i++) choice_free(&w->choices[i]);
     buf_free(&w->common);
+    buf_free(&w->prompt_ids);
     declared_tools_free(&w->tools);
     free(w);
 }
