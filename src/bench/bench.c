@@ -91,9 +91,11 @@ static bool attempt(struct session *s, struct trial_spec spec, struct error *err
     return ok;
 }
 
-/* Runs a short warm-up that has the workload's batch size and one whole chunk of its prompt. */
+/* Runs a short warm-up that has the workload's batch size and one whole chunk of its prompt. A server's prompts are
+ * sized by the counts of the warm-ups, which takes a long one if there is a depth. */
 static bool warm_up(struct session *s, struct workload work, struct error *err) {
-    struct workload brief = {0, MIN(work.prompt, s->target->chunk), MIN(work.generated, WARM_UP_TOKENS), work.batch};
+    int prompt = work.prompt + (s->target->runner ? 0 : work.depth);
+    struct workload brief = {0, MIN(prompt, s->target->chunk), MIN(work.generated, WARM_UP_TOKENS), work.batch};
     return attempt(s, (struct trial_spec){.work = brief, .sampling = s->target->sampling, .warm_up = true}, err);
 }
 

@@ -177,6 +177,11 @@ def test_depth_and_warm_runs_on_ridge(bench, server):
     assert (warm["cache"], warm["cache_check"], warm["prompt_tps"]) == ("warm", "as meant", None)
 
 
+def test_a_depth_has_its_length_on_a_server_however_short_the_prompt(bench, mock):
+    bench("--url", mock.url, "--depth", 8000, "--pp", 8, "--tg", 2, "--runs", 1)
+    assert prompt_tokens(mock.requests[-1]) == pytest.approx(8008, rel=0.01)
+
+
 def test_ladder_skips_what_does_not_fit(bench, ridge):
     options = ["--suite", "ladder", "--device", "cpu", "--threads", 1, "--pp", 4, "--tg", 3, "--runs", 1]
     toy, large = bench(TOY, "27B", *options, "--memory", "200M", env={"HF_HUB_OFFLINE": 1})
