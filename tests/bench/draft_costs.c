@@ -92,12 +92,14 @@ static bool draft_block(struct bench *b, struct span block, int draft_tokens) {
 static bool time_rounds(struct bench *b, struct round r, double *median_ms) {
     struct backend *d = b->backend;
     int sampled[MAX_ROWS], drafted[MAX_ROWS];
+    struct sampling sampling = b->model->sampling[true];
+    sampling.reply_start = b->depth;
     struct span span = {.pos = b->depth,
                         .n_rows = r.rows,
                         .n_draft = r.rows - 1,
                         .n_out = r.rows,
                         .pages = b->pages,
-                        .sampling = &b->model->sampling[true],
+                        .sampling = &sampling,
                         .sampled = sampled,
                         .drafted = r.source == FROM_MTP ? drafted : NULL};
     struct batch batch = {&span, 1, .draft_tokens = r.draft_tokens};
