@@ -182,6 +182,10 @@ bool engine_write_back(struct engine *e) {
     return cache_write_back(e->scheduler.slots->cache);
 }
 
+void engine_clear_cache(struct engine *e) {
+    cache_evict_all(e->scheduler.slots->cache);
+}
+
 struct engine_stats engine_stats(const struct engine *e) {
     const struct scheduler *s = &e->scheduler;
     const struct page_pool *pool = &s->slots->cache->pool;

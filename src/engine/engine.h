@@ -189,6 +189,9 @@ bool engine_idle(const struct engine *e);
  * be idle. Returns false once nothing is left to write. */
 bool engine_write_back(struct engine *e);
 
+/* Evicts all that the prefix cache has on the device. */
+void engine_clear_cache(struct engine *e);
+
 struct engine_stats {
     int running, waiting;                /* requests; one that is preempted waits */
     int pages_used, pages_total;         /* of KV: held by running requests, and the most there can be */

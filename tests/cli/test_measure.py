@@ -87,6 +87,11 @@ def test_bench_records(ridge):
             assert r["ttft_s"] + decode == pytest.approx(r["e2e_s"], rel=1e-5)
 
 
+def test_a_batch_of_short_requests_keeps_its_depth(ridge):
+    records = ridge("bench", TOY, "--depth", 20, "--pp", 1, "--tg", 40, "--batch", 16, "--json").stdout.splitlines()
+    assert [json.loads(record)["cached_tokens"] for record in records] == [20] * 3
+
+
 def test_bench_table_and_profile(ridge):
     heading, table, *profiles = ridge("bench", TOY, "--pp", 8, "--tg", 3, "--profile").stdout.split("\n\n")
     assert "bf16" in heading and table.splitlines()[1].split()[:4] == ["0", "8", "3", "1"]

@@ -156,6 +156,7 @@ static enum trial_status send_local(struct target *t, const struct trial_spec *s
         ok = spec->task ? make_chat(l, spec, &requests[i], err)
                         : make_filler(l, spec, i, &requests[i].prompt.tokens, err);
     }
+    if (priming) engine_clear_cache(t->runner->engine); /* it would keep earlier, longer prompts rather than these */
     t->runner->backend->op_seconds = priming ? NULL : spec->op_seconds;
     enum trial_status status = ok ? run_requests(l, spec, priming, requests, err) : TRIAL_FAILED;
     t->runner->backend->op_seconds = NULL;

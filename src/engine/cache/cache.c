@@ -32,7 +32,7 @@ void cache_free(struct cache *c, bool works) {
     cache_reclaim_writes(c, works ? WHEN_DONE : AT_ONCE);
     writer_free(c->writer);
     tiers_close(c->tiers);
-    while (!LIST_EMPTY(&c->tree.root.children)) cache_evict_subtree(c, LIST_FIRST(&c->tree.root.children));
+    cache_evict_all(c);
     for (int i = 0; i < c->n_snapshots; i++) assert(!c->snapshot_refs[i]);
     pages_free(&c->pool);
     free(c->snapshot_refs);

@@ -67,6 +67,7 @@ void cache_drop_snapshot(struct cache *c, int snapshot);
 
 int cache_worth(const struct cache *c, const struct node *node); /* the tokens that the node saves, for eviction */
 void cache_evict_subtree(struct cache *c, struct node *top);
+void cache_evict_all(struct cache *c);
 void cache_limit_nodes(struct cache *c);
 bool cache_reclaim_write(struct cache *c, enum urgency urgency); /* returns whether a write job was reclaimed */
 void cache_reclaim_writes(struct cache *c, enum urgency urgency);

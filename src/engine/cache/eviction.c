@@ -68,6 +68,10 @@ void cache_evict_subtree(struct cache *c, struct node *top) {
     evict(c, top);
 }
 
+void cache_evict_all(struct cache *c) {
+    while (!LIST_EMPTY(&c->tree.root.children)) cache_evict_subtree(c, LIST_FIRST(&c->tree.root.children));
+}
+
 /* Returns the leaf to evict. A leaf whose last page a running sequence uses would free nothing, so it comes last. */
 static struct node *stalest_leaf(const struct cache *c) {
     struct node *stalest = NULL;
