@@ -6,18 +6,15 @@ Further options, such as --device and --random-weights, go to the server. Standa
 
 import argparse
 import base64
-import itertools
 import json
 import random
 import statistics
 import struct
 import time
 import zlib
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serving import Server, events
+from serving import Server
 
 ROOT = Path(__file__).resolve().parents[1]
 WIDTH, HEIGHT = 1920, 1080
@@ -47,23 +44,6 @@ def question(seed: int) -> bytes:
     return json.dumps({"messages": [{"role": "user", "content": content}], "max_tokens": 1}).encode()
 
 
-def longest_pause(server: Server, work: Callable[[], object]) -> float:
-    body = {"prompt": "Count.", "max_tokens": 10_000, "ignore_eos": True, "stream": True, "return_token_ids": True}
-    connection = server.send("/v1/completions", body)
-    stream = events(connection.getresponse())
-    next(stream)
-    times = [time.perf_counter()]
-    with ThreadPoolExecutor(1) as pool:
-        working = pool.submit(work)
-        for _ in stream:
-            times.append(time.perf_counter())
-            if working.done():
-                break
-        working.result()
-    connection.close()
-    return max(later - earlier for earlier, later in itertools.pairwise(times))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
@@ -80,7 +60,7 @@ def main() -> None:
 
         print(f"the first image, which loads the tower: {ask(first) * 1e3:.0f} ms")
         print(f"later ones, of {len(last) / 1e3:.0f} kB a request: {statistics.median(map(ask, timed)) * 1e3:.0f} ms")
-        print(f"a running stream's longest pause: {longest_pause(server, lambda: ask(last)) * 1e3:.0f} ms")
+        print(f"a running stream's longest pause: {server.longest_pause(lambda: ask(last)) * 1e3:.0f} ms")
         print(*server.log().splitlines()[-4:], sep="\n")
 
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Times `ridge serve` on loopback: one stream beside `ridge bench`, many requests at once, and a long prompt's text.
+"""Times `ridge serve` on loopback: one stream beside `ridge bench`, many requests at once, a stream's pauses during
+another's prefill, and a long prompt's text.
 
 Further options, such as --device, --quant and --random-weights, go to both commands, and the memory must hold
 the model twice. Standard library only.
@@ -76,6 +77,11 @@ def time_many(server: Server, prompts: list[list[int]], n_tokens: int) -> None:
     )
 
 
+def time_pause(server: Server, prompt: list[int]) -> None:
+    pause = server.longest_pause(lambda: stream(server, prompt, 1))
+    print(f"a stream's longest pause during a prefill of {len(prompt)} tokens: {pause * 1e3:.0f} ms")
+
+
 def time_long_prompt(server: Server, runs: int) -> None:
     """A conversation of source files, in messages of 2,000 bytes."""
     text = source_text()
@@ -99,16 +105,20 @@ def main() -> None:
     parser.add_argument("--pp", type=int, default=32, help="tokens in a prompt")
     parser.add_argument("--tg", type=int, default=128, help="tokens in a reply")
     parser.add_argument("--requests", type=int, nargs="+", default=[16], help="how many to send at once")
+    parser.add_argument("--beside", type=int, default=2048, help="tokens to prefill beside a running stream")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--chunk", type=int, help="for the server")
     args, options = parser.parse_known_args()
-    serving = ["--no-cache", "--parallel", str(max(args.requests))] + ["--chunk", str(args.chunk)] * bool(args.chunk)
+    serving = ["--no-cache", "--parallel", str(max(2, *args.requests))] + ["--chunk", str(args.chunk)] * bool(
+        args.chunk
+    )
     with Server(args.ridge, args.model, *options, *serving) as server:
         ids = server.json("/tokenize", {"content": source_text()})["tokens"]
         prompts = [ids[i * args.pp : (i + 1) * args.pp] for i in range(max(args.requests))]
         time_one_stream(server, prompts[0], args, options)
         for n in args.requests:
             time_many(server, prompts[:n], args.tg)
+        time_pause(server, ids[: args.beside])
         time_long_prompt(server, args.runs)
 
 

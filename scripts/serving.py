@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import re
@@ -159,6 +160,23 @@ class Server:
                 replies = pool.map(lambda item: ask(self, item), items)
                 wait_until(lambda: self.instance()["active"] == len(items))
             return list(replies)
+
+    def longest_pause(self, work: Callable[[], object]) -> float:
+        """The most seconds between two tokens of a stream, while `work` runs."""
+        body = {"prompt": "Count.", "max_tokens": 10_000, "ignore_eos": True, "stream": True, "return_token_ids": True}
+        connection = self.send("/v1/completions", body)
+        stream = events(connection.getresponse())
+        next(stream)
+        times = [time.perf_counter()]
+        with ThreadPoolExecutor(1) as pool:
+            working = pool.submit(work)
+            for _ in stream:
+                times.append(time.perf_counter())
+                if working.done():
+                    break
+            working.result()
+        connection.close()
+        return max(later - earlier for earlier, later in itertools.pairwise(times))
 
     def metric(self, name: str, label: str = "") -> float:
         """The sum of the samples of this name whose labels hold `label`."""
