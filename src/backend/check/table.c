@@ -154,6 +154,8 @@ const struct check checks[] = {
     CHECK(L, "linear: wide", row_counts, "", .vocabulary = 9601, Q4, .tied = true),
     CHECK(L, "linear: wide, over two stages", row_counts, "", .hidden = 576, .vocabulary = 16001, Q4),
     CHECK(L, "linear: deep q4", row_counts, "F", .hidden = 64, .features = 5120, Q4),
+    CHECK(L, "linear: a norm too wide for registers", row_counts, "F", .hidden = 6464, .features = 64, .vocabulary = 67,
+          Q4),
     CHECK(L, "linear: deep q8 with a norm", row_counts, "", .hidden = 5120, .vocabulary = 67, Q8),
     CHECK(L, "linear: deep bf16 with a norm", row_counts, "", .hidden = 5128, .vocabulary = 67),
     CHECK(M, "linear: deep q4 g32", few_rows, "F", 64, 2080, LAYOUT(4, 32, F16)),

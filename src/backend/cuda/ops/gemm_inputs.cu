@@ -4,44 +4,85 @@
 
 constexpr int THREADS = 256;
 
-/* A block takes a row, and a thread one piece at a time. `pair(input)` is two of the row's inputs, as bf16. */
+/* A block takes a row, and a thread a piece at a time. A piece has four pairs of inputs, of which this is the nth. */
+DEVICE int pair_at(int piece, int n) {
+    return piece / 4 * 32 + 8 * n + piece % 4 * 2;
+}
+
+DEVICE int count_pieces(int width) {
+    return ROUND_UP(width, TILE_INPUTS) / 8;
+}
+
+/* `pair(n)` is the piece's nth, as bf16. Rows and weights are padded to whole tile columns, with anything. */
 template <class F>
-DEVICE void pack_row(int width, PackedRows to, F pair) {
-#pragma unroll 2
-    for (int i = threadIdx.x; i < ROUND_UP(width, TILE_INPUTS) / 8; i += THREADS) {
-        const auto word = [&](int n) { /* rows and weights are padded to whole tile columns, with anything */
-                                       const int input = i / 4 * 32 + 8 * n + i % 4 * 2;
-                                       return pair(input) & (input + 1 < width ? ~0u : input < width ? 0xffff : 0);
-        };
-        to.column(i / to.PIECES)[to.place(blockIdx.x, i % to.PIECES)] = {word(0), word(1), word(2), word(3)};
-    }
+DEVICE void store_piece(PackedRows to, int width, int piece, F pair) {
+    const auto word = [&](int n) {
+        const int input = pair_at(piece, n);
+        return pair(n) & (input + 1 < width ? ~0u : input < width ? 0xffff : 0);
+    };
+    to.column(piece / to.PIECES)[to.place(blockIdx.x, piece % to.PIECES)] = {word(0), word(1), word(2), word(3)};
 }
 
 __global__ void pack_plain_rows(Operand from, int width, PackedRows to, enum gelu gelu) {
     pdl_wait();
     pdl_trigger();
-    const auto pair = [&](int input) { return *(const unsigned *)from.at(blockIdx.x, input); };
-    if (!gelu) return pack_row(width, to, pair);
-    pack_row(width, to, [&](int input) {
-        const float2 x = unpack(pair(input));
-        return pack(activate(gelu, x.x), activate(gelu, x.y));
-    });
+    const auto pack_row = [&](auto change) {
+#pragma unroll 2
+        for (int piece = threadIdx.x; piece < count_pieces(width); piece += THREADS)
+            store_piece(to, width, piece,
+                        [&](int n) { return change(*(const unsigned *)from.at(blockIdx.x, pair_at(piece, n))); });
+    };
+    if (!gelu) return pack_row([](unsigned pair) { return pair; });
+    pack_row([&](unsigned pair) { return pack(activate(gelu, unpack(pair).x), activate(gelu, unpack(pair).y)); });
 }
 
-/* The second reading of the row comes from L1. */
+/* A piece of a row of floats. */
+struct FloatPiece {
+    float2 pairs[4];
+
+    FloatPiece() = default;
+    __device__ FloatPiece(const float *row, int width, int piece) {
+#pragma unroll
+        for (int n = 0; n < 4; n++)
+            pairs[n] = pair_at(piece, n) < width ? *(const float2 *)(row + pair_at(piece, n)) : float2{};
+    }
+
+    __device__ float add_squares(float sum) const {
+#pragma unroll
+        for (const float2 pair : pairs) sum = fmaf(pair.y, pair.y, fmaf(pair.x, pair.x, sum));
+        return sum;
+    }
+};
+
+/* A thread keeps its first pieces in registers while the squares are summed, since L1 is too small to hold the rows of
+ * an SM's blocks. */
 __global__ void pack_normalized_rows(Rows<float> from, int width, const float *weight, float epsilon, PackedRows to) {
+    constexpr int KEPT = 3;
     pdl_wait();
     pdl_trigger();
     const float *x = from[blockIdx.x];
+    const int first_other = threadIdx.x + KEPT * THREADS, n_pieces = count_pieces(width);
+    FloatPiece kept[KEPT];
     float sum = 0;
-#pragma unroll 5
-    for (int i = threadIdx.x; i < DIV_UP(width, 4); i += THREADS)
-        sum = dot(((const float4 *)x)[i], ((const float4 *)x)[i], sum);
+#pragma unroll
+    for (int i = 0; i < KEPT; i++) kept[i] = {x, width, (int)threadIdx.x + i * THREADS};
+#pragma unroll
+    for (int i = 0; i < KEPT; i++) sum = kept[i].add_squares(sum);
+    for (int piece = first_other; piece < n_pieces; piece += THREADS)
+        sum = FloatPiece(x, width, piece).add_squares(sum);
+
     const float factor = rsqrtf(block_sum(sum) / width + epsilon);
-    pack_row(width, to, [&](int input) {
-        const float2 values = *(const float2 *)(x + input), weights = __ldg((const float2 *)(weight + input));
-        return pack(values.x * factor * weights.x, values.y * factor * weights.y);
-    });
+    const auto store = [&](int piece, const FloatPiece &values) {
+        const FloatPiece weights(weight, width, piece);
+        store_piece(to, width, piece, [&](int n) {
+            const float2 value = values.pairs[n];
+            return pack(value.x * factor * weights.pairs[n].x, value.y * factor * weights.pairs[n].y);
+        });
+    };
+#pragma unroll
+    for (int i = 0, piece = threadIdx.x; i < KEPT; i++, piece += THREADS)
+        if (piece < n_pieces) store(piece, kept[i]);
+    for (int piece = first_other; piece < n_pieces; piece += THREADS) store(piece, {x, width, piece});
 }
 
 /* Rounds two pairs of inputs to steps, and returns their high bytes and their low nibbles. Adding ROUNDER leaves the
