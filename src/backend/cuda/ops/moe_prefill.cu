@@ -4,9 +4,13 @@
 constexpr int THREADS = 128;
 constexpr int SIZE_STEP = 16, SIZES = WGMMA_GROUP_ROWS / SIZE_STEP + 1; /* groups are ordered by size */
 
-/* Routes the rows, a warp to each. The order within an expert's list varies, and changes no row's result. */
-__global__ void route_rows(const __grid_constant__ Moe x, int n_rows, MoeScratch scratch) {
-    const int row = blockIdx.x * (THREADS / 32) + warp_id();
+/* Routes the rows, a warp to each. The order within an expert's list varies, and changes no row's result. Memory would
+ * idle meanwhile, so the warps also prefetch some bytes of the experts' weights into L2. */
+__global__ void route_rows(const __grid_constant__ Moe x, int n_rows, MoeScratch scratch, const char *weights,
+                           int bytes) {
+    constexpr int PIECE = 16 << 10, WARPS = THREADS / 32;
+    const int row = blockIdx.x * WARPS + warp_id();
+    for (int at = row * PIECE; at + PIECE <= bytes; at += gridDim.x * WARPS * PIECE) prefetch(weights + at, PIECE);
     pdl_wait();
     pdl_trigger();
     if (row >= n_rows) return;
@@ -71,18 +75,32 @@ __global__ void add_experts(const __grid_constant__ Moe x, Rows<float> stream, M
     }
 }
 
+/* Returns the most rows in a group, where experts have a `mean` of rows. Smaller groups leave room for more stages,
+ * which experts with few rows need to keep the memory busy. */
+static int count_group_rows(const Gpu &gpu, int mean) {
+    return mean <= FEW_ROWS ? std::min(ROUND_UP(3 * mean, SIZE_STEP), FEW_ROWS)
+                            : std::min(ROUND_UP(2 * mean, SIZE_STEP), gemm_group_rows(gpu));
+}
+
+/* Returns the bytes of a stack's first gates to prefetch, which Hopper's L2 can hold. That gains 2 to 3% where nearly
+ * every expert has rows, and so few that memory is the limit. */
+static int count_prefetched(const Gpu &gpu, const ExpertStack &stack, int mean) {
+    const ExpertMatrices &m = stack.gate;
+    if (!gpu.has_wgmma || stack.offsets || mean < 4 || mean > FEW_ROWS) return 0;
+    return std::min<size_t>((size_t)m.n_routed * m.routed.rows() * m.routed.row_bytes(), 32 << 20);
+}
+
 void moe_prefill(const Gpu &gpu, const Moe &x, const std::vector<ExpertStack> &stacks, PackedRows in,
                  Rows<float> stream, const MoeScratch &scratch) {
     const int n_rows = in.n_rows, n_shared = x.choices > x.n_active ? n_rows : 0;
-
-    /* Smaller groups leave room for more stages, which experts with few rows need to keep the memory busy. */
-    const int mean = DIV_UP(n_rows * x.n_active, x.n_experts), usual_rows = ROUND_UP(2 * mean, SIZE_STEP);
-    const int group_rows = std::min(usual_rows, mean <= FEW_ROWS ? FEW_ROWS : gemm_group_rows(gpu));
+    const int mean = DIV_UP(n_rows * x.n_active, x.n_experts), group_rows = count_group_rows(gpu, mean);
     const int most = scratch.most_groups(n_rows, x.n_experts, x.n_active, group_rows),
               shared = DIV_UP(n_shared, group_rows);
     const PackedRows hidden = {(uint4 *)x.hidden.first, scratch.most_pairs(n_rows, x.n_experts, x.n_active),
                                in.quantized};
-    gpu.launch_pdl(route_rows, {DIV_UP(n_rows, THREADS / 32), THREADS}, x, n_rows, scratch);
+    const ExpertStack &routed = stacks.back();
+    gpu.launch_pdl(route_rows, {DIV_UP(n_rows, THREADS / 32), THREADS}, x, n_rows, scratch, routed.gate.routed.data,
+                   count_prefetched(gpu, routed, mean));
     gpu.launch_pdl(list_groups, {1, ROUND_UP(x.n_experts + 1, 32)}, x.n_experts, n_shared, group_rows, most, scratch);
     for (const ExpertStack &stack : stacks) {
         const int first = stack.ranks.end == x.choices ? 0 : shared, end = stack.ranks.first == 0 ? most : shared;
