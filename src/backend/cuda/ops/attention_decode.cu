@@ -81,9 +81,14 @@ void merge_partials(const Gpu &gpu, const Attention<float> &a, int rows, const P
     });
 }
 
+/* Up to so many rows, Hopper's kernel is the faster for short spans too, since it has more pages in flight. It takes
+ * 18% less time for one row of the 35B-A3B at a depth of 65,536, and 8% more for 32 rows at 1,024. */
+constexpr int HOPPER_ROWS = 16;
+
 void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int most_in_span,
                    const Partials &partials) {
     if (a.op.indexer.heads) index_choose(gpu, a, 0, most_rows, false);
+    const bool long_spans = most_in_span * a.op.heads / a.op.kv_heads > MAX_QUERY_GROUP;
     with_kv_shape(a, [&](auto head_dim, auto q8) {
         constexpr int D = head_dim;
         constexpr size_t FEW_BYTES = sizeof(FewQueriesShared<D, q8>), MANY_BYTES = sizeof(ManyQueriesShared<D, q8>);
@@ -91,9 +96,8 @@ void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int
             gpu.launch_pdl(kernel, {2 * gpu.n_sms, THREADS, shared}, a, partials);
         };
         if (a.op.indexer.heads) launch(attend_splits<D, q8, Spans::SPARSE>, FEW_BYTES);
-        else if (most_in_span * a.op.heads / a.op.kv_heads <= MAX_QUERY_GROUP)
-            launch(attend_splits<D, q8, Spans::SHORT>, FEW_BYTES);
-        else if (gpu.has_wgmma) attend_decode_hopper(gpu, a, partials);
+        else if (gpu.has_wgmma && (long_spans || most_rows <= HOPPER_ROWS)) attend_decode_hopper(gpu, a, partials);
+        else if (!long_spans) launch(attend_splits<D, q8, Spans::SHORT>, FEW_BYTES);
         else launch(attend_splits<D, q8, Spans::LONG>, std::max(FEW_BYTES, MANY_BYTES));
     });
     merge_partials(gpu, a, most_rows, partials, attention_splits(a.op));
