@@ -154,8 +154,9 @@ static void run_large_crowd(struct driver *d) {
     crowd_step(d, 0, 65, 0);
 }
 
+/* The limit on drafts is above what these spans have, as in a server, so CUDA takes its graphs for short spans. */
 #define CROWD_REPLIES(run, n)                                                                                          \
-    { run, n, {.slots = (n), .context = CROWD_REPLY + 1, .rows = (n), .out_rows = (n), .draft = 1}, 0 }
+    { run, n, {.slots = (n), .context = CROWD_REPLY + 1, .rows = (n), .out_rows = (n), .draft = 7}, 0 }
 
 const struct workload crowd_one_by_one = CROWD_REPLIES(run_crowd_one_by_one, CROWD),
                       crowded = CROWD_REPLIES(run_crowded, CROWD),

@@ -1,14 +1,24 @@
-/* Launches a pass's stages. Decode and draft passes replay CUDA graphs, captured for each power of two of rows. */
+/* Launches a pass's stages. Decode and draft passes replay CUDA graphs, captured for each bucket of rows. */
 #include "backend/cuda/executor.cuh"
 
-static int rows_of(int bucket) {
-    return 1 << bucket;
+static int round_up_rows(int rows) {
+    int power = 1;
+    while (power < rows) power *= 2;
+    return power;
 }
 
-static int bucket_of(int rows) {
-    int bucket = 0;
-    while (rows_of(bucket) < rows) bucket++;
-    return bucket;
+/* DeltaNet's kernel for long spans takes so much shared memory that it slows a batch, whose spans are mostly short. So
+ * passes of more than an octet have a bucket for each kind. */
+Bucket Executor::bucket_of(int rows, int span_rows) const {
+    const int most_rows = round_up_rows(rows);
+    const bool short_spans = most_rows > OCTET && span_rows <= LAZY_ROWS;
+    return {most_rows, std::min({most_rows, 1 + plan.bounds.draft, short_spans ? LAZY_ROWS : DECODE_ROWS})};
+}
+
+Bucket Executor::bucket_of(const Pass &pass) const {
+    int longest = 0;
+    for (int i = 0; i < pass.n_spans; i++) longest = std::max(longest, pass.spans[i].n_rows);
+    return bucket_of(pass.n_rows, longest);
 }
 
 template <class F>
@@ -23,41 +33,41 @@ void Executor::timed(int index, F launch) {
     op_seconds[index] += milliseconds / 1e3;
 }
 
-void Executor::launch_decode_ops(int first, int end, Purpose purpose, int most_rows) {
+void Executor::launch_decode_ops(int first, int end, Purpose purpose, Bucket bucket) {
     for (int i = first; i < end; i++)
         timed(i, [&] {
             if (plan.streamer) plan.streamer->before(i, first);
-            launch_decode(gpu, plan, i, purpose, most_rows);
+            launch_decode(gpu, plan, i, purpose, bucket);
         });
 }
 
-void Executor::launch_start(int most_rows) {
-    launch_decode_ops(plan.layers.first, ple_start, Purpose::TRUNK, most_rows);
+void Executor::launch_start(Bucket bucket) {
+    launch_decode_ops(plan.layers.first, ple_start, Purpose::TRUNK, bucket);
 }
 
-void Executor::launch_to_final_norm(int most_rows) {
-    launch_decode_ops(ple_start, plan.stage(STAGE_FINAL_NORM).end, Purpose::TRUNK, most_rows);
+void Executor::launch_to_final_norm(Bucket bucket) {
+    launch_decode_ops(ple_start, plan.stage(STAGE_FINAL_NORM).end, Purpose::TRUNK, bucket);
 }
 
-void Executor::launch_decode_stage(stage_kind kind, Purpose purpose, int most_rows) {
-    launch_decode_ops(plan.stage(kind).first, plan.stage(kind).end, purpose, most_rows);
+void Executor::launch_decode_stage(stage_kind kind, Purpose purpose, Bucket bucket) {
+    launch_decode_ops(plan.stage(kind).first, plan.stage(kind).end, purpose, bucket);
 }
 
-void Executor::launch_from_lm_head(int most_rows) {
-    launch_decode_stage(STAGE_LM_HEAD, Purpose::TRUNK, most_rows);
-    launch_decode_stage(STAGE_MTP_KV, Purpose::MTP_KV, most_rows);
-    launch_decode_stage(STAGE_DFLASH_KV, Purpose::DFLASH, most_rows);
+void Executor::launch_from_lm_head(Bucket bucket) {
+    launch_decode_stage(STAGE_LM_HEAD, Purpose::TRUNK, bucket);
+    launch_decode_stage(STAGE_MTP_KV, Purpose::MTP_KV, bucket);
+    launch_decode_stage(STAGE_DFLASH_KV, Purpose::DFLASH, bucket);
 }
 
-void Executor::launch_step(int most_rows) {
-    if (!plan.is_last()) return launch_decode_ops(ple_start, plan.layers.end, Purpose::TRUNK, most_rows);
-    launch_to_final_norm(most_rows);
-    launch_from_lm_head(most_rows);
+void Executor::launch_step(Bucket bucket) {
+    if (!plan.is_last()) return launch_decode_ops(ple_start, plan.layers.end, Purpose::TRUNK, bucket);
+    launch_to_final_norm(bucket);
+    launch_from_lm_head(bucket);
 }
 
-void Executor::launch_draft(int most_rows) {
-    launch_decode_stage(STAGE_MTP, Purpose::MTP, most_rows);
-    launch_decode_stage(STAGE_MTP_FINAL_NORM, Purpose::MTP, most_rows);
+void Executor::launch_draft(Bucket bucket) {
+    launch_decode_stage(STAGE_MTP, Purpose::MTP, bucket);
+    launch_decode_stage(STAGE_MTP_FINAL_NORM, Purpose::MTP, bucket);
 }
 
 void Executor::launch_prefill_ops(int first, int end, const Prefill &prefill) {
@@ -106,18 +116,25 @@ Executor::Executor(const Gpu &gpu, const Plan &plan)
     if (plan.source.encoder) return;  /* it never decodes, so it needs no graphs */
     if (plan.bounds.pageable) return; /* the host takes part in every layer */
     const int most_rows = std::min({plan.decode_rows(), plan.bounds.rows, plan.bounds.slots * (1 + plan.bounds.draft)});
-    for (int bucket = 0; bucket <= bucket_of(most_rows); bucket++) {
-        if (ple_start > plan.layers.first) starts[bucket] = capture([&] { launch_start(rows_of(bucket)); });
-        steps[bucket] = capture([&] { launch_step(rows_of(bucket)); });
+    for (int rows = 1; rows <= round_up_rows(most_rows); rows *= 2) {
+        for (const Bucket bucket : {bucket_of(rows, 1), bucket_of(rows, DECODE_ROWS)}) {
+            if (steps[bucket]) continue;
+            if (ple_start > plan.layers.first) starts[bucket] = capture([&] { launch_start(bucket); });
+            steps[bucket] = capture([&] { launch_step(bucket); });
+        }
     }
     if (!plan.is_last()) return;
     const int draft_rows = std::min(plan.decode_rows(), plan.bounds.slots);
-    for (int bucket = 0; program_has_mtp(&plan.source) && bucket <= bucket_of(draft_rows); bucket++)
-        drafts[bucket] = capture([&] { launch_draft(rows_of(bucket)); });
+    for (int rows = 1; program_has_mtp(&plan.source) && rows <= round_up_rows(draft_rows); rows *= 2) {
+        const Bucket bucket = bucket_of(rows, 1);
+        drafts[bucket] = capture([&] { launch_draft(bucket); });
+    }
     const int block = plan.source.dflash.block,
               block_rows = std::min({DECODE_ROWS, plan.bounds.rows, plan.bounds.slots * block});
-    for (int bucket = bucket_of(block); block && bucket <= bucket_of(block_rows); bucket++)
-        blocks[bucket] = capture([&] { launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, rows_of(bucket)); });
+    for (int rows = round_up_rows(block); block && rows <= round_up_rows(block_rows); rows *= 2) {
+        const Bucket bucket = bucket_of(rows, block);
+        blocks[bucket] = capture([&] { launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, bucket); });
+    }
 }
 
 /* Overwrites embeddings in every hyper-connection stream. */
@@ -139,44 +156,44 @@ void Executor::run_decode_embed(const Pass &pass, const input_rows *inputs, int 
 }
 
 void Executor::start_decode(const Pass &pass) {
-    const int bucket = bucket_of(pass.n_rows);
+    const Bucket bucket = bucket_of(pass);
     if (plan.streamer) plan.streamer->count_decode_pass();
-    if (ple_start > plan.layers.first) replay(starts[bucket], [&] { launch_start(rows_of(bucket)); });
+    if (ple_start > plan.layers.first) replay(starts[bucket], [&] { launch_start(bucket); });
 }
 
 void Executor::finish_decode(const Pass &pass) {
-    const int bucket = bucket_of(pass.n_rows);
-    replay(steps[bucket], [&] { launch_step(rows_of(bucket)); });
+    const Bucket bucket = bucket_of(pass);
+    replay(steps[bucket], [&] { launch_step(bucket); });
 }
 
 void Executor::decode_to_final_norm(const Pass &pass) {
     gpu.finish(); /* kernels read the Pass before their PDL wait, so the kernel that wrote it must be over */
-    launch_to_final_norm(rows_of(bucket_of(pass.n_rows)));
+    launch_to_final_norm(bucket_of(pass));
 }
 
 void Executor::decode_from_lm_head(const Pass &pass) {
-    launch_from_lm_head(rows_of(bucket_of(pass.n_rows)));
+    launch_from_lm_head(bucket_of(pass));
 }
 
 void Executor::run_draft(const Pass &pass, int n_tokens) {
-    const int bucket = bucket_of(pass.n_rows);
+    const Bucket bucket = bucket_of(pass);
     publish_pass(gpu, pass, plan.pass, plan.slots, pass.n_rows);
-    replay(drafts[bucket], [&] { launch_draft(rows_of(bucket)); });
+    replay(drafts[bucket], [&] { launch_draft(bucket); });
     timed(plan.stage(STAGE_MTP_LM_HEAD).first,
-          [&] { launch_draft_lm_head(gpu, plan, STAGE_MTP_LM_HEAD, rows_of(bucket), n_tokens); });
+          [&] { launch_draft_lm_head(gpu, plan, STAGE_MTP_LM_HEAD, bucket.rows, n_tokens); });
 }
 
 void Executor::run_blocks(const Pass &pass, int n_tokens, Rows<float> projected, candidates *out) {
-    const int bucket = bucket_of(pass.n_rows), rows = rows_of(bucket);
+    const Bucket bucket = bucket_of(pass);
     const Node &input = plan.first_node(STAGE_DFLASH);
     const int selector = plan.stage(STAGE_DFLASH_SELECTOR).first, head = plan.stage(STAGE_DFLASH_LM_HEAD).first;
     timed(input.out, [&] {
         embed_blocks(gpu, pass, plan.pass, plan.embedding().table, input.block_input.mask, plan.decode_stream,
                      input.out_norm);
     });
-    replay(blocks[bucket], [&] { launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, rows); });
-    if (selector != head) timed(selector, [&] { launch_selector(gpu, plan, rows, projected); });
-    timed(head, [&] { launch_draft_lm_head(gpu, plan, STAGE_DFLASH_LM_HEAD, rows, n_tokens); });
+    replay(blocks[bucket], [&] { launch_decode_stage(STAGE_DFLASH, Purpose::DFLASH, bucket); });
+    if (selector != head) timed(selector, [&] { launch_selector(gpu, plan, bucket.rows, projected); });
+    timed(head, [&] { launch_draft_lm_head(gpu, plan, STAGE_DFLASH_LM_HEAD, bucket.rows, n_tokens); });
     const int top_k = plan.stage(STAGE_DFLASH_TOP_K).first;
     timed(top_k, [&] { list_candidates(gpu, sampler_of(top_k, n_tokens), pass.n_draws, out); });
 }
@@ -210,11 +227,11 @@ void Executor::run_final_norm(const Pass &pass, int first_row) {
         select_rows(gpu, pass, plan.pass, plan.stream.from_row(first_row), plan.decode_stream,
                     plan.nodes[s.first].out_norm);
     });
-    launch_decode_ops(s.first + 1, s.end, Purpose::TRUNK, rows_of(bucket_of(pass.n_rows)));
+    launch_decode_ops(s.first + 1, s.end, Purpose::TRUNK, bucket_of(pass));
 }
 
 void Executor::run_lm_head(const Pass &pass) {
-    launch_decode_stage(STAGE_LM_HEAD, Purpose::TRUNK, rows_of(bucket_of(pass.n_rows)));
+    launch_decode_stage(STAGE_LM_HEAD, Purpose::TRUNK, bucket_of(pass));
 }
 
 Rows<float> Executor::run_encoder(const Prefill &texts) {

@@ -1,6 +1,8 @@
 /* Runs the stages of one pass on the GPU: decode and drafts as CUDA graphs, and prefill kernel by kernel. */
 #pragma once
 
+#include <map>
+
 #include "backend/cuda/launch.cuh"
 
 class Executor {
@@ -54,30 +56,37 @@ class Executor {
     double *op_seconds = nullptr;
 
   private:
-    static constexpr int BUCKETS = 8; /* graphs, for up to 1, 2, 4 and so on to MAX_DECODE_ROWS rows */
     using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+    struct Graphs {
+        std::map<std::pair<int, int>, Graph> all;
+
+        Graph &operator[](Bucket bucket) { return all[{bucket.rows, bucket.span_rows}]; }
+    };
 
     const Gpu &gpu;
     const Plan &plan;
     const int embed;     /* the index of the embed op */
     const int ple_start; /* the first op of finish_decode() */
-    Graph starts[BUCKETS], steps[BUCKETS], drafts[BUCKETS], blocks[BUCKETS];
+    Graphs starts, steps, drafts, blocks;
     const Event started = create_event(), ended = create_event();
 
+    Bucket bucket_of(int rows, int span_rows) const;
+    Bucket bucket_of(const Pass &pass) const;
     template <class F>
     void timed(int index, F launch);
     template <class F>
     Graph capture(F launch);
     template <class F>
     void replay(const Graph &graph, F launch);
-    void launch_decode_ops(int first, int end, Purpose purpose, int most_rows);
+    void launch_decode_ops(int first, int end, Purpose purpose, Bucket bucket);
     void send_inputs(Rows<float> stream, const input_rows *inputs, int n_inputs) const;
-    void launch_decode_stage(stage_kind kind, Purpose purpose, int most_rows);
-    void launch_start(int most_rows);
-    void launch_to_final_norm(int most_rows);
-    void launch_from_lm_head(int most_rows);
-    void launch_step(int most_rows);
-    void launch_draft(int most_rows);
+    void launch_decode_stage(stage_kind kind, Purpose purpose, Bucket bucket);
+    void launch_start(Bucket bucket);
+    void launch_to_final_norm(Bucket bucket);
+    void launch_from_lm_head(Bucket bucket);
+    void launch_step(Bucket bucket);
+    void launch_draft(Bucket bucket);
     Sampler sampler_of(int index, int n_tokens) const;
     void launch_prefill_ops(int first, int end, const Prefill &prefill);
 };

@@ -8,7 +8,12 @@
 /* Says why an op runs. The MTP drafter runs after the trunk only to fill its KV cache, or on its own to draft. */
 enum class Purpose { TRUNK, MTP_KV, MTP, DFLASH };
 
-void launch_decode(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows);
+/* The most rows that a decode pass may have, in all and in one span. */
+struct Bucket {
+    int rows, span_rows;
+};
+
+void launch_decode(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, Bucket bucket);
 
 /* Launches a drafter's LM head, which is that stage, for only the first `n_tokens` of its outputs. */
 void launch_draft_lm_head(const Gpu &gpu, const Plan &plan, stage_kind stage, int most_rows, int n_tokens);

@@ -101,12 +101,12 @@ static void launch_mtp_input(const Gpu &gpu, const Plan &plan, const Node &node,
     }
 }
 
-static void launch_attention(const Gpu &gpu, const Plan &plan, const Node &node, Purpose purpose, int most_rows) {
+static void launch_attention(const Gpu &gpu, const Plan &plan, const Node &node, Purpose purpose, Bucket bucket) {
     const Attention<float> a = attention_of(plan, plan.decode, node);
-    attention_append(gpu, a, most_rows);
+    attention_append(gpu, a, bucket.rows);
     if (node.kind == OP_APPEND_KV || purpose == Purpose::MTP_KV) return;
-    if (purpose == Purpose::DFLASH) attend_blocks(gpu, a, most_rows, plan.source.dflash.block, plan.partials);
-    else attend_decode(gpu, a, most_rows, std::min(most_rows, 1 + plan.bounds.draft), plan.partials);
+    if (purpose == Purpose::DFLASH) attend_blocks(gpu, a, bucket.rows, plan.source.dflash.block, plan.partials);
+    else attend_decode(gpu, a, bucket.rows, bucket.span_rows, plan.partials);
 }
 
 static DynamicConv dynamic_conv_of(const Plan &plan, const Node &node) {
@@ -122,14 +122,17 @@ static DynamicConv dynamic_conv_of(const Plan &plan, const Node &node) {
             plan.feature(plan.decode, node.out)};
 }
 
-void launch_decode(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, int most_rows) {
+void launch_decode(const Gpu &gpu, const Plan &plan, int index, Purpose purpose, Bucket bucket) {
     const Node &node = plan.nodes[index];
+    const int most_rows = bucket.rows;
     switch (node.kind) {
     case OP_LINEAR: launch_linear(gpu, plan, index, purpose, most_rows); break;
     case OP_MOE: launch_moe(gpu, plan, index, purpose, most_rows); break;
     case OP_ATTENTION:
-    case OP_APPEND_KV: launch_attention(gpu, plan, node, purpose, most_rows); break;
-    case OP_DELTANET: deltanet_decode(gpu, deltanet_of(plan, plan.decode, node), plan.pass, most_rows); break;
+    case OP_APPEND_KV: launch_attention(gpu, plan, node, purpose, bucket); break;
+    case OP_DELTANET:
+        deltanet_decode(gpu, deltanet_of(plan, plan.decode, node), plan.pass, most_rows, bucket.span_rows);
+        break;
     case OP_HYPER_CONNECTION:
         hyper_connection_decode(gpu, hyper_connection_of(plan, plan.decode, node), plan.decode_stream, most_rows,
                                 plan.sums, plan.factors);

@@ -104,7 +104,7 @@ struct ChunkScratch {
     ChunkPlan *plans; /* [chunks, value_heads] */
 };
 
-void deltanet_decode(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows);
+void deltanet_decode(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows, int most_in_span);
 
 /* Folds the logged updates of the span's accepted rows into the state, and runs no new row. */
 void deltanet_commit(const Gpu &gpu, const State &state, const Span &span);

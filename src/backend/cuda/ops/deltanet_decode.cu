@@ -225,9 +225,9 @@ __global__ __launch_bounds__(THREADS) void commit_heads(State state, Span span) 
 
 /* Beyond eight rows no block fits beside a GEMV's. Under PDL, the blocks of a long span would then pile up on the SMs
  * that finish first. */
-void deltanet_decode(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows) {
+void deltanet_decode(const Gpu &gpu, const Deltanet<float> &d, const Pass *pass, int most_rows, int most_in_span) {
     constexpr size_t TWO_BLOCKS_BYTES = 113 << 10; /* the most with which Hopper runs two on an SM */
-    const int span_rows = std::min(d.state.log_rows, std::clamp(most_rows, LAZY_ROWS, DECODE_ROWS));
+    const int span_rows = std::max(most_in_span, LAZY_ROWS);
     const size_t shared = span_rows * sizeof(RowShared);
     const bool ahead = most_rows > 8 && shared + sizeof(NextHead) <= std::min(TWO_BLOCKS_BYTES, gpu.shared_limit);
     const auto kernel = ahead ? step_heads<true> : step_heads<false>;
