@@ -113,16 +113,14 @@ static void parse(struct call *call, struct settings *s) {
     s->remote.context = s->local.llm.runner.engine.context;
 }
 
-/* The grid needs no template, no more of the device than its largest workload, and seldom a cache. A request that
- * resumes in the middle of a page copies it, so a batch needs a page more for each. */
+/* The grid needs no template, no more of the device than its largest workload, and seldom a cache. */
 static void size_engine(struct settings *s) {
     struct engine_options *engine = &s->local.llm.runner.engine;
     s->local.llm.template_file = CHAT_NO_TEMPLATE;
     engine->slots = bench_slots(&s->plan);
+    if (!engine->context) engine->context = bench_context(&s->plan);
     engine->cache.off = !s->plan.warm && !s->profile;
     for (int i = 0; i < s->plan.n_grid; i++) engine->cache.off &= !s->plan.grid[i].depth;
-    bool copies_pages = !engine->cache.off && engine->slots > 1;
-    if (!engine->context) engine->context = bench_context(&s->plan) + copies_pages * PAGE_TOKENS;
 }
 
 /* The first signal ends the run under way with a record, and a second ends the program. */

@@ -433,9 +433,10 @@ static void bring_back_weights(const struct planner *p, struct limits *limits) {
 
 /* Adds pages for the other slots and for the cache, as far as they fit. */
 static void add_pages(const struct planner *p, struct limits *limits) {
-    int contexts = limits->slots + (p->options->cache.off ? 0 : CACHED_CONTEXTS);
+    int copies = limits->slots; /* a request that resumes within a cached page copies it */
+    int cached = p->options->cache.off ? 0 : MAX(pages_for(CACHED_CONTEXTS, limits->context), copies);
+    int high = MIN(pages_for(limits->slots, limits->context) + cached, INT_MAX / PAGE_TOKENS);
     struct limits trial = *limits;
-    int high = pages_for(contexts, limits->context);
     for (trial.pages = high; limits->pages < high; trial.pages = high - (high - limits->pages) / 2)
         if (bytes_of(p, trial) <= p->budget) *limits = trial;
         else high = trial.pages - 1;
