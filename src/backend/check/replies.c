@@ -64,6 +64,36 @@ static void run_long_drafted(struct driver *d) {
     run_together(d, &long_prompts, true);
 }
 
+/* CUDA picks another attention kernel for so many sequences than for one. The first is so deep that a split of its KV
+ * has two pages. */
+enum { DEEP_BATCH = 20, DEEP_PROMPT = 4200, DEEP_REPLY = 2 };
+
+static void run_deep(struct driver *d, bool together) {
+    while (drive_position(d, 0) < DEEP_PROMPT) drive_prompt(d, 0, CHUNK, 0), drive_step(d);
+    for (int i = 1; i < DEEP_BATCH; i++) drive_prompt(d, i, 7 * i, 0), drive_step(d);
+    for (int i = 0; i < DEEP_REPLY * DEEP_BATCH; i++) {
+        drive_verify(d, i % DEEP_BATCH, 0, 0);
+        if (!together || i % DEEP_BATCH == DEEP_BATCH - 1) drive_step(d);
+    }
+}
+
+static void run_deep_one_by_one(struct driver *d) {
+    run_deep(d, false);
+}
+
+static void run_deep_batched(struct driver *d) {
+    run_deep(d, true);
+}
+
+#define DEEP_REPLIES(run)                                                                                              \
+    {                                                                                                                  \
+        run, DEEP_BATCH,                                                                                               \
+            {.slots = DEEP_BATCH, .context = DEEP_PROMPT + DEEP_REPLY + 1, .rows = CHUNK, .out_rows = DEEP_BATCH}, 0   \
+    }
+
+const struct workload deep_one_by_one = DEEP_REPLIES(run_deep_one_by_one),
+                      deep_batched = DEEP_REPLIES(run_deep_batched);
+
 /* Each prompt has two turns, so the second starts at an odd position, and is cut at multiples of GRAIN or not at all.
  */
 enum { GRAIN = 1024, FIRST_TURN = 37, CUT_ROWS = 4400 };

@@ -12,7 +12,7 @@ extern const struct workload moved, reopened, snapshot_points_in_spans, snapshot
 
 /* The same sequences in different ways: these must give the same bits. From replies.c. */
 extern const struct workload one_by_one, batched, drafted, rechunked;
-extern const struct workload long_one_by_one, long_drafted;
+extern const struct workload long_one_by_one, long_drafted, deep_one_by_one, deep_batched;
 extern const struct workload chunks_alone, chunks_merged;
 extern const struct workload plain_decode, random_drafts;
 extern const struct workload crowd_one_by_one, crowded, large_crowd_one_by_one, large_crowd;

@@ -8,7 +8,7 @@
 /* Says why an op runs. The MTP drafter runs after the trunk only to fill its KV cache, or on its own to draft. */
 enum class Purpose { TRUNK, MTP_KV, MTP, DFLASH };
 
-/* The most rows that a decode pass may have, in all and in one span. */
+/* The most rows that a decode pass may have, in all and in one span that is no DFlash block. */
 struct Bucket {
     int rows, span_rows;
 };

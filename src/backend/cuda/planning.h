@@ -16,6 +16,7 @@ enum {
     CUDA_TOWER_WIDTH = 4096,
     CUDA_DECODE_ROWS = 32,
     CUDA_MOE_DECODE_ROWS = 64, /* MoE's routing keeps an expert's rows in one 64-bit mask */
+    CUDA_MOE_ACTIVE = 10, /* with more active experts, so many rows' results overflow an RTX card's shared memory */
     CUDA_MAX_DECODE_ROWS = 128,
 };
 
@@ -24,7 +25,9 @@ enum { CUDA_CHUNK_GRAIN = 1024 };
 
 /* Returns the most rows in a decode pass. Scratch takes some MB for each, which only a plan of many slots spends. */
 static inline int cuda_decode_rows(const struct program *p, const struct limits *limits) {
-    int rows = CUDA_DECODE_ROWS, most = program_first_moe(p) ? CUDA_MOE_DECODE_ROWS : CUDA_MAX_DECODE_ROWS;
+    const struct moe_op *moe = program_first_moe(p);
+    int rows = CUDA_DECODE_ROWS, most = CUDA_MAX_DECODE_ROWS;
+    if (moe) most = moe->n_active > CUDA_MOE_ACTIVE ? CUDA_DECODE_ROWS : CUDA_MOE_DECODE_ROWS;
     while (rows < limits->slots && rows < most) rows *= 2;
     return rows;
 }

@@ -36,7 +36,7 @@ __global__ void pack_plain_rows(Operand from, int width, PackedRows to, enum gel
     pack_row([&](unsigned pair) { return pack(activate(gelu, unpack(pair).x), activate(gelu, unpack(pair).y)); });
 }
 
-/* A piece of a row of floats. */
+/* A piece of a row of floats. An odd width is padded with a zero. */
 struct FloatPiece {
     float2 pairs[4];
 

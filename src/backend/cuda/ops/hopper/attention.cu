@@ -1,6 +1,6 @@
-/* Paged attention in FlashAttention-3's design, for prefill and for verifying drafts. A producer warpgroup brings pages
- * of K and V into a ring in shared memory: by TMA, or with 8-bit KV by dequantizing them. Two consumer warpgroups each
- * take 64 queries that share a KV head. A query gets the same bits as from ops/flash_attention.cuh. */
+/* Paged attention in FlashAttention-3's design, for prefill and for most decode passes. A producer warpgroup brings
+ * pages of K and V into a ring in shared memory: by TMA, or with 8-bit KV by dequantizing them. Two consumer warpgroups
+ * each take 64 queries that share a KV head. A query gets the same bits as from ops/flash_attention.cuh. */
 #include "backend/cuda/ops/hopper/flash_attention.cuh"
 #include "backend/cuda/ops/hopper/tensor_map.cuh"
 
