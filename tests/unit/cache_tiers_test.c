@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "engine/cache/folder.h"
@@ -235,6 +236,37 @@ static void two_engines_share_a_folder_that_is_cleared_under_them(void **state) 
     assert_true(n_warnings == 0 && file_exists(IN(*state, "notes.txt")));
 }
 
+static atomic_bool writes_may_go_on;
+
+/* Gives up after some seconds, so that a failure is no hang. */
+static bool save_page_when_allowed(struct backend *b, int page, void *kv, struct error *err) {
+    for (int i = 0; i < 5000 && !writes_may_go_on; i++) usleep(1000);
+    return fake_page_save(b, page, kv, err);
+}
+
+static void allow_writes_once_finished(void *answer) {
+    assert_int_equal(((struct answer *)answer)->last.finish, FINISH_LENGTH);
+    writes_may_go_on = true;
+}
+
+/* The first request's writes hold two of the three snapshots, and the second request needs two. */
+static void a_reply_can_be_sent_before_its_end_waits_for_the_disk(void **state) {
+    struct answer second;
+    struct cache_options cache = on_disk(*state);
+    cache.snapshots = 3;
+    cache.before_waiting = (struct wait_notice){allow_writes_once_finished, &second};
+    struct rig *r = open_on(RECURRENT | ASIDE, cache);
+    struct backend_calls calls = *r->fake->base.calls;
+    calls.page_save = save_page_when_allowed;
+    r->fake->base.calls = &calls;
+    reused_by(r, r->text, 1000, 0);
+    add(r, greedy_request(r->text + 1, 500, 4, &second));
+    run_until_idle(r->engine);
+    bool noticed = writes_may_go_on;
+    rig_free(r);
+    assert_true(noticed);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(a_restart_loses_nothing),
@@ -248,6 +280,7 @@ int main(void) {
         scratch_test(a_disk_that_refuses_writes_gives_one_warning_and_is_still_read),
         scratch_test(the_folder_stays_under_its_cap_and_keeps_the_long_conversation),
         scratch_test(two_engines_share_a_folder_that_is_cleared_under_them),
+        scratch_test(a_reply_can_be_sent_before_its_end_waits_for_the_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

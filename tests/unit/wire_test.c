@@ -46,7 +46,7 @@ static void a_launch_arrives_whole_and_without_its_pointers(void **state) {
           0, /* the worker works it out */
           true,
           0, /* this comes with the grant */
-          {true, 12, true, 13, 14, false, "folder", NULL, {15, 16}, "name", {NULL, &local}},
+          {true, 12, true, 13, 14, false, "folder", NULL, {15, 16}, "name", {NULL, &local}, {NULL, &local}},
           {true, true, true, true, 17},
           0,
           NULL,
@@ -69,7 +69,7 @@ static void a_launch_arrives_whole_and_without_its_pointers(void **state) {
     assert_string_equal(sent.options.device = got.options.device, "device");
     assert_string_equal(cache->folder = got.options.engine.cache.folder, "folder");
     assert_string_equal(cache->name = got.options.engine.cache.name, "name");
-    cache->guard.context = sent.options.context = sent.options.model.inventory = NULL;
+    cache->guard.context = cache->before_waiting.context = sent.options.context = sent.options.model.inventory = NULL;
     assert_memory_equal(&got, &sent, sizeof sent);
     buf_free(&frames);
 }

@@ -17,6 +17,7 @@ struct cache *cache_create(struct backend *backend, const struct program *progra
                         .snapshot_refs = allocate(plan->limits.snapshots, sizeof(int)),
                         .n_snapshots = plan->limits.snapshots,
                         .tree.pool = &c->pool,
+                        .before_waiting = options->before_waiting,
                         .scratch = allocate(DIV_UP(plan->limits.context, PAGE_TOKENS), sizeof(int))};
     if (!tiers_wanted(backend, options)) return c;
     c->blank_page = allocate(1, c->size.page);

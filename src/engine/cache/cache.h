@@ -31,6 +31,7 @@ struct cache {
     int *scratch;        /* a page table */
     struct tiers *tiers; /* `tiers` and `writer` are both NULL, or neither is */
     struct writer *writer;
+    struct wait_notice before_waiting;
     char *blank_page; /* [size.page] of zeros, with the tiers */
     int64_t clock;    /* counts the requests that have started */
     int n_running;    /* kept by the caller */

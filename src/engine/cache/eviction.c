@@ -49,7 +49,9 @@ void cache_reclaim_writes(struct cache *c, enum urgency urgency) {
 /* Gets pages and a snapshot back from the writer. It waits for the disk only if at most one request is running, and
  * otherwise drops the write. */
 static bool reclaim_from_writer(struct cache *c) {
-    return cache_reclaim_write(c, c->n_running <= 1 && c->backend->saves_concurrently ? WHEN_DONE : AT_ONCE);
+    bool waits = c->n_running <= 1 && c->backend->saves_concurrently;
+    if (waits && c->before_waiting.call) c->before_waiting.call(c->before_waiting.context);
+    return cache_reclaim_write(c, waits ? WHEN_DONE : AT_ONCE);
 }
 
 static void evict(struct cache *c, struct node *leaf) {

@@ -11,6 +11,13 @@ struct weights_guard {
     const void *context;
 };
 
+/* Is called before the engine waits for a lower tier's writes, which can take seconds. A caller that batches its sinks'
+ * tokens sends them then. */
+struct wait_notice {
+    void (*call)(void *context); /* or NULL */
+    void *context;
+};
+
 /* Zero is the default of every field: a cache on the device alone. */
 struct cache_options {
     bool off;
@@ -29,6 +36,7 @@ struct cache_options {
     struct digest model;
     const char *name;
     struct weights_guard guard;
+    struct wait_notice before_waiting;
 };
 
 enum tier { TIER_DEVICE, TIER_HOST, TIER_DISK };

@@ -221,6 +221,13 @@ static void send_outbox(struct worker *w) {
     w->sent = clock_seconds();
 }
 
+static void send_tokens(void *worker) {
+    struct worker *w = worker;
+    bool urgent = w->urgent; /* the step's statistics have yet to follow */
+    send_outbox(w);
+    w->urgent = urgent;
+}
+
 static void report(struct worker *w) {
     struct engine_stats stats = engine_stats(w->llm->runner->engine);
     wire_add_value(&w->outbox, FRAME_STATS, 0, &stats, sizeof stats);
@@ -306,6 +313,7 @@ static bool take_launch(struct worker *w, struct error *err) {
     if (!w->launch.options.threads) w->launch.options.threads = MAX(1, platform_cores() / w->launch.n_replicas);
     w->launch.options.before_load = request_memory;
     w->launch.options.context = w;
+    w->launch.options.engine.cache.before_waiting = (struct wait_notice){send_tokens, w};
     return true;
 }
 
