@@ -82,7 +82,8 @@ void merge_partials(const Gpu &gpu, const Attention<float> &a, int rows, const P
 }
 
 /* Up to so many rows, Hopper's kernel is the faster for short spans too, since it has more pages in flight. It takes
- * 18% less time for one row of the 35B-A3B at a depth of 65,536, and 8% more for 32 rows at 1,024. */
+ * 18% less time for one row of the 35B-A3B at a depth of 65,536, and 8% more for 32 rows at 1,024. With 8-bit
+ * KV it slows the 27B's deep decode by about 2%. */
 constexpr int HOPPER_ROWS = 16;
 
 void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int most_in_span,
@@ -96,7 +97,8 @@ void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int
             gpu.launch_pdl(kernel, {2 * gpu.n_sms, THREADS, shared}, a, partials);
         };
         if (a.op.indexer.heads) launch(attend_splits<D, q8, Spans::SPARSE>, FEW_BYTES);
-        else if (gpu.has_wgmma && (long_spans || most_rows <= HOPPER_ROWS)) attend_decode_hopper(gpu, a, partials);
+        else if (gpu.has_wgmma && (long_spans || (!q8 && most_rows <= HOPPER_ROWS)))
+            attend_decode_hopper(gpu, a, partials);
         else if (!long_spans) launch(attend_splits<D, q8, Spans::SHORT>, FEW_BYTES);
         else launch(attend_splits<D, q8, Spans::LONG>, std::max(FEW_BYTES, MANY_BYTES));
     });
