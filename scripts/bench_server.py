@@ -109,9 +109,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--chunk", type=int, help="for the server")
     args, options = parser.parse_known_args()
-    serving = ["--no-cache", "--parallel", str(max(2, *args.requests))] + ["--chunk", str(args.chunk)] * bool(
-        args.chunk
-    )
+    chunk = ["--chunk", str(args.chunk)] if args.chunk else []
+    serving = ["--no-cache", "--parallel", str(max(2, *args.requests)), *chunk]
     with Server(args.ridge, args.model, *options, *serving) as server:
         ids = server.json("/tokenize", {"content": source_text()})["tokens"]
         prompts = [ids[i * args.pp : (i + 1) * args.pp] for i in range(max(args.requests))]
