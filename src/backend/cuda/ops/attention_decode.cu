@@ -83,7 +83,7 @@ void merge_partials(const Gpu &gpu, const Attention<float> &a, int rows, const P
 
 /* Up to so many rows, Hopper's kernel is the faster for short spans too, since it has more pages in flight. It takes
  * 18% less time for one row of the 35B-A3B at a depth of 65,536, and 8% more for 32 rows at 1,024. With 8-bit
- * KV it slows the 27B's deep decode by about 2%. */
+ * KV it gains 16% on the 35B-A3B, but has not been shown to keep up on the 27B. */
 constexpr int HOPPER_ROWS = 16;
 
 void attend_decode(const Gpu &gpu, const Attention<float> &a, int most_rows, int most_in_span,
